@@ -1,0 +1,3 @@
+from gradaudit.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The witnesses that judge a tape, and the entry points built on them."""

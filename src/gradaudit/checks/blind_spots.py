@@ -1,0 +1,291 @@
+"""Finds dependence that left the tape: through .item(), NumPy or a raw pointer.
+
+Whatever comes back looks like a constant. So call the real loss with moved weights, and see
+whether any constant moves with them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.checks.breaks import DETACHED
+from gradaudit.checks.cause import Cause
+from gradaudit.checks.examination import Examination
+from gradaudit.checks.noise import dot, draw, eps, finite, norm
+from gradaudit.checks.subject import Loss
+from gradaudit.checks.sweep import Sweep
+from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.pullback import Point
+from gradaudit.tape.replay import Precision, ReplayError, contents, replay
+from gradaudit.tape.tensors import same_bits
+
+_MOST_PARAMETERS_TRIED_ALONE = 16
+
+
+@dataclass
+class _Change:
+    """An operation of the first tape, with the constants that another run gave it."""
+
+    op: Op
+    twin: Op
+    tensors: dict[Value, Tensor]
+    numbers: bool  # whether its Python arguments differ
+
+
+class BlindSpots:
+    def __init__(self, loss: Loss, tape: Tape) -> None:
+        self._loss, self._tape = loss, tape
+        self._live = set(tape.live)
+        values = (v for op in tape.live for v in op.outputs if v.active)
+        self._rounding = max(map(eps, {value.dtype for value in values}), default=eps(torch.float32))
+        self._step = 2.0**-3 if self._rounding > 1e-4 else 2.0**-9
+
+    def causes(self, examination: Examination) -> list[Cause]:
+        tape = self._tape
+        first = self._direction(seed=0)
+        other = self._rerun(first, self._step)
+        changes = None if other is None else list(self._changes(other))
+        if other is not None and not changes and _same_program(tape, other):
+            return []
+        again = self._rerun({}, 0.0)
+        if again is None or self._other_loss(again):
+            examination.leave(
+                "the loss as a whole: loss_fn gave another value when called again with the same "
+                "weights and random state; it must use the same batch on every call"
+            )
+            return []
+        if changes is None:
+            examination.leave("paths outside autograd: loss_fn fails when the weights move a little")
+            return []
+        lines: dict[object, list[_Change]] = {}
+        for change in changes:
+            if self._is_real(change):
+                escapes = self._escapes_for(change)
+                lines.setdefault(escapes[-1].origin.line() if escapes else None, []).append(change)
+        causes = [self._judge(group) for group in lines.values()]
+        return [cause for cause in causes if cause is not None]
+
+    def _judge(self, group: list[_Change]) -> Cause | None:
+        ops = {change.op for change in group}
+        escapes = list(dict.fromkeys(e for change in group for e in self._escapes_for(change)))
+        shift = self._smooth_shift(ops, escapes)
+        if shift is None:
+            return None
+        direction = self._direction(0, escapes)
+        only = None
+        if len(direction) <= _MOST_PARAMETERS_TRIED_ALONE:
+            only = {
+                name
+                for name in direction
+                if any(
+                    self._shift(ops, {name: self._direction(seed, escapes)[name]}, self._step)
+                    for seed in (0, 1)
+                )
+            } or None
+        escapes = self._nearest(escapes, only)
+        marks = {e.value: self._mark(e.value, 0) for e in escapes} or {
+            weight: self._mark(weight, 0) for weight in self._tape.weights.values()
+        }
+        return Cause(
+            "detached",
+            escapes[-1].origin if escapes else group[0].op.origin,
+            DETACHED,
+            "the value leaves torch here and comes back as a constant"
+            if escapes
+            else "a value computed outside torch arrives here as a constant",
+            list(ops),
+            lambda point: marks,
+            size=abs(shift),
+            evidence=f"moving the weights changes the loss by {shift:.1e} that no gradient predicts",
+            exact=False,
+            only=only,
+        )
+
+    def _smooth_shift(self, ops: set[Op], escapes: list[Escape]) -> float | None:
+        """The change of the loss through these constants, if it grows in step with the move.
+
+        A count or a matching also changes with the weights, but in jumps: its derivative is zero.
+        """
+        for seed in (0, 1):
+            direction = self._direction(seed, escapes)
+            ahead = self._shift(ops, direction, self._step)
+            if not ahead:
+                continue
+            behind = self._shift(ops, direction, -self._step)
+            shrink = 4 if self._rounding > 1e-4 else 64
+            near = self._shift(ops, direction, self._step / shrink)
+            slope = (ahead - behind) / 2
+            if ahead * behind < 0 and 0.5 < shrink * near / slope < 2:
+                return slope
+        return None
+
+    def _shift(self, ops: set[Op], direction: Mapping[str, Tensor], step: float) -> float:
+        """What the moved constants alone do to the loss; 0 if rounding explains it."""
+        other = self._rerun(direction, step)
+        changes = [c for c in self._changes(other) if c.op in ops] if other else []
+        changes = [change for change in changes if self._is_real(change)]
+        if not changes:
+            return 0.0
+        try:
+            base = self._replayed_loss([_with(c, share=0.0) for c in changes])
+            shift = self._replayed_loss(changes) - base
+            # Uses that cancel, as in a log-sum-exp, leave only the constants' own rounding.
+            noise = sum(
+                abs(self._replayed_loss([_with(c, share=float(c is one)) for c in changes]) - base)
+                for one in changes[:4]
+            ) * (min(0.1, 8 * self._rounding / abs(step)) if len(changes) > 1 else 0.0)
+        except ReplayError:
+            return 0.0
+        floor = 1e-13 * abs(base) + noise + self._gross(changes) * min(0.02, 100 * self._rounding)
+        return shift if abs(shift) > floor else 0.0
+
+    def _gross(self, changes: list[_Change]) -> float:
+        """The size of the products that a change's first-order effect sums over."""
+        total = 0.0
+        for change in changes:
+            value = change.op.outputs[0]
+            if value.applied is not None:
+                ends = [self._output(_with(change, share)) for share in (0.0, 1.0)]
+                total += norm(dot(value.applied, ends[1] - ends[0]))
+        return total
+
+    def _output(self, change: _Change) -> Tensor:
+        op = replace(change.op, args=change.twin.args, kwargs=change.twin.kwargs)
+        moved = {v: change.tensors.get(v, contents(v)) for v in op.inputs}
+        return next(replay([op], moved, Precision.DOUBLE, start={op}))[2][0]
+
+    def _replayed_loss(self, changes: Sequence[_Change]) -> float:
+        edited = {c.op: replace(c.op, args=c.twin.args, kwargs=c.twin.kwargs) for c in changes}
+        ops = [edited.get(op, op) for op in self._tape.live]
+        moved = {value: tensor for change in changes for value, tensor in change.tensors.items()}
+        total = 0.0
+        for op, _, outputs in replay(ops, moved, Precision.DOUBLE, start=set(edited.values())):
+            value = op.outputs[0]
+            gradient = self._tape.seeds.get(value)
+            if op.kind is Kind.ENTER and op.block is not None and op.block.opaque:
+                gradient = value.applied  # the replay cannot pass through it
+            if gradient is not None:
+                total += float(dot(gradient, outputs[0]).sum())
+        return total
+
+    def _direction(self, seed: int, escapes: Sequence[Escape] | None = None) -> dict[str, Tensor]:
+        """Signs for moving the weights: those that move the escaped values most, where known."""
+        tape = self._tape
+        seen = tape.escapes if escapes is None else escapes
+        marks = {escape.value: self._mark(escape.value, seed) for escape in seen}
+        gradients = Sweep(Point(), marks).weights(ancestors(tape.ops, marks)) if marks else ()
+        signs = {name: g.sgn() for name, g in gradients if g is not None and g.any()}
+        if escapes and signs:
+            return signs
+        return {
+            name: signs[name] if name in signs else draw(tensor, 977 * seed + n, away_from_zero=True)
+            for n, (name, tensor) in enumerate(self._loss.parameters.items())
+            if tensor.layout is torch.strided
+        }
+
+    def _mark(self, value: Value, seed: int) -> Tensor:
+        pattern = draw(value, seed + (value.op.index if value.op else 0), away_from_zero=True)
+        return (pattern if seed else pattern.abs()).to(Precision.SINGLE.dtype(value.dtype))
+
+    def _rerun(self, direction: Mapping[str, Tensor], step: float) -> Tape | None:
+        try:
+            return self._loss.rerun(direction, step, snapshots=self._tape.raw_writes)
+        except Exception:  # it ran at the audited point, so the move left its domain
+            return None
+
+    def _changes(self, other: Tape) -> Iterator[_Change]:
+        twins = dict(_keyed(other))
+        for key, op in _keyed(self._tape):
+            twin = twins.get(key)
+            if twin is None or op not in self._live or len(twin.inputs) != len(op.inputs):
+                continue
+            tensors = {
+                ours: theirs.data
+                for ours, theirs in zip(op.inputs, twin.inputs, strict=True)
+                if ours.op is None and theirs.op is None
+                if ours.data is not None and theirs.data is not None
+                if not _same(ours.data, theirs.data)
+            }
+            numbers = _numbers(op) != _numbers(twin)
+            if tensors or numbers:
+                yield _Change(op, twin, tensors, numbers)
+
+    def _is_real(self, change: _Change) -> bool:
+        """Whether only real numbers changed, outside the Functions that were measured whole."""
+        op = change.op
+        if op.block is not None and any(block.opaque for block in op.block.lineage()):
+            return False
+        change.tensors = {
+            v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape
+        }
+        ours, theirs = _numbers(op), _numbers(change.twin)
+        if len(ours) != len(theirs):
+            return False
+        pairs = zip(ours, theirs, strict=True)
+        whole = any(a != b and not (isinstance(a, float) and isinstance(b, float)) for a, b in pairs)
+        return not whole and (change.numbers or bool(change.tensors))
+
+    def _other_loss(self, again: Tape) -> bool:
+        """Whether a second call at the same point saw other inputs and got another value."""
+        same_inputs = _same_program(self._tape, again) and not any(self._changes(again))
+        return not same_inputs and again.total != self._tape.total
+
+    def _escapes_for(self, change: _Change) -> list[Escape]:
+        """The reads that a changed constant may come from: those that it equals, if any."""
+        earlier = [e for e in self._tape.escapes if e.serial <= change.op.serial]
+        numbers = {n for n in _numbers(change.op) if isinstance(n, float)}
+        for value in change.tensors:
+            numbers.update(value.recorded.flatten()[:64].tolist())
+        equal = [e for e in earlier if e.value.shape.numel() and _first(e.value) in numbers - {0.0}]
+        return equal or earlier
+
+    def _nearest(self, escapes: list[Escape], culprits: set[str] | None) -> list[Escape]:
+        """The reads on the last line that can account for all the culprits."""
+        lines: dict[object, list[Escape]] = {}
+        for escape in reversed(escapes):
+            lines.setdefault(escape.origin.line(), []).insert(0, escape)
+        for group in lines.values():
+            ops = ancestors(self._tape.ops, [escape.value for escape in group])
+            if (culprits or set()) <= {op.outputs[0].name for op in ops if op.outputs}:
+                return group
+        return escapes
+
+
+def _first(value: Value) -> Any:
+    return contents(value).flatten()[0].item()
+
+
+def _keyed(tape: Tape) -> Iterator[tuple[object, Op]]:
+    """Names for operations that hold from run to run, even if a branch adds others."""
+    seen: Counter[object] = Counter()
+    for op in tape.ops:
+        if op.kind is not Kind.WEIGHT:
+            place = (traits_of(op.func).name, op.origin.instruction())
+            seen[place] += 1
+            yield (place, seen[place]), op
+
+
+def _same_program(first: Tape, second: Tape) -> bool:
+    return [op.kind for op in first.live] == [op.kind for op in second.live]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    plain = first.layout is torch.strided and second.layout is torch.strided
+    return (plain and first.is_set_to(second)) or same_bits(first, second)
+
+
+def _numbers(op: Op) -> list[Any]:
+    flat = [x for a in (*op.args, *op.kwargs.values()) for x in (a if isinstance(a, list) else [a])]
+    return [x for x in flat if isinstance(x, int | float) and x == x]
+
+
+def _with(change: _Change, share: float) -> _Change:
+    """The change itself, or the same operation left as it was."""
+    if share:
+        return change
+    return _Change(change.op, change.op, {v: finite(v.recorded) for v in change.tensors}, False)

@@ -1,0 +1,101 @@
+"""The audit of a loss at one point."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from gradaudit.checks.blind_spots import BlindSpots
+from gradaudit.checks.examination import Examination
+from gradaudit.checks.inputs import Parameters, trainable
+from gradaudit.checks.subject import Loss, RecordingError
+from gradaudit.findings.acceptance import Acceptance, AcceptEntries
+from gradaudit.findings.errors import UsageError
+from gradaudit.findings.finding import Finding, Severity
+from gradaudit.findings.report import Coverage, Report, Verdict
+from gradaudit.tape import internals
+
+
+class InconsistentGradientError(AssertionError):
+    """An audit did not find the gradient consistent. ``report`` has the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+
+def audit(
+    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+) -> Report:
+    """Check that the gradient of a loss is the derivative of its value, here and now.
+
+    ``loss_fn()`` returns a scalar tensor, or a mapping of named scalar terms that add up to the
+    loss; a mapping with a ``"loss"`` key is judged on that key alone. It is called several times
+    and must use the same batch. ``params`` is a module, a mapping of names to tensors or an
+    iterable of tensors. Weights, buffers, ``.grad`` and random state are left as they were.
+    """
+    if not callable(loss_fn):
+        raise UsageError(
+            f"loss_fn must be a function that computes the loss, not {type(loss_fn).__name__}; "
+            "write audit(lambda: ..., params)"
+        )
+    acceptance = Acceptance(accept)
+    loss = Loss(loss_fn, *trainable(params))
+    report = examine_loss(loss, acceptance, "this point and batch")
+    _warn_of_unused(report, loss, acceptance)
+    return report
+
+
+def assert_consistent(
+    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+) -> Report:
+    """Audit a loss, and raise an ``AssertionError`` unless the verdict is consistent."""
+    __tracebackhide__ = True
+    report = audit(loss_fn, params, accept=accept)
+    if report.verdict is not Verdict.CONSISTENT:
+        raise InconsistentGradientError(report)
+    return report
+
+
+def examine_loss(loss: Loss, acceptance: Acceptance, scope: str) -> Report:
+    weights = sum(tensor.numel() for tensor in loss.parameters.values())
+    report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
+    try:
+        tape = loss.record()
+    except RecordingError as error:
+        report.unchecked.append(f"everything: gradaudit could not record this loss ({error})")
+        return report
+    with internals.analysing():
+        recall, outside = partial(loss.recall, tape), BlindSpots(loss, tape).causes
+        examination = Examination(tape, acceptance, recall, outside).run()
+    order = {name: position for position, name in enumerate(loss.parameters)}
+    for finding in examination.findings:
+        finding.parameters.sort(key=order.__getitem__)
+    report.findings = sorted(examination.findings, key=lambda f: list(Severity).index(f.severity))
+    report.unchecked = examination.unchecked
+    if any(op.origin.is_compiled() for op in tape.live):
+        report.coverage.notes.append("compiled code was audited as it runs in eager mode")
+    return report
+
+
+def _warn_of_unused(report: Report, loss: Loss, acceptance: Acceptance) -> None:
+    blamed = {name for finding in report.findings for name in finding.parameters}
+    groups: dict[str | None, list[str]] = {}
+    for name in loss.without_gradient:
+        if name not in blamed:
+            groups.setdefault(acceptance.reason("never-trained", (), [name]), []).append(name)
+    for reason, names in groups.items():
+        shapes: dict[str, torch.Size] = {name: loss.parameters[name].shape for name in names}
+        weights = sum(shape.numel() for shape in shapes.values())
+        report.findings.append(
+            Finding(
+                "never-trained",
+                Severity.INTENDED if reason else Severity.WARNING,
+                f"this loss sends no gradient to {weights:,} trainable weights",
+                names,
+                {name: [tuple((0, size) for size in shape)] for name, shape in shapes.items()},
+                reason=reason,
+            )
+        )
+    if len(loss.without_gradient) == len(loss.parameters) and not blamed and not report.unchecked:
+        report.unchecked.append("everything: the loss does not use any of the given parameters")

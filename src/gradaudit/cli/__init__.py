@@ -1,0 +1,1 @@
+"""The gradaudit command. Its modules import torch only inside a command."""

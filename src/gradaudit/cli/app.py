@@ -1,0 +1,86 @@
+"""The commands and their options."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from gradaudit.cli.outcome import JsonOption, Outputs, StrictOption, clear_errors, exit_status
+from gradaudit.findings.acceptance import unknown_name
+from gradaudit.findings.errors import UsageError
+from gradaudit.findings.rules import RULES
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gradaudit {version('gradaudit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Is what moves my weights really the derivative of the loss I log?
+
+    Exit status: 0 consistent, 1 mismatch, 2 usage or tool error, 3 inconclusive.
+    """
+
+
+@app.command()
+def demo(json: JsonOption = None) -> None:
+    """Train with a loss term that is exactly 0.0 and still moves weights, then catch it."""
+    with clear_errors():
+        outputs = Outputs(json)
+        from gradaudit.lab.demo import run_demo
+
+        report = run_demo(Console(highlight=False))
+        outputs.deliver(report)
+    raise typer.Exit(0 if any(f.rule == "phantom-gradient" for f in report.findings) else 1)
+
+
+@app.command()
+def check(
+    target: Annotated[str, typer.Argument(help="file.py:build or module:build")],
+    json: JsonOption = None,
+    strict: StrictOption = False,
+) -> None:
+    """Audit the (loss_fn, params) that a function returns."""
+    with clear_errors():
+        outputs = Outputs(json)
+        from gradaudit.cli.target import build_target
+
+        loss_fn, params = build_target(target)
+        from gradaudit.checks.loss import audit
+
+        report = audit(loss_fn, params)
+        outputs.deliver(report)
+    raise typer.Exit(exit_status(report, strict))
+
+
+@app.command()
+def explain(
+    rule: Annotated[str | None, typer.Argument(help="Leave out to list the rules.")] = None,
+) -> None:
+    """Show what a rule means, its usual causes and their fixes."""
+    console = Console(highlight=False)
+    with clear_errors():
+        if rule is not None and rule not in RULES:
+            raise UsageError(unknown_name("rule", rule, RULES))
+    for name in RULES if rule is None else [rule]:
+        console.print(Text.assemble((name, "bold"), f": {RULES[name].meaning}"))
+    if rule is not None:
+        for heading, items in (("Causes", RULES[rule].causes), ("Fixes", RULES[rule].fixes)):
+            console.print(Text(f"\n{heading}", "bold"))
+            for item in items:
+                console.print(Text(f"  - {item}"))
+
+
+def main() -> None:
+    app(prog_name="gradaudit")

@@ -1,0 +1,65 @@
+"""How a command ends: its files, its messages and its exit status."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from gradaudit.findings.errors import UsageError
+from gradaudit.findings.finding import Severity
+from gradaudit.findings.report import Report, Verdict
+from gradaudit.findings.storage import require_writable, write_text
+from gradaudit.views.terminal import show
+from gradaudit.views.wording import printable
+
+JsonOption = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON.")
+]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
+
+USAGE_OR_TOOL_ERROR = 2
+_STATUS = {Verdict.CONSISTENT: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}
+
+
+class Outputs:
+    """Where a report goes. Paths are checked, and fixed, before user code can change folder."""
+
+    def __init__(self, json: Path | None) -> None:
+        self.json = output_path(json)
+
+    def deliver(self, report: Report) -> None:
+        show(report, Console(highlight=False))
+        if self.json is not None:
+            write_text(self.json, report.to_json())
+
+
+def output_path(path: Path | None) -> Path | None:
+    if path is None:
+        return None
+    if path.suffix == ".py":
+        raise UsageError(f"refusing to write a report over the Python file {path}")
+    require_writable(path)
+    return path.absolute()
+
+
+def exit_status(report: Report, strict: bool) -> int:
+    warned = any(finding.severity is Severity.WARNING for finding in report.findings)
+    return 1 if strict and warned else _STATUS[report.verdict]
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """Bad input gets one line; an exception in the user's code keeps its traceback."""
+    try:
+        yield
+    except UsageError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(USAGE_OR_TOOL_ERROR) from None
+    except (Exception, SystemExit):  # a sys.exit(0) in user code must not read as "consistent"
+        traceback.print_exc()
+        raise typer.Exit(USAGE_OR_TOOL_ERROR) from None

@@ -1,0 +1,1 @@
+"""Reports and findings as plain data. Nothing here imports torch."""

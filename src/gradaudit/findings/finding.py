@@ -1,0 +1,64 @@
+"""One thing that an audit found, and where."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+Box = tuple[tuple[int, int], ...]
+"""One half-open ``(start, stop)`` per dimension."""
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    INTENDED = "intended"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source. Its text is kept so that a saved report can show it anywhere."""
+
+    file: str
+    line: int
+    function: str = ""
+    source: str = ""
+    columns: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """A coarse picture of a tensor: each cell is the largest magnitude in it, from 0 to 1."""
+
+    shape: tuple[int, ...]
+    cells: list[list[float]]
+
+
+@dataclass
+class Finding:
+    """One cause, with the weights that it reaches.
+
+    ``error`` is the size of the discrepancy and ``noise`` the rounding noise that it was held
+    against, in the same unit; ``evidence`` says which unit that is.
+    """
+
+    rule: str
+    severity: Severity
+    message: str
+    parameters: list[str] = field(default_factory=list)
+    regions: dict[str, list[Box]] = field(default_factory=dict)
+    term: str | None = None
+    location: Location | None = None
+    step: int | None = None
+    rank: int | None = None
+    error: float | None = None
+    noise: float | None = None
+    evidence: str = ""
+    label: str = ""
+    advice: str = ""
+    reason: str | None = None
+    count: int = 1
+    last_step: int | None = None
+    callers: list[Location] = field(default_factory=list)
+    heat: dict[str, HeatMap] = field(default_factory=dict)

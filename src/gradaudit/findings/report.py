@@ -1,0 +1,62 @@
+"""The result of every entry point."""
+
+import os
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from gradaudit.findings.finding import Finding, Severity
+
+
+class Verdict(StrEnum):
+    CONSISTENT = "consistent"
+    MISMATCH = "mismatch"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass
+class Coverage:
+    """What the verdict speaks of. ``notes`` name limits that do not change the verdict."""
+
+    scope: str = ""
+    parameters: int = 0
+    weights: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        tensors = f"{self.parameters:,} tensor{'' if self.parameters == 1 else 's'}"
+        return f"{self.scope}: {self.weights:,} weights in {tensors}"
+
+
+@dataclass(repr=False)
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity is Severity.ERROR for finding in self.findings):
+            return Verdict.MISMATCH
+        return Verdict.INCONCLUSIVE if self.unchecked else Verdict.CONSISTENT
+
+    def to_json(self) -> str:
+        """Return strict JSON with a format version."""
+        from gradaudit.findings.storage import encode
+
+        return encode(self)
+
+    @staticmethod
+    def load(source: str | os.PathLike[str]) -> "Report":
+        """Read a report from a file, or from the text that ``to_json`` returned."""
+        from gradaudit.findings.storage import load
+
+        return load(source)
+
+    def __str__(self) -> str:
+        from gradaudit.views.terminal import plain_text
+
+        return plain_text(self)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.findings)} findings, {len(self.unchecked)} unchecked"
+        return f"<Report {self.verdict}: {counts}>"

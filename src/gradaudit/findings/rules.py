@@ -1,0 +1,97 @@
+"""What each rule means, what usually causes it and how to fix it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    meaning: str
+    causes: tuple[str, ...]
+    fixes: tuple[str, ...]
+
+
+_ACCEPT = (
+    'If it is deliberate, wrap the line in gradaudit.intended("why"), or add an entry under '
+    "[[tool.gradaudit.accept]] in pyproject.toml."
+)
+
+RULES = {
+    "phantom-gradient": Rule(
+        "Rounding erased a value whose gradient still flows.",
+        (
+            "A large number is added and taken away again, as in (C + w) - C. The value no longer "
+            "follows w, and autograd still differentiates both steps.",
+            "An attention row is fully masked, as with left padding and eager attention, so the "
+            "mask absorbs the scores.",
+            "A saturated formula such as log(1 + exp(x)). This is a warning while the erased "
+            "value is too small to show in the loss.",
+        ),
+        (
+            "If you did not write the line, find out who did: such a term can steer weights "
+            "while it logs 0.0.",
+            "Use a form without cancellation (log1p, expm1, softplus), or a wider dtype.",
+            "For attention, pad on the right or use scaled_dot_product_attention.",
+        ),
+    ),
+    "detached": Rule(
+        "The value depends on weights through a path that autograd does not follow.",
+        (
+            "detach(), .data, no_grad or inference_mode on the way to the loss.",
+            "A number leaves through .item(), NumPy or torch.tensor([...]) and comes back.",
+            "A reentrant checkpoint none of whose inputs requires a gradient.",
+            "By design: straight-through estimators, target networks, policy ratios.",
+        ),
+        (
+            "Keep the path in tensors: torch.stack for torch.tensor, use_reentrant=False.",
+            _ACCEPT,
+        ),
+    ),
+    "wrong-backward": Rule(
+        "A backward, hook or recomputation returns something other than the derivative.",
+        (
+            "A custom backward has a wrong formula, or ignores or misreads its upstream gradient.",
+            "A hook changes a gradient.",
+            "A checkpoint recomputes other values, such as a new dropout mask.",
+            "A kernel overwrites a tensor that an earlier operation saved for its backward.",
+            "A built-in formula is used outside its domain, as ctc_loss on unnormalised scores.",
+        ),
+        ("Test the operator alone with gradaudit.audit_op(fn, *inputs).", _ACCEPT),
+    ),
+    "precision-loss": Rule(
+        "Low precision lost far more of the gradient than rounding explains.",
+        (
+            "Many small gradients are summed in bfloat16 or float16, and the sum stalls.",
+            "A float16 gradient underflows to zero.",
+        ),
+        ("Cast to float32 before the lookup or the reuse, not after it.", "Scale the loss."),
+    ),
+    "non-finite": Rule(
+        "The loss is finite, and its gradient is NaN or infinite.",
+        (
+            "torch.where discards a branch whose derivative is NaN, and 0 * NaN is NaN.",
+            "sqrt, log, acos or a power is taken at the edge of its domain.",
+            "A float16 gradient overflows.",
+        ),
+        ("Make the input safe before the operation, with clamp or an inner where.",),
+    ),
+    "silent-term": Rule(
+        "A term too small to see in the total dominates the gradient of some weights.",
+        (
+            "A faint penalty reaches weights that the data does not. Adam ignores scale, so it "
+            "moves them almost at full speed.",
+        ),
+        ("Log the term on its own, and check that it should reach these weights.", _ACCEPT),
+    ),
+    "never-trained": Rule(
+        "A trainable parameter gets no gradient, or is in no optimizer.",
+        (
+            "The loss does not use the parameter.",
+            "A layer was added or replaced after the optimizer was built. If the optimizer still "
+            "holds the old tensors, this is an error.",
+        ),
+        (
+            "Freeze the parameter with requires_grad_(False), or use it.",
+            "Build the optimizer after the model has its final parameters.",
+        ),
+    ),
+}

@@ -1,0 +1,77 @@
+"""Reports as JSON, and files written without losing what was there."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from gradaudit.findings.errors import UsageError
+from gradaudit.findings.report import Report
+
+FORMAT_VERSION = 1
+
+
+def encode(report: Report) -> str:
+    document = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
+    # msgspec writes NaN and infinity as null, which keeps the JSON strict.
+    compact = msgspec.json.encode(document | msgspec.to_builtins(report))
+    return msgspec.json.format(compact, indent=0).decode()
+
+
+def load(source: str | os.PathLike[str]) -> Report:
+    if isinstance(source, str) and source.lstrip().startswith("{"):
+        return _decode(source, "the text")
+    try:
+        content = Path(source).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {source}: {error.strerror}") from None
+    return _decode(content, str(source))
+
+
+def _decode(content: str | bytes, name: str) -> Report:
+    try:
+        document = json.loads(content)
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}") from None
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or "findings" not in document:
+        raise UsageError(f"{name} is not a gradaudit report: no format_version or no findings")
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{name} has format version {version}, and this gradaudit reads version "
+            f"{FORMAT_VERSION}; upgrade gradaudit"
+        )
+    try:
+        return msgspec.convert(document, Report)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{name} is a damaged report: {error}") from None
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Fail before the work, not after it."""
+    target = Path(path)
+    if target.is_dir():
+        raise UsageError(f"cannot write {target}: it is a folder")
+    if not target.parent.is_dir():
+        raise UsageError(f"cannot write {target}: the folder {target.parent} does not exist")
+    if not os.access(target if target.exists() else target.parent, os.W_OK):
+        raise UsageError(f"cannot write {target}: permission denied")
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Replace a file in one step, so that an interruption never leaves half of one."""
+    target = Path(path)
+    if target.exists() and not target.is_file():
+        target.write_text(text, encoding="utf-8")  # a pipe or a device
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)

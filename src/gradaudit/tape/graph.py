@@ -1,0 +1,182 @@
+"""The tape: the graph of the loss's value, whatever autograd made of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.randomness import RandomState
+
+
+class Kind(Enum):
+    COMPUTE = auto()
+    VIEW = auto()  # moves no data and is linear, so its inputs need no snapshot
+    DETACH = auto()
+    WEIGHT = auto()  # introduces an audited parameter
+    ENTER = auto()  # hands an input to a custom Function
+    EXIT = auto()  # hands its output back
+    REATTACH = auto()  # a value changed behind autograd's back; inputs are (new, old)
+    SEALED = auto()  # must not or cannot run again, like a collective
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """One state of one tensor. A write makes a new value; ``data`` never changes."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    data: Tensor | None = None
+    op: "Op | None" = None
+    name: str | None = None
+    active: bool = False  # depends on an audited parameter
+    tracked: bool = False  # and autograd knows that it does
+    requires_grad: bool = False
+    tapped: bool = False  # the user's backward was observed here
+    applied: Tensor | None = None  # what it delivered; None is zero
+    hook: Origin | None = None
+    overwritten: Origin | None = None
+    consumers: list["Op"] = field(default_factory=list)
+
+    @staticmethod
+    def like(tensor: "Tensor | Value", data: Tensor | None = None) -> "Value":
+        return Value(tensor.shape, tensor.dtype, tensor.device, data)
+
+    @property
+    def continuous(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def recorded(self) -> Tensor:
+        assert self.data is not None
+        return self.data
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for ``op.inputs[index]`` among an operation's arguments."""
+
+    index: int
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    kind: Kind
+    func: Callable[..., Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    origin: Origin
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    written: tuple[int, ...] = ()  # inputs that it mutates; their new values lead the outputs
+    grad_enabled: bool = True
+    grad_switch: Origin | None = None  # where gradients were turned off
+    block: "Block | None" = None
+    random: RandomState | None = None
+    sequence: int = 0  # autograd's node counter at the time
+    serial: int = 0  # how many operations were recorded before it
+    index: int = 0
+    followed: bool = True  # autograd passes gradient from its outputs to its inputs
+
+
+@dataclass(eq=False, repr=False)
+class Block:
+    """One call of a custom autograd Function."""
+
+    name: str
+    origin: Origin
+    parent: "Block | None" = None
+    grad_enabled: bool = True
+    has_node: bool = False  # autograd will call its backward
+    recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
+    blind: bool = False  # values left or entered it out of the tape's sight
+    opaque: bool = False  # the tape does not give its derivative
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    call: Callable[[list[Tensor]], list[Tensor]] | None = None
+
+    def lineage(self) -> Iterator["Block"]:
+        block: Block | None = self
+        while block is not None:
+            yield block
+            block = block.parent
+
+
+@dataclass(eq=False)
+class Escape:
+    """A weight-dependent value read into Python, NumPy or a raw pointer."""
+
+    value: Value
+    origin: Origin
+    serial: int  # as on an operation
+
+
+@dataclass(eq=False, repr=False)
+class Tape:
+    ops: list[Op] = field(default_factory=list)
+    weights: dict[str, Value] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
+    escapes: list[Escape] = field(default_factory=list)
+    seeds: dict[Value, Tensor] = field(default_factory=dict)  # what backward was started with
+    term_names: dict[Value, str] = field(default_factory=dict)
+    unrecorded: set[str] = field(default_factory=set)  # reached by a graph older than the tape
+    total: float = 0.0  # the value of the loss
+    raw_writes: bool = False
+    live: list[Op] = field(default_factory=list)  # what the loss or an escaped value depends on
+
+    def link(self) -> None:
+        """Work out what autograd follows, and what the loss depends on."""
+        for index, op in enumerate(self.ops):
+            op.index = index
+            _mark_followed(op)
+        self.live = ancestors(self.ops, [*self.seeds, *(e.value for e in self.escapes)])
+        for op in self.ops:
+            for value in op.inputs:
+                value.consumers = []
+        for op in self.live:
+            for value in dict.fromkeys(op.inputs):
+                value.consumers.append(op)
+            if op.block is not None:
+                for block in op.block.lineage():
+                    block.ops.append(op)
+
+
+def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:
+    """The operations among ``ops`` that these values depend on, in order."""
+    needed = set(values)
+    found = []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs):
+            found.append(op)
+            needed.update(op.inputs)
+            if op.kind is Kind.EXIT and op.block is not None:
+                needed.update(op.block.inputs)  # even if only a raw pointer read them
+    return found[::-1]
+
+
+def differentiating_block(op: Op) -> Block | None:
+    """The custom Function whose backward answers for this operation."""
+    if op.block is None:
+        return None
+    return next((block for block in op.block.lineage() if block.has_node), None)
+
+
+def _mark_followed(op: Op) -> None:
+    owner = differentiating_block(op)
+    if op.kind in (Kind.ENTER, Kind.EXIT) or owner is None:
+        op.followed = op.grad_enabled and op.kind is not Kind.DETACH
+    elif owner.recomputes and op.block is owner:
+        op.followed = op.kind is not Kind.DETACH and op.grad_switch is None
+    else:
+        op.followed = True
+    sources = op.inputs
+    if op.kind is Kind.EXIT and op.block is not None:
+        sources = [*sources, *op.block.inputs]
+    tracked = op.kind is Kind.WEIGHT or (op.followed and any(v.tracked for v in sources))
+    for value in op.outputs:
+        value.tracked = tracked and value.active

@@ -1,0 +1,114 @@
+"""The private parts of torch that recording needs, behind names of our own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+
+_C: Any = torch._C
+OpOverload: Any = torch._ops.OpOverload
+HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
+in_backward: Callable[[], bool] = lambda: _C._current_graph_task_id() != -1  # noqa: E731
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own tensor work: seen by no mode, no autocast and no autograd."""
+    with no_function_modes(), _disable_current_modes(), _C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def autocast_now() -> Callable[[], AbstractContextManager[object]]:
+    """A way to enter the present autocast settings again."""
+    devices = [d for d in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(d)]
+    settings = [(device, torch.get_autocast_dtype(device)) for device in devices]
+
+    @contextmanager
+    def enter() -> Iterator[None]:
+        with ExitStack() as stack:
+            for device, dtype in settings:
+                stack.enter_context(torch.autocast(device, dtype))
+            yield
+
+    return enter
+
+
+@contextmanager
+def analysing() -> Iterator[None]:
+    """Plain arithmetic, whatever the caller has turned on. The user's code may run within it."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        yield
+
+
+@contextmanager
+def intercepted_functions(handler: Callable[..., Any]) -> Iterator[None]:
+    """Send every ``Function.apply`` to ``handler(cls, apply, args, kwargs)``.
+
+    The patch sits beneath ``Function.apply``, so it also sees an ``apply`` bound long before.
+    """
+    base: Any = _SingleLevelFunction
+    previous = base.__dict__.get("apply")
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        beneath = previous.__get__(None, cls) if previous else super(base, cls).apply
+        return handler(cls, beneath, args, kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if previous is None:
+            del base.apply
+        else:
+            base.apply = previous
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def node_sequence(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def leaves_behind(nodes: list[Node]) -> list[Tensor]:
+    """The tensors whose ``.grad`` a backward from these nodes would write."""
+    seen, stack, leaves = set(nodes), list(nodes), []
+    while stack:
+        node = stack.pop()
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                stack.append(parent)
+    return leaves

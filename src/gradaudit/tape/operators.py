@@ -1,0 +1,118 @@
+"""What is known about operators, from their schemas and a few tables."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from gradaudit.tape.internals import HigherOrderOperator, OpOverload
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Their result does not depend on the contents of their first argument.
+_IGNORE_SELF = _names(
+    """zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros
+    new_ones new_empty new_full new_empty_strided zero fill uniform exponential random cauchy
+    log_normal geometric copy"""
+)
+_UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
+# They update running statistics, and their schemas do not say so.
+_HIDDEN_WRITERS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
+
+# Their backward sums many gradients into one element, which can stall.
+GATHERS = _names("embedding index index_select gather take")
+# They copy or pick elements and never round.
+EXACT = GATHERS | _names(
+    """clone cat stack repeat flip roll tril triu where masked_fill masked_select relu threshold
+    clamp clamp_min clamp_max hardtanh abs neg sign maximum minimum max min amax amin sort topk
+    constant_pad_nd max_pool2d_with_indices max_pool3d_with_indices slice_backward select_backward
+    floor ceil round trunc _unsafe_view unsafe_split lift_fresh_copy fill zero"""
+)
+ADDITIONS = _names("add sub rsub addcmul addcdiv lerp")
+BIASED_PRODUCTS = _names("addmm addmv baddbmm convolution")
+PRODUCTS = BIASED_PRODUCTS | _names("mm bmm mv dot")
+LINEAR = (
+    ADDITIONS
+    | PRODUCTS
+    | _names(
+        """mul div sum nansum mean cumsum _to_copy copy index_add index_put scatter_add avg_pool2d
+        avg_pool3d _adaptive_avg_pool2d"""
+    )
+)
+# PyTorch's derivative of these holds for every input, so measuring them adds nothing.
+_TEXTBOOK = (
+    EXACT
+    | LINEAR
+    | _IGNORE_SELF
+    | _HIDDEN_WRITERS
+    | _names(
+        """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
+        mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
+        _native_batch_norm_legit_no_training native_dropout scatter var std linalg_vector_norm
+        _scaled_dot_product_flash_attention_for_cpu"""
+    )
+)
+
+
+@dataclass(frozen=True)
+class Traits:
+    name: str  # without the underscore of an in-place form; qualified outside aten
+    builtin: bool = False
+    view: bool = False
+    reshapes_in_place: bool = False
+    pointwise: bool = False
+    seeded: bool = False
+    textbook: bool = False
+    ignores_self: bool = False
+    uninitialised: bool = False
+    hidden_writer: bool = False
+    sealed: bool = False
+    written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
+    out_names: tuple[str, ...] = ()
+
+
+_OUR_OWN = Traits("alias", textbook=True)
+
+
+def traits_of(func: Any) -> Traits:
+    if isinstance(func, OpOverload):
+        return _from_schema(func)
+    if isinstance(func, HigherOrderOperator):
+        return Traits(func.name(), sealed=True)
+    return _OUR_OWN
+
+
+@cache
+def _from_schema(func: Any) -> Traits:
+    builtin = func.namespace == "aten"
+    full_name = func.overloadpacket.__name__
+    name = full_name.removesuffix("_") if builtin else f"{func.namespace}::{full_name}"
+    arguments = func._schema.arguments
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    pointwise = builtin and torch.Tag.pointwise in func.tags
+    view = builtin and (func.is_view or name == "_unsafe_view")
+    refills = full_name == "normal_" or (full_name, func._overloadname) == ("bernoulli_", "float")
+    return Traits(
+        name,
+        builtin=builtin,
+        view=view,
+        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        pointwise=pointwise,
+        seeded=torch.Tag.nondeterministic_seeded in func.tags or not builtin,
+        textbook=pointwise or view or refills or name in _TEXTBOOK,
+        ignores_self=refills or name in _IGNORE_SELF,
+        uninitialised=name in _UNINITIALISED,
+        hidden_writer=name in _HIDDEN_WRITERS,
+        sealed=func.namespace in _COMMUNICATION,
+        written=written,
+        out_names=tuple(argument.name for argument in arguments if argument.is_out),
+    )

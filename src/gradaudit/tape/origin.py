@@ -1,0 +1,123 @@
+"""Where in the source an operation was asked for."""
+
+import inspect
+import linecache
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from gradaudit.findings.finding import Location
+from gradaudit.findings.intent import current_reason
+
+_DEEPEST_STACK = 64
+_DEFINITION, _DECORATOR = -1, -2
+_PLUMBING = {"torch", "gradaudit", "contextlib", "functools", "runpy", "importlib"}
+
+
+class Frame(NamedTuple):
+    code: CodeType
+    instruction: int
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A call stack, innermost first, and the reason of the enclosing ``intended`` block."""
+
+    frames: tuple[tuple[CodeType, int, str], ...]
+    reason: str | None = None
+
+    @staticmethod
+    def here() -> "Origin":
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and len(frames) < _DEEPEST_STACK:
+            frames.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
+            frame = frame.f_back
+        return Origin(tuple(frames), current_reason())
+
+    def at_definition(self, function: Callable[..., Any], decorator: bool = False) -> "Origin":
+        """This origin, pointing at the first line of a function if it is the user's."""
+        function = inspect.unwrap(getattr(function, "func", function))
+        code = getattr(function, "__code__", None)
+        module = getattr(function, "__module__", None) or ""
+        if code is None or _is_plumbing(module):
+            return self
+        return replace(self, frames=((code, _DECORATOR if decorator else _DEFINITION, module), *self.frames))
+
+    def outside(self, module: str) -> "Origin | None":
+        """The place that called into ``module``, if this stack passes through it."""
+        for depth, frame in enumerate(self.frames):
+            if frame[2] == module:
+                return replace(self, frames=self.frames[depth:])
+        return None
+
+    def is_compiled(self) -> bool:
+        return any(code.co_name == "compile_wrapper" for code, _, _ in self.frames)
+
+    def line(self) -> tuple[str, int] | None:
+        frames = self._user_frames()
+        return (frames[0].code.co_filename, _position(frames[0])[0]) if frames else None
+
+    def instruction(self) -> tuple[str, int, int] | None:
+        """A cheap key for the calling expression."""
+        for code, instruction, module in self.frames:
+            if not _is_plumbing(module):
+                return code.co_filename, code.co_firstlineno, instruction
+        return None
+
+    def locations(self) -> list[Location]:
+        """The user's line, then the few that called it."""
+        return [_locate(frame) for frame in self._user_frames()[:4]]
+
+    def modules(self) -> set[str]:
+        """The modules that hold the line itself: its callers do not count."""
+        names = set()
+        for _, instruction, module in self.frames:
+            names.add(module)
+            if not _is_plumbing(module) and instruction >= 0:
+                break
+        return names
+
+    def _user_frames(self) -> list[Frame]:
+        frames: list[Frame] = []
+        for frame in map(Frame._make, self.frames):
+            if not _is_plumbing(frame.module):
+                frames.append(frame)
+            elif frames and frame.module.startswith("gradaudit.checks"):
+                break  # what called the audit is not part of the loss
+        return frames
+
+
+@cache
+def _is_plumbing(module: str) -> bool:
+    return module.partition(".")[0] in _PLUMBING and not module.startswith("gradaudit.lab")
+
+
+def _position(frame: Frame) -> tuple[int, tuple[int, int] | None]:
+    if frame.instruction < 0:
+        first = frame.code.co_firstlineno
+        while frame.instruction == _DEFINITION and _text(frame, first).lstrip().startswith("@"):
+            first += 1
+        return first, None
+    line, last, start, stop = next(islice(frame.code.co_positions(), frame.instruction // 2, None))
+    if line is None:
+        return frame.code.co_firstlineno, None
+    return line, (start, stop) if line == last and start is not None and stop is not None else None
+
+
+def _text(frame: Frame, line: int) -> str:
+    return linecache.getline(frame.code.co_filename, line).rstrip()
+
+
+def _locate(frame: Frame) -> Location:
+    line, columns = _position(frame)
+    source = _text(frame, line)
+    if columns is not None:  # Python counts columns in bytes
+        start, stop = (len(source.encode()[:n].decode(errors="ignore")) for n in columns)
+        columns = (start, stop)
+    return Location(frame.code.co_filename, line, frame.code.co_name, source, columns)

@@ -1,0 +1,54 @@
+"""Random states, saved and put back."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy
+import torch
+
+
+class RandomState:
+    """The state of torch's default generators on some devices, and of explicit generators."""
+
+    def __init__(
+        self, devices: Iterable[torch.device] = (), generators: Iterable[torch.Generator] = ()
+    ) -> None:
+        self._cpu = torch.get_rng_state()
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in set(devices)
+            if device.type not in ("cpu", "meta")
+        }
+        self._generators = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Draw the same numbers again, and leave the generators as they are now."""
+        now = RandomState(self._devices, (generator for generator, _ in self._generators))
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+class GlobalRandomState(RandomState):
+    """Also Python's and NumPy's global generators, which user code draws from."""
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        super().__init__(devices)
+        self._python = random.getstate()
+        self._numpy = numpy.random.get_state()  # noqa: NPY002
+
+    def restore(self) -> None:
+        super().restore()
+        random.setstate(self._python)
+        numpy.random.set_state(self._numpy)  # noqa: NPY002

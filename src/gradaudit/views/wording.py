@@ -1,0 +1,60 @@
+"""Phrases that every view of a report shares."""
+
+import re
+from pathlib import Path
+
+from gradaudit.findings.finding import Box, Finding, Location, Severity
+from gradaudit.findings.report import Report
+
+_MOST_BOXES_SHOWN = 3
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Names and source lines come from users; none may steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def place(location: Location) -> str:
+    path = Path(location.file)
+    if "site-packages" in path.parts:
+        path = Path(*path.parts[path.parts.index("site-packages") + 1 :])
+    elif path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    named = location.function and not location.function.startswith("<")
+    return f"{path}:{location.line}" + (f", in {location.function}()" if named else "")
+
+
+def region(name: str, boxes: list[Box]) -> str:
+    if not boxes or not boxes[0]:
+        return name
+    if len(boxes) <= _MOST_BOXES_SHOWN:
+        return name + ", ".join(map(_slices, boxes))
+    hull = tuple(
+        (min(start for start, _ in spans), max(stop for _, stop in spans))
+        for spans in zip(*boxes, strict=True)
+    )
+    return f"{name}{_slices(hull)}, in {len(boxes):,} patches"
+
+
+def when(finding: Finding) -> str:
+    parts = [] if finding.step is None else [f"step {finding.step:,}"]
+    if finding.count > 1:
+        parts[0:1] = [f"first at {parts[0]}"] if parts else []
+        parts.append(f"seen {finding.count:,} times")
+    return ", ".join(parts + ([] if finding.rank is None else [f"rank {finding.rank}"]))
+
+
+def tally(report: Report) -> str:
+    nouns = {Severity.ERROR: "error", Severity.WARNING: "warning"}
+    parts = []
+    for severity in Severity:
+        count = sum(finding.severity is severity for finding in report.findings)
+        noun = nouns[severity] + "s" * (count > 1) if severity in nouns else "intended"
+        parts += [f"{count:,} {noun}"] if count else []
+    parts += [f"{len(report.unchecked):,} not checked"] if report.unchecked else []
+    return ", ".join(parts) or "no findings"
+
+
+def _slices(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"

@@ -1,0 +1,69 @@
+import ast
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import gradaudit
+from tests.support import ROOT, assert_clean, culprits, errors, only_error
+
+CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+REPAIRED = [path for path in CASES if "def build_fixed" in path.read_text()]
+
+
+def load(name):
+    return runpy.run_path(str(ROOT / "tests" / "cases" / f"{name}.py"))
+
+
+def acceptable_lines(path: Path):
+    text = path.read_text()
+    marked = {n for n, line in enumerate(text.splitlines(), 1) if line.endswith("# cause")}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ClassDef) and marked & set(range(node.lineno, node.end_lineno + 1)):
+            marked |= set(range(node.lineno, node.end_lineno + 1))
+    return marked
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_verdict_culprits_and_line(path):
+    case = load(path.stem)
+    report = gradaudit.audit(*case["build"]())
+    assert report.verdict == case["EXPECT"], str(report)
+    assert culprits(report) == set(case["CULPRITS"])
+    for finding in errors(report):
+        assert Path(finding.location.file) == path
+        assert finding.location.line in acceptable_lines(path)
+
+
+@pytest.mark.parametrize("path", REPAIRED, ids=lambda path: path.stem)
+def test_repaired_form_is_consistent(path):
+    assert_clean(gradaudit.audit(*load(path.stem)["build_fixed"]()))
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "features"),
+    [("fused_loss_ignores_upstream", "FusedLoss", 2), ("per_token_weights_use_first", "TokenLoss", 1)],
+)
+def test_audit_op_finds_a_misread_upstream_gradient(case, name, features):
+    apply = load(case)[name].apply
+    inputs = [*(torch.randn(5, 5) for _ in range(features)), torch.randint(5, (5,))]
+    only_error(gradaudit.audit_op(apply, *inputs, False), "wrong-backward")
+    assert_clean(gradaudit.audit_op(apply, *inputs, True))
+
+
+def test_audit_op_finds_a_reversed_gradient():
+    report = gradaudit.audit_op(load("gradient_reversal")["Flip"].apply, torch.randn(4, 3))
+    assert only_error(report, "wrong-backward").parameters == ["inputs[0]"]
+
+
+def test_audit_op_finds_a_kernel_that_overwrites_its_input():
+    apply = load("kernel_overwrites_saved_output")["BufferReusingLoss"].apply
+    inputs = torch.randn(8, 5), torch.randint(5, (8,))
+    only_error(gradaudit.audit_op(apply, *inputs, False), "wrong-backward")
+    assert_clean(gradaudit.audit_op(apply, *inputs, True))
+
+
+def test_audit_op_accepts_an_implicit_gradient():
+    apply = load("honest_bisection_root")["CubicRoot"].apply
+    assert_clean(gradaudit.audit_op(apply, torch.randn(16)))

@@ -1,0 +1,182 @@
+"""One fault of each kind beyond the ported cases, with its rule, line and weights."""
+
+import itertools
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradaudit
+from tests.support import assert_clean, culprits, is_marked, only_error
+
+
+def through_item(h):
+    h.std().item()
+    penalty = h.square().mean().item()  # cause
+    h.mean().item()
+    return 0.1 * penalty
+
+
+def through_item_as_scale(h):
+    scale = float(h.detach().abs().mean())  # cause
+    return (h / scale).square().mean()
+
+
+def through_numpy(h):
+    values = h.detach().cpu().numpy()  # cause
+    return torch.as_tensor(numpy.tanh(values)).to(h.device).mean()
+
+
+def through_list(h):
+    return torch.tensor(h.square().tolist()).mean()  # cause
+
+
+def through_data(h):
+    return h.data.square().mean()  # cause
+
+
+def under_no_grad(h):
+    with torch.no_grad():  # cause
+        scale = h.norm()
+    return (h / scale).exp().mean()
+
+
+def under_inference_mode(h):
+    with torch.inference_mode():
+        penalty = h.square()  # cause
+    return penalty.mean().clone()
+
+
+def tiny_and_detached(h):
+    return 1e-9 * h.detach().square().mean()  # cause
+
+
+def rounded_through_data(h):
+    h = h.clone()
+    h.data.round_()  # cause
+    return h.square().mean()
+
+
+def sampled_without_reparameterising(h):
+    return torch.normal(h, 1.0).square().mean()  # cause
+
+
+def clipping_hook(h):
+    h = h * 2
+    h.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))  # cause
+    return h.square().mean()
+
+
+def overwritten_through_numpy(h):
+    h = h.exp()
+    total = h.mean()
+    h.detach().numpy()[:] = 1  # cause
+    return total
+
+
+def fake_quantised(h):
+    return torch.fake_quantize_per_tensor_affine(h, 0.5, 0, -128, 127).square().mean()  # cause
+
+
+def norm_at_zero(h):
+    return (h - h).square().sum().sqrt()  # cause
+
+
+def underflow_in_float16(h):
+    return 1e-7 * h.half().square().float().mean()  # cause
+
+
+FAULTS = {
+    through_item: "detached",
+    through_item_as_scale: "detached",
+    through_numpy: "detached",
+    through_list: "detached",
+    through_data: "detached",
+    under_no_grad: "detached",
+    under_inference_mode: "detached",
+    tiny_and_detached: "detached",
+    rounded_through_data: "detached",
+    sampled_without_reparameterising: "detached",
+    clipping_hook: "wrong-backward",
+    overwritten_through_numpy: "wrong-backward",
+    fake_quantised: "wrong-backward",
+    norm_at_zero: "non-finite",
+    underflow_in_float16: "precision-loss",
+}
+
+
+def build(term, dtype=torch.float32):
+    x = torch.randn(16, 6, dtype=dtype)
+    weights = {n: torch.randn(6, 4, dtype=dtype, requires_grad=True) for n in ("guilty", "other")}
+
+    def loss_fn():
+        suspect = term(0.5 * x @ weights["guilty"])
+        return {"main": (x @ weights["other"]).square().mean(), "suspect": torch.zeros(()) + suspect}
+
+    return loss_fn, weights
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault(fault):
+    if fault is overwritten_through_numpy and torch.empty(0).is_cuda:
+        pytest.skip("NumPy shares memory only on the CPU")
+    report = gradaudit.audit(*build(fault))
+    finding = only_error(report, FAULTS[fault])
+    assert is_marked(finding), str(report)
+    assert (culprits(report), finding.term) == ({"guilty"}, "suspect")
+
+
+@pytest.mark.parametrize("fault", [through_item, through_data, under_no_grad, clipping_hook])
+def test_fault_in_bfloat16(fault):
+    assert is_marked(only_error(gradaudit.audit(*build(fault, torch.bfloat16)), FAULTS[fault]))
+
+
+def test_a_faint_term_that_alone_moves_some_rows():
+    table, tokens = torch.randn(10, 4, requires_grad=True), torch.arange(7)
+
+    def loss_fn(strength):
+        return {"task": table[tokens].exp().mean(), "decay": strength * table.square().sum()}
+
+    report = gradaudit.audit(lambda: loss_fn(1e-9), {"table": table})
+    assert_clean(report)
+    (finding,) = report.findings
+    assert (finding.rule, finding.severity, finding.term) == ("silent-term", "warning", "decay")
+    assert finding.regions == {"table": [((7, 10), (0, 4))]}
+    assert not gradaudit.audit(lambda: loss_fn(1e-2), {"table": table}).findings
+
+
+def test_an_unused_parameter_is_a_warning():
+    used, unused = (torch.randn(3, requires_grad=True) for _ in range(2))
+    report = gradaudit.audit(lambda: used.square().sum(), {"used": used, "unused": unused})
+    assert_clean(report)
+    assert [(f.rule, f.parameters) for f in report.findings] == [("never-trained", ["unused"])]
+
+
+def test_a_loss_that_uses_no_given_parameter_is_not_consistent():
+    used, unused = (torch.randn(3, requires_grad=True) for _ in range(2))
+    assert gradaudit.audit(lambda: used.square().sum(), [unused]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("source", ["tensors", "indices", "labels"])
+def test_a_new_batch_on_each_call_is_inconclusive(source):
+    weight, data, calls = torch.randn(4, 3, requires_grad=True), torch.randn(50, 8, 4), itertools.count()
+    batches, labels = iter([x.clone() for x in data]), iter([torch.randint(3, (8,)) for _ in data])
+    loss_fn = {
+        "tensors": lambda: (next(batches) @ weight).square().mean(),
+        "indices": lambda: (data[next(calls)] @ weight).square().mean(),
+        "labels": lambda: F.cross_entropy(data[0] @ weight, next(labels)),
+    }[source]
+    report = gradaudit.audit(loss_fn, [weight])
+    assert report.verdict == "inconclusive"
+    assert "same batch" in report.unchecked[0]
+
+
+def test_a_loss_computed_beforehand_is_inconclusive():
+    weight = torch.randn(4, requires_grad=True)
+    loss = weight.exp().sum()
+    report = gradaudit.audit(lambda: loss, [weight])
+    assert report.verdict == "inconclusive"
+    assert "before the recording" in report.unchecked[0]
+    loss.backward()
+    assert torch.equal(weight.grad, weight.exp())

@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradaudit
+from tests.fixtures import honest_models
+from tests.support import assert_clean
+
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("build", honest_models.BUILDERS)
+def test_real_architectures(build, dtype):
+    report = gradaudit.audit(*build(dtype))
+    assert_clean(report)
+    assert not report.findings
+
+
+def two_sum(a, b):
+    total = a + b
+    seen_b = total - a
+    return total, (a - (total - seen_b)) + (b - seen_b)
+
+
+def kahan(terms):
+    total = lost = terms.new_zeros(())
+    for term in terms:
+        adjusted = term - lost
+        updated = total + adjusted
+        lost, total = (updated - total) - adjusted, updated
+    return total
+
+
+def cascade(terms):
+    total = lost = terms.new_zeros(())
+    for term in terms:
+        total, error = two_sum(total, term)
+        lost = lost + error
+    return total + lost
+
+
+def double_double_square(terms):
+    high, low = two_sum(terms[:1], terms[1:])
+    return (high * high + 2 * high * low).sum()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("decades", [1, 6, 12])
+@pytest.mark.parametrize("summation", [kahan, cascade, double_double_square])
+def test_error_free_transformations(summation, decades, dtype):
+    weight = torch.randn(24, dtype=dtype, requires_grad=True)
+    scale = torch.logspace(2, 2 - decades, 24).to(dtype)
+    assert_clean(gradaudit.audit(lambda: summation(scale * weight.square()), [weight]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_preference_loss_against_the_same_model_without_its_adapter(dtype):
+    _, model = honest_models.lora(dtype)
+    tokens = torch.randint(128, (2, 16))
+
+    def log_probability():
+        logits = model(tokens).logits[:, :-1]
+        return logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).sum((1, 2))
+
+    def loss_fn():
+        with torch.no_grad(), model.disable_adapter():
+            reference = log_probability()
+        chosen, rejected = log_probability() - reference
+        return -F.logsigmoid(0.1 * (chosen - rejected))
+
+    assert_clean(gradaudit.audit(loss_fn, model))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("confidence", [1, 30, 300])
+@pytest.mark.parametrize("constant", [torch.Tensor.detach, torch.Tensor.item])
+def test_a_shift_that_softmax_ignores(constant, confidence, dtype):
+    weight = torch.randn(6, 5, dtype=dtype, requires_grad=True)
+    x = confidence * torch.randn(32, 6, dtype=dtype)
+    labels = (x @ weight).argmax(1)
+
+    def loss_fn():
+        logits = x @ weight
+        return F.cross_entropy(logits - constant(logits.max()), labels)
+
+    assert_clean(gradaudit.audit(loss_fn, [weight]))

@@ -1,0 +1,90 @@
+import random
+from contextlib import nullcontext
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import gradaudit
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4, max_norm=0.5)
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3))
+        self.register_buffer("average", torch.zeros(4))
+        self.register_buffer("queue", torch.zeros(300, 300))
+        self.generator = torch.Generator(self.queue.device).manual_seed(1)
+
+    def forward(self):
+        self.layers[0].weight.data = self.layers[0].weight.data.clamp(-0.3, 0.3)
+        hidden = self.layers(self.table(torch.arange(8)))
+        self.average = 0.9 * self.average + 0.1 * hidden.detach().mean(0)
+        self.queue[:8, :4] = hidden.detach()
+        noise = torch.rand(4, generator=self.generator) + random.random() + numpy.random.rand()  # noqa: NPY002
+        return (hidden * noise).square().mean() + hidden.sum().item()
+
+
+def snapshot(model, outsider):
+    tensors = [*model.parameters(), *model.buffers(), outsider]
+    tensors += [t.grad for t in tensors if t.grad is not None]
+    return (
+        [(id(t), t.data_ptr(), t.tolist()) for t in tensors],
+        torch.get_rng_state().tolist(),
+        model.generator.get_state().tolist(),
+        random.getstate(),
+        numpy.random.get_state()[1].tolist(),  # noqa: NPY002
+        numpy.random.get_state()[2],  # noqa: NPY002
+    )
+
+
+def fail(_):
+    raise KeyError("the user's own bug")
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+@pytest.mark.parametrize("failure", [None, "forward", "backward"])
+def test_everything_is_bit_for_bit_what_it_was(failure, as_module):
+    model, outsider = Stateful(), torch.ones((), requires_grad=True)
+    model.layers[0].bias.grad, outsider.grad = torch.randn(4), torch.tensor(3.0)
+    if failure == "backward":
+        model.table.weight.register_hook(fail)
+
+    def loss_fn():
+        loss = outsider * model()
+        return fail(loss) if failure == "forward" else loss
+
+    before = snapshot(model, outsider)
+    with pytest.raises(KeyError) if failure else nullcontext():
+        gradaudit.audit(loss_fn, model if as_module else dict(model.named_parameters()))
+    assert snapshot(model, outsider) == before
+
+
+def test_a_pending_backward_still_runs():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)), torch.randn(8, 4)
+    (expected,) = torch.autograd.grad(model(x).square().sum(), model[0].weight)
+    pending = model(x).square().sum()
+    gradaudit.audit(lambda: model(x).square().sum(), model)
+    pending.backward()
+    assert torch.equal(model[0].weight.grad, expected)
+
+
+def test_an_optimizer_that_steps_inside_backward_is_not_stepped():
+    weight = torch.randn(4, requires_grad=True)
+    optimizer = torch.optim.Adam([weight])
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    gradaudit.assert_consistent(lambda: weight.square().sum(), [weight])
+    assert not optimizer.state
+    weight.square().sum().backward()
+    assert optimizer.state
+
+
+def test_a_compiled_model_still_compiles_afterwards():
+    graphs, x = [], torch.randn(3, 4)
+    model = torch.compile(nn.Linear(4, 2), backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    report = gradaudit.assert_consistent(lambda: model(x).sum(), model)
+    assert "eager" in report.coverage.notes[0]
+    model(x)
+    assert len(graphs) == 1

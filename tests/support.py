@@ -1,0 +1,43 @@
+"""Assertions and helpers that many tests share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def errors(report):
+    return [finding for finding in report.findings if finding.severity == "error"]
+
+
+def culprits(report):
+    return {name for finding in errors(report) for name in finding.parameters}
+
+
+def only_error(report, rule):
+    assert [finding.rule for finding in errors(report)] == [rule], str(report)
+    return errors(report)[0]
+
+
+def assert_clean(report):
+    assert report.verdict == "consistent", str(report)
+
+
+def is_marked(finding):
+    """Whether the finding points at a line that the test marked as the cause."""
+    return finding.location is not None and finding.location.source.endswith("# cause")
+
+
+def named_mask(finding, name, shape):
+    mask = torch.zeros(shape, dtype=torch.bool)
+    for box in finding.regions[name]:
+        mask[tuple(slice(*span) for span in box)] = True
+    return mask
+
+
+def command(*arguments, cwd=ROOT, **options):
+    line = [sys.executable, "-m", "gradaudit", *map(str, arguments)]
+    return subprocess.run(line, cwd=cwd, capture_output=True, text=True, timeout=900, **options)
