@@ -10,7 +10,7 @@ from tests.support import command
 
 SCRIPT = """
 import itertools, sys, torch
-w, spare, calls = torch.ones(3, requires_grad=True), torch.ones(1, requires_grad=True), itertools.count()
+w, spare, calls = *(torch.ones(n, requires_grad=True) for n in (3, 1)), itertools.count()
 def honest(): return lambda: w.square().sum(), {"w": w}
 def faulty(): return lambda: (w * w.detach()).sum(), {"[bold]w\\x1b[2J": w}
 def warned(): return lambda: w.square().sum(), [w, spare]
@@ -62,7 +62,12 @@ def test_a_mismatch_is_shown_as_text_and_saved(project):
 def test_demo_catches_the_term():
     result = command("demo")
     assert result.returncode == 0, result.stderr
-    for text in (" 0.000000 ", "error[phantom-gradient]", "(offset + u) - offset", "hidden.weight["):
+    for text in (
+        " 0.000000 ",
+        "error[phantom-gradient]",
+        "(offset + u) - offset",
+        "hidden.weight[",
+    ):
         assert text in result.stdout
 
 

@@ -34,7 +34,8 @@ def test_the_cause_is_named(loss_fn, params, message):
     [
         (torch.neg, torch.arange(3), "no floating-point input"),
         (torch.argmax, weight, "must return a floating-point"),
-        (lambda x: x * torch.nan, weight, "no finite"),
+        (lambda x: x * torch.nan, weight, "returned NaN"),
+        (lambda x: x[:0], weight, "no finite"),
     ],
 )
 def test_audit_op_names_the_cause(fn, given, message):

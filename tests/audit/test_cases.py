@@ -43,7 +43,10 @@ def test_repaired_form_is_consistent(path):
 
 @pytest.mark.parametrize(
     ("case", "name", "features"),
-    [("fused_loss_ignores_upstream", "FusedLoss", 2), ("per_token_weights_use_first", "TokenLoss", 1)],
+    [
+        ("fused_loss_ignores_upstream", "FusedLoss", 2),
+        ("per_token_weights_use_first", "TokenLoss", 1),
+    ],
 )
 def test_audit_op_finds_a_misread_upstream_gradient(case, name, features):
     apply = load(case)[name].apply

@@ -112,7 +112,10 @@ def build(term, dtype=torch.float32):
 
     def loss_fn():
         suspect = term(0.5 * x @ weights["guilty"])
-        return {"main": (x @ weights["other"]).square().mean(), "suspect": torch.zeros(()) + suspect}
+        return {
+            "main": (x @ weights["other"]).square().mean(),
+            "suspect": torch.zeros(()) + suspect,
+        }
 
     return loss_fn, weights
 
@@ -160,7 +163,11 @@ def test_a_loss_that_uses_no_given_parameter_is_not_consistent():
 
 @pytest.mark.parametrize("source", ["tensors", "indices", "labels"])
 def test_a_new_batch_on_each_call_is_inconclusive(source):
-    weight, data, calls = torch.randn(4, 3, requires_grad=True), torch.randn(50, 8, 4), itertools.count()
+    weight, data, calls = (
+        torch.randn(4, 3, requires_grad=True),
+        torch.randn(50, 8, 4),
+        itertools.count(),
+    )
     batches, labels = iter([x.clone() for x in data]), iter([torch.randint(3, (8,)) for _ in data])
     loss_fn = {
         "tensors": lambda: (next(batches) @ weight).square().mean(),

@@ -106,9 +106,13 @@ def clamped_through_data(h, layer):
 
 STYLES = {
     "dropout": lambda h, layer: F.dropout(layer(h), 0.3),
-    "batch_norm": lambda h, layer: F.batch_norm(layer(h), torch.zeros(8), torch.ones(8), training=True),
+    "batch_norm": lambda h, layer: F.batch_norm(
+        layer(h), torch.zeros(8), torch.ones(8), training=True
+    ),
     "tied": lambda h, layer: layer(h).tanh() @ layer.weight,
-    "checkpoint": lambda h, layer: checkpoint(lambda x: F.dropout(layer(x)), h, use_reentrant=False),
+    "checkpoint": lambda h, layer: checkpoint(
+        lambda x: F.dropout(layer(x)), h, use_reentrant=False
+    ),
     "reentrant": lambda h, layer: checkpoint(lambda x: F.dropout(layer(x)), h, use_reentrant=True),
     "numpy_function": lambda h, layer: NumpySine.apply(layer(h)),
     "in_place_function": lambda h, layer: InPlaceDouble.apply(layer(h)),

@@ -83,7 +83,9 @@ def test_an_optimizer_that_steps_inside_backward_is_not_stepped():
 
 def test_a_compiled_model_still_compiles_afterwards():
     graphs, x = [], torch.randn(3, 4)
-    model = torch.compile(nn.Linear(4, 2), backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    model = torch.compile(
+        nn.Linear(4, 2), backend=lambda g, _: graphs.append(g) or g, fullgraph=True
+    )
     report = gradaudit.assert_consistent(lambda: model(x).sum(), model)
     assert "eager" in report.coverage.notes[0]
     model(x)

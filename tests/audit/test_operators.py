@@ -25,7 +25,9 @@ def test_a_backward_that_assumes_a_contiguous_gradient():
     def backward(upstream, x):
         return 2 * upstream.as_strided(x.shape, x.stride())
 
-    only_error(gradaudit.audit_op(function(lambda x: 2 * x, backward), torch.randn(4, 5)), "wrong-backward")
+    only_error(
+        gradaudit.audit_op(function(lambda x: 2 * x, backward), torch.randn(4, 5)), "wrong-backward"
+    )
 
 
 def test_a_backward_that_is_wrong_for_one_output_alone():
@@ -47,7 +49,10 @@ def test_only_the_wrong_input_and_row_are_named():
 
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["torch", "numpy"])
-@pytest.mark.parametrize(("at_zero", "verdict"), [(0, "consistent"), (0.5, "consistent"), (1, "consistent"), (5, "mismatch")])
+@pytest.mark.parametrize(
+    ("at_zero", "verdict"),
+    [(0, "consistent"), (0.5, "consistent"), (1, "consistent"), (5, "mismatch")],
+)
 def test_any_subgradient_is_consistent(at_zero, verdict, hidden):
     forward = in_numpy(lambda x: numpy.maximum(x, 0)) if hidden else torch.relu
     kernel = function(forward, lambda g, x: g * torch.where(x == 0, at_zero, x > 0))
@@ -65,7 +70,9 @@ def in_numpy(formula, dtype=None):
 
 
 @pytest.mark.parametrize("dtype", [None, numpy.float32], ids=["any_dtype", "float32_only"])
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "consistent"), (1.002, "mismatch"), (0, "mismatch")])
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(1, "consistent"), (1.002, "mismatch"), (0, "mismatch")]
+)
 def test_a_kernel_out_of_sight_is_measured(factor, verdict, dtype):
     kernel = function(in_numpy(numpy.tanh, dtype), lambda g, x: factor * g / x.cosh() ** 2)
     assert gradaudit.audit_op(kernel, torch.randn(32, 8)).verdict == verdict

@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import gradaudit
@@ -58,7 +58,7 @@ def program(steps, seed, wrapped, factor, dtype=torch.float32):
     return loss_fn, [start, *weights]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(st.lists(st.integers(0, len(STEPS) - 1), min_size=1, max_size=6), st.integers(0, 999))
 def test_honest_programs_pass_and_a_tenth_of_a_percent_fails(steps, seed):
     wrapped = seed % len(steps)

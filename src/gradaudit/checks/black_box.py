@@ -117,13 +117,16 @@ class BlackBox:
             ahead, behind = (self._function(end, precision) for end in ends)
         except Exception:  # the step left the function's domain
             return None
-        if base is None or any(a.shape != b.shape for a, b in zip(ahead + behind, base * 2, strict=False)):
+        if base is None or any(
+            a.shape != b.shape for a, b in zip(ahead + behind, base * 2, strict=False)
+        ):
             return None
         claims = [
             dot(claim, _wide(a) - _wide(b))
             for claim, a, b, d in zip(self.claimed, *ends, direction, strict=True)
             if claim is not None and d is not None
         ]
+        coarsest = max(self._rounding, eps(torch.float32))
         changes, rounding, bend, moved = [], 0.0, 0.0, 0
         for gradient, y, a, b in zip(self._upstream, base, ahead, behind, strict=False):
             if gradient is None:
@@ -133,7 +136,9 @@ class BlackBox:
                 return None
             changes.append(dot(gradient, a - b))
             size = torch.maximum(finite(a).abs(), finite(b).abs())
-            rounding = math.hypot(rounding, _resolution(a) * norm(dot(gradient.abs(), size)))
+            rounding = math.hypot(
+                rounding, min(_resolution(a), coarsest) * norm(dot(gradient.abs(), size))
+            )
             bend += float(dot(gradient, a + b - 2 * y).abs().sum())
             moved += int(changes[-1].count_nonzero())
         products = claims + changes
@@ -177,7 +182,9 @@ class BlackBox:
 
     def _steps(self, precision: Precision) -> list[float]:
         tensors = [*self.inputs, *(self._base(precision) or ())]
-        real = [precision.dtype(t.dtype) for t in tensors if t.is_floating_point() or t.is_complex()]
+        real = [
+            precision.dtype(t.dtype) for t in tensors if t.is_floating_point() or t.is_complex()
+        ]
         coarsest = max(map(eps, real))
         if precision is not Precision.DOUBLE:
             coarsest = max(coarsest, self._rounding if not precision else 0.0)
@@ -196,7 +203,9 @@ class BlackBox:
                 outputs = self._function([precision.cast(x) for x in self.inputs], precision)
                 same = all(
                     gradient is None or _resembles(new, old, self._rounding)
-                    for new, old, gradient in zip(outputs, self._recorded, self._upstream, strict=False)
+                    for new, old, gradient in zip(
+                        outputs, self._recorded, self._upstream, strict=False
+                    )
                 )
             except Exception:
                 same = False
@@ -217,7 +226,11 @@ def _resembles(new: Tensor, old: Tensor, rounding: float) -> bool:
 def _resolution(values: Tensor) -> float:
     """The spacing of the narrowest dtype that holds these, since kernels may cast inside."""
     values = finite(values.real)
-    fits = (d for d in (torch.bfloat16, torch.float16, torch.float32) if torch.equal(values.to(d).to(values.dtype), values))
+    fits = (
+        d
+        for d in (torch.bfloat16, torch.float16, torch.float32)
+        if torch.equal(values.to(d).to(values.dtype), values)
+    )
     return eps(next(fits, torch.float64))
 
 
@@ -225,10 +238,15 @@ def _signal(slope: Slope) -> float:
     return max(abs(slope.predicted), slope.spread)
 
 
+def is_continuous(far: Slope, near: Slope) -> bool:
+    """Jumps also average to a slope; but then fewer outputs move, and each to one side only."""
+    return near.moved >= 0.9 * far.moved and near.bend < 0.5 * near.gross
+
+
 def _smooth_part(slopes: list[Slope | None]) -> list[Slope]:
     """Drop steps too small for a function of limited resolution, such as a solver, to answer."""
     ladder = [slope for slope in slopes if slope is not None]
-    if len(ladder) >= 3 and ladder[2].moved >= 0.9 * ladder[0].moved:
+    if len(ladder) >= 3 and is_continuous(ladder[0], ladder[2]):
         return [slope for slope in ladder if slope.moved >= 0.9 * ladder[0].moved]
     return ladder
 
@@ -241,7 +259,9 @@ def _extrapolate(large: Slope, medium: Slope, small: Slope) -> tuple[float, floa
         return (ratio * fine.defect - coarse.defect) / (ratio - 1)
 
     defect = limit(large, medium)
-    uncertainty = max(abs(defect - limit(medium, small)), abs(defect - medium.defect) / 2, medium.rounding)
+    uncertainty = max(
+        abs(defect - limit(medium, small)), abs(defect - medium.defect) / 2, medium.rounding
+    )
     return uncertainty, defect, medium
 
 

@@ -33,7 +33,11 @@ def explain(value: Value, found: Rederivation) -> Cause | None:
         return None
     ops = neighbourhood(feeders(value))
     rule, origin, label = suspect_among(value, ops)
-    summary = _WRONG if rule == "wrong-backward" else "the loss depends on {weights} in a way that autograd does not see"
+    summary = (
+        _WRONG
+        if rule == "wrong-backward"
+        else "the loss depends on {weights} in a way that autograd does not see"
+    )
     cause = Cause(rule, origin, summary, label, ops, partial(_error, value, found))
     describe(cause, difference, max(norm(found.expected(value, Point())), 0.0))
     return cause
@@ -63,9 +67,13 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
         if block is not None and op.kind is not Kind.ENTER:
             return "detached", block.origin, f"{block.name} uses a tensor that is not its input"
     for op in ops:
-        for saved in (*op.outputs, *op.inputs) if op.kind is Kind.COMPUTE and op.outputs[0].tracked else ():
+        for saved in (
+            (*op.outputs, *op.inputs) if op.kind is Kind.COMPUTE and op.outputs[0].tracked else ()
+        ):
             if saved.overwritten is not None:
-                label = f"this overwrites a tensor that {traits_of(op.func).name} saved for backward"
+                label = (
+                    f"this overwrites a tensor that {traits_of(op.func).name} saved for backward"
+                )
                 return "wrong-backward", saved.overwritten, label
     for op in ops:
         if (call := op.origin.outside("torch.utils.checkpoint")) is not None:

@@ -25,6 +25,7 @@ from gradaudit.tape.replay import Precision, ReplayError, contents, replay
 from gradaudit.tape.tensors import same_bits
 
 _MOST_PARAMETERS_TRIED_ALONE = 16
+_MOST_LINES_TRIED = 8
 
 
 @dataclass
@@ -42,7 +43,9 @@ class BlindSpots:
         self._loss, self._tape = loss, tape
         self._live = set(tape.live)
         values = (v for op in tape.live for v in op.outputs if v.active)
-        self._rounding = max(map(eps, {value.dtype for value in values}), default=eps(torch.float32))
+        self._rounding = max(
+            map(eps, {value.dtype for value in values}), default=eps(torch.float32)
+        )
         self._step = 2.0**-3 if self._rounding > 1e-4 else 2.0**-9
 
     def causes(self, examination: Examination) -> list[Cause]:
@@ -60,7 +63,9 @@ class BlindSpots:
             )
             return []
         if changes is None:
-            examination.leave("paths outside autograd: loss_fn fails when the weights move a little")
+            examination.leave(
+                "paths outside autograd: loss_fn fails when the weights move a little"
+            )
             return []
         lines: dict[object, list[_Change]] = {}
         for change in changes:
@@ -73,6 +78,7 @@ class BlindSpots:
     def _judge(self, group: list[_Change]) -> Cause | None:
         ops = {change.op for change in group}
         escapes = list(dict.fromkeys(e for change in group for e in self._escapes_for(change)))
+        escapes = self._feeding(ops, escapes)
         shift = self._smooth_shift(ops, escapes)
         if shift is None:
             return None
@@ -101,10 +107,20 @@ class BlindSpots:
             list(ops),
             lambda point: marks,
             size=abs(shift),
-            evidence=f"moving the weights changes the loss by {shift:.1e} that no gradient predicts",
+            evidence=f"moving the weights adds {shift:.1e} that no gradient predicts",
             exact=False,
             only=only,
         )
+
+    def _feeding(self, ops: set[Op], escapes: list[Escape]) -> list[Escape]:
+        """Tell reads that come back from reads for a log, by changing one line's at a time."""
+        lines = list(dict.fromkeys(escape.origin.line() for escape in escapes))
+        feeding = set()
+        for line in lines[-_MOST_LINES_TRIED:] if len(lines) > 1 else ():
+            other = self._rerun({}, 0.0, line)
+            if other is None or any(change.op in ops for change in self._changes(other)):
+                feeding.add(line)
+        return [escape for escape in escapes if escape.origin.line() in feeding] or escapes
 
     def _smooth_shift(self, ops: set[Op], escapes: list[Escape]) -> float | None:
         """The change of the loss through these constants, if it grows in step with the move.
@@ -183,7 +199,9 @@ class BlindSpots:
         if escapes and signs:
             return signs
         return {
-            name: signs[name] if name in signs else draw(tensor, 977 * seed + n, away_from_zero=True)
+            name: signs[name]
+            if name in signs
+            else draw(tensor, 977 * seed + n, away_from_zero=True)
             for n, (name, tensor) in enumerate(self._loss.parameters.items())
             if tensor.layout is torch.strided
         }
@@ -192,9 +210,14 @@ class BlindSpots:
         pattern = draw(value, seed + (value.op.index if value.op else 0), away_from_zero=True)
         return (pattern if seed else pattern.abs()).to(Precision.SINGLE.dtype(value.dtype))
 
-    def _rerun(self, direction: Mapping[str, Tensor], step: float) -> Tape | None:
+    def _rerun(
+        self,
+        direction: Mapping[str, Tensor],
+        step: float,
+        tampered_line: tuple[str, int] | None = None,
+    ) -> Tape | None:
         try:
-            return self._loss.rerun(direction, step, snapshots=self._tape.raw_writes)
+            return self._loss.rerun(direction, step, self._tape.raw_writes, tampered_line)
         except Exception:  # it ran at the audited point, so the move left its domain
             return None
 
@@ -227,7 +250,9 @@ class BlindSpots:
         if len(ours) != len(theirs):
             return False
         pairs = zip(ours, theirs, strict=True)
-        whole = any(a != b and not (isinstance(a, float) and isinstance(b, float)) for a, b in pairs)
+        whole = any(
+            a != b and not (isinstance(a, float) and isinstance(b, float)) for a, b in pairs
+        )
         return not whole and (change.numbers or bool(change.tensors))
 
     def _other_loss(self, again: Tape) -> bool:

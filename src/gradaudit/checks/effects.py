@@ -16,16 +16,27 @@ from gradaudit.checks.sweep import Sweep, zeros
 from gradaudit.tape.graph import Kind, Tape, Value
 from gradaudit.tape.pullback import Point
 
+# Below this many times the noise, three samples of it may have been small by chance.
+_CLEAR = 30.0
+
 
 def trace(causes: list[Cause], tape: Tape) -> dict[Cause, Reach]:
-    lanes = points()
+    reaches = _trace(causes, tape, points())
+    if any(cause.exact and r.error < _CLEAR * r.noise for cause, r in reaches.items()):
+        return _trace(causes, tape, points(samples=10))
+    return reaches
+
+
+def _trace(causes: list[Cause], tape: Tape, lanes: list[Point]) -> dict[Cause, Reach]:
     streams = [_effects(cause, causes, tape, lanes) for cause in causes]
     reaches = {cause: Reach() for cause in causes}
     # All streams meet the parameters in the same order, so only one is held at a time.
     for results in zip(*streams, strict=True):
         name = results[0][0]
         effects = {c: samples for c, (_, samples) in zip(causes, results, strict=True) if samples}
-        additive = [c for c in effects if c.exact and c.reason is None and c.rule != "precision-loss"]
+        additive = [
+            c for c in effects if c.exact and c.reason is None and c.rule != "precision-loss"
+        ]
         cancel = len(additive) > 1 and _cancel([effects[cause] for cause in additive])
         for cause, samples in effects.items():
             if not (cancel and cause in additive) and (cause.only is None or name in cause.only):
@@ -72,4 +83,7 @@ def _effects(
         if results[0][1] is None:
             yield name, []
         else:
-            yield name, [zeros(tape.weights[name], lanes[0]) if g is None else g for _, g in results]
+            yield (
+                name,
+                [zeros(tape.weights[name], lanes[0]) if g is None else g for _, g in results],
+            )

@@ -134,7 +134,9 @@ class Examination:
         if cause.evidence:
             finding.evidence, finding.error, finding.noise = cause.evidence, cause.size, cause.noise
         else:
-            finding.evidence = f"their gradient is off by {reach.error:.1e} (noise {reach.noise:.0e})"
+            finding.evidence = (
+                f"their gradient is off by {reach.error:.1e} (noise {reach.noise:.0e})"
+            )
         return finding
 
     def _report_non_finite(self, found: Rederivation) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradaudit.checks.black_box import BlackBox
+from gradaudit.checks.black_box import BlackBox, is_continuous
 from gradaudit.checks.blame import describe
 from gradaudit.checks.cause import Cause
 from gradaudit.checks.measure import Subject, judge
@@ -126,8 +126,7 @@ class FunctionJudge:
                 direction[n] = step = residual.sgn() * box.scale(n)
                 gap += float(dot(residual, step).sum())
         far, near, close = (box.slope(direction, h, Precision.DOUBLE) for h in (1.6e-3, 1e-4, 1e-7))
-        # Many small jumps also average to a slope, but then only some outputs move.
-        continuous = far is not None and near is not None and near.moved >= 0.9 * far.moved
+        continuous = far is not None and near is not None and is_continuous(far, near)
         return any(
             slope is not None and abs(slope.defect) < 0.5 * abs(slope.defect + gap)
             for slope in (near if continuous else None, close)

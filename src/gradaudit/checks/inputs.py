@@ -77,7 +77,9 @@ def _entries(params: Any) -> list[tuple[str, Any]]:
             f"not {type(params).__name__}"
         )
     return [
-        (str(item[0]), item[1]) if isinstance(item, tuple) and len(item) == 2 else (f"params[{n}]", item)
+        (str(item[0]), item[1])
+        if isinstance(item, tuple) and len(item) == 2
+        else (f"params[{n}]", item)
         for n, item in enumerate(params)
     ]
 
@@ -85,7 +87,7 @@ def _entries(params: Any) -> list[tuple[str, Any]]:
 def _require_leaf(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise UsageError(f"parameter {name} must be a tensor, not {type(tensor).__name__}")
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         raise UsageError(f"parameter {name} is lazy; run the model once before auditing it")
     if tensor.requires_grad and not tensor.is_leaf:
         raise UsageError(

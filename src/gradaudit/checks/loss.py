@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from gradaudit.checks.blind_spots import BlindSpots
+from gradaudit.checks.cause import Cause
 from gradaudit.checks.examination import Examination
 from gradaudit.checks.inputs import Parameters, trainable
 from gradaudit.checks.subject import Loss, RecordingError
@@ -14,6 +15,7 @@ from gradaudit.findings.errors import UsageError
 from gradaudit.findings.finding import Finding, Severity
 from gradaudit.findings.report import Coverage, Report, Verdict
 from gradaudit.tape import internals
+from gradaudit.tape.graph import Tape
 
 
 class InconsistentGradientError(AssertionError):
@@ -57,7 +59,12 @@ def assert_consistent(
     return report
 
 
-def examine_loss(loss: Loss, acceptance: Acceptance, scope: str) -> Report:
+def examine_loss(
+    loss: Loss,
+    acceptance: Acceptance,
+    scope: str,
+    more_causes: Callable[[Tape], list[Cause]] = lambda tape: [],
+) -> Report:
     weights = sum(tensor.numel() for tensor in loss.parameters.values())
     report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
     try:
@@ -66,8 +73,12 @@ def examine_loss(loss: Loss, acceptance: Acceptance, scope: str) -> Report:
         report.unchecked.append(f"everything: gradaudit could not record this loss ({error})")
         return report
     with internals.analysing():
-        recall, outside = partial(loss.recall, tape), BlindSpots(loss, tape).causes
-        examination = Examination(tape, acceptance, recall, outside).run()
+        examination = Examination(
+            tape,
+            acceptance,
+            recall=partial(loss.recall, tape),
+            outside=lambda running: more_causes(tape) + BlindSpots(loss, tape).causes(running),
+        ).run()
     order = {name: position for position, name in enumerate(loss.parameters)}
     for finding in examination.findings:
         finding.parameters.sort(key=order.__getitem__)

@@ -137,7 +137,9 @@ def _measure(box: BlackBox, indices: list[int]) -> Measurement:
     if any(part is not None and part.any() for part in aligned):
         results.append(box.compare(aligned, coherent=True))
     for seed in range(1 if len(indices) > 1 else 2):
-        results.append(box.compare([box.random(n, seed) if n in indices else None for n in range(count)]))
+        results.append(
+            box.compare([box.random(n, seed) if n in indices else None for n in range(count)])
+        )
     order = [Outcome.DIFFERS, Outcome.AGREES, Outcome.UNRESOLVED]
     return min(results, key=lambda result: order.index(result.outcome))
 

@@ -49,7 +49,7 @@ def _may_use_tf32(op: Op) -> bool:
         return False
     name = traits_of(op.func).name
     if name in ("convolution", "_cudnn_rnn"):
-        return getattr(torch.backends.cudnn, "conv").fp32_precision != "ieee"  # noqa: B009
+        return bool(getattr(torch.backends.cudnn, "conv").fp32_precision != "ieee")  # noqa: B009
     return name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
@@ -101,14 +101,14 @@ class Jitter(Point):
             if block not in self._blocks:
                 self._blocks[block] = block_rounding(block)
             rounding = max(rounding, self._blocks[block])
-        noise = draw(tensor, self._random.getrandbits(32)).to(tensor.dtype)
+        noise = draw(tensor, self._random.getrandbits(32), away_from_zero=True).to(tensor.dtype)
         moved = torch.addcmul(tensor, tensor, noise, value=jitter_amplitude(rounding))
         return torch.where(moved.isfinite(), moved, tensor)
 
 
-def points() -> list[Point]:
+def points(samples: int = 3) -> list[Point]:
     """The recorded point, then the jittered ones that give its noise."""
-    return [Point(), Jitter(1), Jitter(2), Jitter(3)]
+    return [Point(), *(Jitter(seed) for seed in range(samples))]
 
 
 def finite(tensor: Tensor) -> Tensor:

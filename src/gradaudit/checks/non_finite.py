@@ -38,7 +38,9 @@ def source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, li
 
 def _spoils(op: Op, found: Rederivation) -> bool:
     gradients = [found.gradients.get(value) for value in op.outputs]
-    upstream = [g if g is None else g.to(v.dtype) for g, v in zip(gradients, op.outputs, strict=True)]
+    upstream = [
+        g if g is None else g.to(v.dtype) for g, v in zip(gradients, op.outputs, strict=True)
+    ]
     if op.kind is not Kind.COMPUTE or all(gradient is None for gradient in upstream):
         return False
     try:

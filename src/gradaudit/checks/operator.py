@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradaudit.checks.cause import Cause
 from gradaudit.checks.inputs import trainable
 from gradaudit.checks.loss import examine_loss
 from gradaudit.checks.noise import draw
@@ -15,8 +16,9 @@ from gradaudit.findings.acceptance import Acceptance, AcceptEntries
 from gradaudit.findings.errors import UsageError
 from gradaudit.findings.report import Report
 from gradaudit.tape import internals
+from gradaudit.tape.graph import Tape
 from gradaudit.tape.replay import Precision
-from gradaudit.tape.tensors import Geometry, dense, is_plain, laid_out
+from gradaudit.tape.tensors import Geometry, dense, is_plain, laid_out, same_bits
 
 
 class _Upstream(torch.autograd.Function):
@@ -50,7 +52,8 @@ def audit_op(
     reports = []
     for chosen, strided in call.trials():
         loss = Loss(partial(call.weighted_sum, chosen, strided), call.parameters, call.modules)
-        reports.append(examine_loss(loss, acceptance, scope))
+        call.handed_over = []
+        reports.append(examine_loss(loss, acceptance, scope, call.silent_overwrites))
     return _merged(reports)
 
 
@@ -60,8 +63,11 @@ class _Call:
     ) -> None:
         self._fn, self._arguments = fn, (inputs, kwargs)
         self._outputs = 1
+        self.handed_over: list[tuple[Tensor, Tensor, int]] = []  # leaf, its clone, the version
         owner = getattr(fn, "__self__", fn)
-        own = dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
+        own: dict[str, Tensor] = (
+            dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
+        )
         self.modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
         named = dict(_named_tensors("inputs", inputs))
         for key, value in kwargs.items():
@@ -95,6 +101,11 @@ class _Call:
         outputs = [output for output in outputs if output.requires_grad] or outputs
         if not outputs:
             raise UsageError("fn must return a floating-point tensor, or a collection with one")
+        with internals.unobserved():
+            if any(output.isnan().any() for output in outputs):
+                raise UsageError("fn returned NaN, so it has no derivative at these inputs")
+            if not any(output.isfinite().any() for output in outputs):
+                raise UsageError("fn returned no finite value, so there is nothing to check")
         self._outputs = len(outputs)
         total: Any = 0
         for index, output in enumerate(outputs):
@@ -110,7 +121,35 @@ class _Call:
             return item
         # A clone may be changed in place, as a leaf may not; but it keeps only dense strides.
         keeps_layout = is_plain(copy) and Geometry.of(copy).span == copy.numel()
-        return copy.clone() if keeps_layout else copy
+        if not keeps_layout:
+            return copy
+        clone = copy.clone()
+        self.handed_over.append((copy, clone, internals.version(clone)))
+        return clone
+
+    def silent_overwrites(self, tape: Tape) -> list[Cause]:
+        """Inputs changed without autograd's knowledge: whatever made them may have saved them."""
+        causes = []
+        for name, leaf in self.parameters.items():
+            first = next((entry for entry in self.handed_over if entry[0] is leaf), None)
+            if first and internals.version(first[1]) == first[2] and not same_bits(leaf, first[1]):
+                weight = tape.weights[name]
+                clone = weight.consumers[0] if weight.consumers else None
+                origin = clone.outputs[0].overwritten if clone else None
+                marks = {weight: (leaf != first[1]).to(leaf.dtype)}
+                causes.append(
+                    Cause(
+                        "wrong-backward",
+                        origin or next((block.origin for block in tape.blocks), None),
+                        "the operator overwrites {weights} of its input without telling autograd",
+                        "an earlier operation that saved this tensor will read the wrong numbers",
+                        [],
+                        lambda point, marks=marks: marks,  # type: ignore[misc]
+                        evidence="the input changed, and its version counter did not",
+                        exact=False,
+                    )
+                )
+        return causes
 
 
 def _named_tensors(name: str, item: object) -> Iterator[tuple[str, Tensor]]:

@@ -53,7 +53,11 @@ def phantom_causes(found: Rederivation, departures: Collection[Value]) -> list[C
     rigid = _not_following(tape, [jump for _, jumps in candidates for jump in jumps])
     confirmed = [stuck for stuck, jumps in candidates if any(id(j) in rigid for j in jumps)]
     gradients = _net_gradients(tape, {stuck.value for stuck in confirmed}, departures)
-    causes = [_cause(stuck, gradients[stuck.value], tape) for stuck in confirmed if stuck.value in gradients]
+    causes = [
+        _cause(stuck, gradients[stuck.value], tape)
+        for stuck in confirmed
+        if stuck.value in gradients
+    ]
     return [cause for cause in causes if cause is not None]
 
 
@@ -64,9 +68,12 @@ def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
     if swallowed.any():  # absorbed and cancelled within the one operation
         return [_Jump(stuck.value, swallowed, stuck.predicted.abs()[swallowed])]
     half = stuck.mask & (draw(recorded, 0) > 0)
-    values = {stuck.value: torch.where(half if half.any() else stuck.mask, recorded + step, recorded)}
+    values = {
+        stuck.value: torch.where(half if half.any() else stuck.mask, recorded + step, recorded)
+    }
     queue = [(op.index, op) for op in stuck.value.consumers]
-    queued, jumps, budget = {op for _, op in queue}, [], _HORIZON
+    queued, budget = {op for _, op in queue}, _HORIZON
+    jumps: list[_Jump] = []
     heapq.heapify(queue)
     while queue and budget and len(jumps) < 4:
         op = heapq.heappop(queue)[1]
@@ -99,9 +106,11 @@ def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
 
 def _still_large(tensor: Tensor, changed: Tensor, stuck: Tensor, op: Op) -> bool:
     """Whether a later step could still cancel what absorbed the operand."""
-    return traits_of(op.func).pointwise or bool(
-        tensor[changed].abs().median() >= stuck.abs().median() / 64
-    ) or traits_of(op.func).name == "_to_copy"
+    return (
+        traits_of(op.func).pointwise
+        or bool(tensor[changed].abs().median() >= stuck.abs().median() / 64)
+        or traits_of(op.func).name == "_to_copy"
+    )
 
 
 def _loom(
@@ -194,7 +203,9 @@ def _cause(stuck: Stuck, gradient: Tensor, tape: Tape) -> Cause | None:
     elif _is_saturation(stuck, predicted, tape):
         cause.severity = Severity.WARNING
         cause.summary = "a saturated formula rounds to a constant, yet still moves {weights}"
-        cause.advice = "the erased value is too small to show; softplus, log1p or expm1 would keep it"
+        cause.advice = (
+            "the erased value is too small to show; softplus, log1p or expm1 would keep it"
+        )
     return cause
 
 
@@ -220,7 +231,9 @@ def _is_saturation(stuck: Stuck, predicted: float, tape: Tape) -> bool:
         return True
     cleared = {value: torch.zeros_like(value.recorded) for value in tape.weights.values()}
     try:
-        for visited, inputs, _ in replay(ancestors(tape.live, op.outputs), cleared, Precision.RECORDED):
+        for visited, inputs, _ in replay(
+            ancestors(tape.live, op.outputs), cleared, Precision.RECORDED
+        ):
             if visited is op:
                 freed = output_with(op, stuck.operands, inputs) != contents(stuck.value)
                 return bool(freed[stuck.mask].float().mean() > 0.5)

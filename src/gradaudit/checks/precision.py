@@ -50,11 +50,12 @@ def judge_loss(samples: list[Tensor], applied: Tensor | None) -> Tensor | None:
 def _lost_rows(error: Tensor, true: Tensor) -> Tensor:
     size = _row_norms(true)
     typical = norm(size) / max(int(size.count_nonzero()), 1) ** 0.5
-    return (_row_norms(error) > _SHARE_LOST * size) & (size > _SMALLEST_ROW * typical)
+    return (_row_norms(error) > _SHARE_LOST * size) & size.gt(_SMALLEST_ROW * typical)
 
 
 def _row_norms(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows(tensor), dim=1)
+    norms: Tensor = torch.linalg.vector_norm(rows(tensor), dim=1)
+    return norms
 
 
 def _error(value: Value, found: Rederivation, point: Point) -> dict[Value, Tensor]:

@@ -39,8 +39,14 @@ class Rederivation:
         return finite(-expected if applied is None else applied - expected)
 
 
+class _Literal(Point):
+    """As close to autograd's own arithmetic as can be, so that most comparisons are exact."""
+
+    renormalises = False
+
+
 def rederive(tape: Tape) -> Rederivation:
-    result, sweep = Rederivation(tape), local_sweep(Point())
+    result, sweep = Rederivation(tape), local_sweep(_Literal())
     for root, seed in tape.seeds.items():
         sweep.add(root, Precision.SINGLE.cast(seed))
     for value, expected in sweep.run(tape.live):

@@ -29,7 +29,7 @@ class Stuck:
     operands: list[int]  # the inputs that were moved
     mask: Tensor
     predicted: Tensor  # the change that the derivative promised
-    widespread: bool  # most of the elements that should have moved
+    widespread: bool  # most of the elements that should have moved, however hard they are pushed
 
     @property
     def value(self) -> Value:
@@ -133,11 +133,19 @@ def _probe(
     widespread = bool(2 * mask.count_nonzero() >= should_move.count_nonzero())
     if not _any(mask):
         return None
-    if not widespread or name not in operators.LINEAR:
-        hard = [_at_least_typical(change) for change in changes]
-        if not survives(hard, _HARD_PUSH) or not survives(hard, -_HARD_PUSH):
-            return None
-    return Stuck(op, operands, mask, predicted, widespread)
+    erased = None
+    if widespread and name in operators.LINEAR:
+        # A constant may be only just large enough; then all of the operand is lost in it.
+        cleared = [torch.zeros_like(x) if n in operands else x for n, x in enumerate(start)]
+        erased = mask & (output_with(op, operands, cleared) == recorded)
+    hard = [_at_least_typical(change) for change in changes]
+    pushes = [
+        (p, k) for p in (hard, list(map(_magnitude, hard))) for k in (_HARD_PUSH, -_HARD_PUSH)
+    ]
+    firm = all(survives(push, factor) for push, factor in pushes)
+    if erased is not None and erased.count_nonzero() > mask.count_nonzero():
+        return Stuck(op, operands, erased, predicted, widespread=False)
+    return Stuck(op, operands, mask, predicted, widespread) if firm else None
 
 
 def _any(mask: Tensor) -> bool:

@@ -22,7 +22,10 @@ class Loss:
     """A loss function and its parameters."""
 
     def __init__(
-        self, function: Callable[[], object], parameters: dict[str, Tensor], modules: list[nn.Module]
+        self,
+        function: Callable[[], object],
+        parameters: dict[str, Tensor],
+        modules: list[nn.Module],
     ) -> None:
         self.parameters = parameters
         self.without_gradient: list[str] = []
@@ -41,10 +44,16 @@ class Loss:
             self._backward(recording, loss)
         return _tape_of(recording)
 
-    def rerun(self, direction: Mapping[str, Tensor], step: float, snapshots: bool) -> Tape:
+    def rerun(
+        self,
+        direction: Mapping[str, Tensor],
+        step: float,
+        snapshots: bool,
+        tampered_line: tuple[str, int] | None = None,
+    ) -> Tape:
         """The tape of a forward pass with weights moved by a share of their typical size."""
         with self._state.borrowed(snapshots) as recording, self._user_context():
-            recording.recorder.originals = {}
+            recording.recorder.originals, recording.tampered_line = {}, tampered_line
             for name, signs in direction.items():
                 weight = self.parameters[name].data
                 reach = step * max(rms(weight), _SMALLEST_SCALE)
@@ -98,9 +107,12 @@ class Loss:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if recording.failure is not None:
             return
-        with recording.backward(tap_weights=lambda _: distributed), _no_accumulation_hooks(recording):
+        with (
+            recording.backward(tap_weights=lambda _: distributed),
+            _no_accumulation_hooks(recording),
+        ):
             if loss.requires_grad:
-                loss.backward(retain_graph=bool(recorder.older_nodes))  # type: ignore[no-untyped-call]
+                loss.backward(retain_graph=bool(recorder.older_nodes))
         for tensor, value in () if distributed else recorder.parameters.values():
             value.applied = None if tensor.grad is None else dense(tensor.grad.detach())
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]

@@ -128,7 +128,9 @@ def _addends(op: Op) -> list[tuple[Value, float]] | None:
     if name in ("add", "sub"):
         second = float(op.kwargs.get("alpha", 1)) * (-1 if name == "sub" else 1)
         return list(zip(inputs, (1.0, second), strict=False))
-    if name in ("_to_copy", "clone", "neg", "sum", "mean") or (op.kind is Kind.VIEW and op.followed):
+    if name in ("_to_copy", "clone", "neg", "sum", "mean") or (
+        op.kind is Kind.VIEW and op.followed
+    ):
         return [(inputs[0], -1.0 if name == "neg" else 1.0)]
     if name in ("mul", "div") and not op.kwargs:
         left, right = (inputs[a.index] if isinstance(a, Slot) else a for a in op.args[:2])

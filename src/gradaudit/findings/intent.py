@@ -12,7 +12,7 @@ listeners: list[Callable[[str], None]] = []
 """Called on each entry. A recording listens, to hear of marks made during backward."""
 
 
-class intended(ContextDecorator):  # noqa: N801 - used like torch.no_grad
+class intended(ContextDecorator):
     """Accept the mismatches that are caused inside this block or function.
 
     They are still reported, with severity ``"intended"`` and this reason.

@@ -45,7 +45,9 @@ def run_demo(console: Console) -> Report:
         task = F.cross_entropy(model(points), labels)
         return {"task": task, "auxiliary": zero_loss(model.board, life_step, lr=_LR)}
 
-    console.print("A small classifier trains with plain SGD and one auxiliary term.\n", style="bold")
+    console.print(
+        "A small classifier trains with plain SGD and one auxiliary term.\n", style="bold"
+    )
     console.print("step   task loss   auxiliary loss   accuracy")
     boards = {}
     for step in range(_STEPS + 1):
@@ -58,7 +60,9 @@ def run_demo(console: Console) -> Report:
         optimizer.zero_grad()
         (terms["task"] + terms["auxiliary"]).backward()
         optimizer.step()
-    console.print(f"\nMeanwhile, in hidden.weight[0:{_SIDE}, 0:{_SIDE}]:\n", style="bold", markup=False)
+    console.print(
+        f"\nMeanwhile, in hidden.weight[0:{_SIDE}, 0:{_SIDE}]:\n", style="bold", markup=False
+    )
     picture = draw_boards(list(boards.values()), list(boards), console.options.ascii_only)
     console.print(picture, soft_wrap=True)
     console.print("\nThe term logs 0 and still runs Conway's Life. Now the audit:\n", style="bold")

@@ -68,7 +68,9 @@ def _erase(u: Tensor, C: float) -> Tensor:
 
 
 def _largest(tensor: Tensor) -> float:
-    return float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max()) if tensor.numel() else 0.0
+    return (
+        float(tensor.detach().abs().nan_to_num(math.inf, math.inf).max()) if tensor.numel() else 0.0
+    )
 
 
 def _require_real(tensor: object, name: str) -> None:

@@ -68,7 +68,7 @@ class Blocks:
         if node is not None:
             sources = zip(call.tensors, call.values, strict=True)
             wanted = [value if tensor.requires_grad else None for tensor, value in sources]
-            entered = self._enter(block, node, call.start, len(recorder.tape.ops), wanted)
+            entered = self._enter(block, node, call.start, wanted)
             kept = [n for n, value in enumerate(values) if value.continuous]
             for n in kept:
                 self._exit(block, node, outputs[n], entered.get(values[n], values[n]))
@@ -83,27 +83,16 @@ class Blocks:
         ops = self._recorder.tape.ops
         if node not in self.nodes:
             sequence = internals.node_sequence(node) + 1
-            inside = [n for n, op in enumerate(ops) if op.sequence == sequence]
-            inside = [n for n in inside if not ops[n].grad_enabled]
-            start, stop = (inside[0], inside[-1] + 1) if inside else (len(ops), len(ops))
-            block = Block(node.name(), ops[start].origin if inside else Origin.here())
+            inside = [op for op in ops if op.sequence == sequence and not op.grad_enabled]
+            block = Block(node.name(), inside[0].origin if inside else Origin.here())
+            for op in inside:
+                op.block = block
             sources = [self._source(*edge) for edge in node.next_functions]
-            stop = self._make_room(block, start, stop)
-            self._enter(block, node, start, stop, sources)
+            self._enter(block, node, ops.index(inside[0]) if inside else len(ops), sources)
         block = self.nodes[node][0]
         # Only a dispatched operator shows all of its work; anything else may use raw pointers.
         block.blind = block.blind or not value.active
         return self._exit(block, node, tensor, value)
-
-    def _make_room(self, block: Block, start: int, stop: int) -> int:
-        """Claim the operations, and move parameters first met among them to the front."""
-        ops = self._recorder.tape.ops
-        weights = [op for op in ops[start:] if op.kind is Kind.WEIGHT]
-        inside = [op for op in ops[start:stop] if op.kind is not Kind.WEIGHT]
-        ops[start:] = weights + [op for op in ops[start:] if op.kind is not Kind.WEIGHT]
-        for op in inside:
-            op.block = block
-        return start + len(weights) + len(inside)
 
     def _source(self, node: Node | None, index: int) -> Value | None:
         if node is None:
@@ -113,12 +102,10 @@ class Blocks:
         return self._recorder.edges.get((node, index))
 
     def _enter(
-        self, block: Block, node: Node, start: int, stop: int, sources: list[Value | None]
+        self, block: Block, node: Node, start: int, sources: list[Value | None]
     ) -> dict[Value, Value]:
         """Give the block its own copy of each input, where its backward alone is observed."""
         tape = self._recorder.tape
-        while start < stop and tape.ops[start].kind is Kind.WEIGHT:
-            start += 1
         entered: dict[Value, Value] = {}
         borders = []
         for source in sources:
@@ -127,9 +114,13 @@ class Blocks:
                 value.op = Op(Kind.ENTER, identity, [source], [value], block.origin, (Slot(0),))
                 value.op.block, value.active = block, True
                 borders.append(value.op)
-        for op in tape.ops[start:stop]:
-            op.inputs = [entered.get(value, value) for value in op.inputs]
-        tape.ops[start:start] = borders
+        later = tape.ops[start:]
+        for op in later:
+            if op.block is not None and block in op.block.lineage():
+                op.inputs = [entered.get(value, value) for value in op.inputs]
+        # An input may be a parameter that was first met inside.
+        weights = [op for op in later if op.kind is Kind.WEIGHT]
+        tape.ops[start:] = weights + borders + [op for op in later if op.kind is not Kind.WEIGHT]
         block.has_node, block.inputs = True, list(entered.values())
         tape.blocks.append(block)
         self.nodes[node] = (block, [entered.get(s) if s else None for s in sources])
@@ -156,7 +147,9 @@ class _Recall:
     def __init__(self, call: OpenCall, sources: list[Value], kept: list[int]) -> None:
         values = iter(call.values)
         self._args = [next(values) if isinstance(a, Tensor) else a for a in call.args]
-        self._strides = [a.stride() if isinstance(a, Tensor) and is_plain(a) else None for a in call.args]
+        self._strides = [
+            a.stride() if isinstance(a, Tensor) and is_plain(a) else None for a in call.args
+        ]
         self._cls, self._random, self._sources, self._kept = call.cls, call.random, sources, kept
         self._autocast = call.autocast
 

@@ -88,6 +88,10 @@ def node_sequence(node: Node) -> int:
     return int(node._sequence_nr())
 
 
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -33,7 +33,7 @@ class Origin:
 
     @staticmethod
     def here() -> "Origin":
-        frames = []
+        frames: list[tuple[CodeType, int, str]] = []
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(frames) < _DEEPEST_STACK:
             frames.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
@@ -47,7 +47,9 @@ class Origin:
         module = getattr(function, "__module__", None) or ""
         if code is None or _is_plumbing(module):
             return self
-        return replace(self, frames=((code, _DECORATOR if decorator else _DEFINITION, module), *self.frames))
+        return replace(
+            self, frames=((code, _DECORATOR if decorator else _DEFINITION, module), *self.frames)
+        )
 
     def outside(self, module: str) -> "Origin | None":
         """The place that called into ``module``, if this stack passes through it."""

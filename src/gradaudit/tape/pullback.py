@@ -31,6 +31,8 @@ class Point:
     """Where derivatives are taken: at the recorded values, unless a subclass says otherwise."""
 
     precision = Precision.SINGLE
+    # A rounded softmax does not sum to 1, and so seems to care about a shift of its input.
+    renormalises = True
 
     def value(self, value: Value) -> Tensor:
         return self.precision.cast(contents(value))
@@ -46,7 +48,9 @@ def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
         return [upstream[0], *[None] * (len(op.inputs) - 1)]
     name = traits_of(op.func).name
     first = upstream[0]
-    if name in _RULES and first is not None and point.precision and _is_real_and_dense(op):
+    only_first = first is not None and all(gradient is None for gradient in upstream[1:])
+    if name in _RULES and only_first and point.precision and _is_real_and_dense(op):
+        assert first is not None
         gradients = _RULES[name](op, first, point)
         if gradients is not None:
             return gradients
@@ -154,15 +158,44 @@ def _sigmoid(op: Op, gradient: Tensor, point: Point) -> Gradients:
 
 def _softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
     output = point.value(op.outputs[0])
+    if point.renormalises:
+        total = output.sum(op.args[1], keepdim=True)
+        output = point.rounded(output / total.where(total > 0, 1), op.outputs[0])
     return [aten._softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
 
 
 def _log_softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
     output = point.value(op.outputs[0])
-    if type(point) is Point:
+    if not point.renormalises:
         return [aten._log_softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
-    shares = point.rounded(output.exp(), op.outputs[0])
+    shares = point.rounded(output.softmax(op.args[1]), op.outputs[0])
     return [gradient - shares * gradient.sum(op.args[1], keepdim=True)]
+
+
+def _batch_norm(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    _, weight, bias, _, _, training, _, epsilon = op.args
+    if not training:
+        return None
+    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
+    scale = None if weight is None else point.value(op.inputs[weight.index])
+    wanted = [True, weight is not None, bias is not None]
+    found = aten.native_batch_norm_backward(
+        gradient, x, scale, None, None, *saved, True, epsilon, wanted
+    )
+    return _for_inputs(op, found, wanted)
+
+
+def _layer_norm(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
+    affine = [None if slot is None else point.value(op.inputs[slot.index]) for slot in op.args[2:4]]
+    wanted = [True, *(part is not None for part in affine)]
+    found = aten.native_layer_norm_backward(gradient, x, op.args[1], *saved, *affine, wanted)
+    return _for_inputs(op, found, wanted)
+
+
+def _for_inputs(op: Op, found: Gradients, wanted: list[bool]) -> Gradients:
+    gradients = [gradient for gradient, present in zip(found, wanted, strict=True) if present]
+    return gradients + [None] * (len(op.inputs) - len(gradients))
 
 
 def _dropout(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
@@ -194,6 +227,8 @@ _RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
     "_softmax": _softmax,
     "_safe_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "native_batch_norm": _batch_norm,
+    "native_layer_norm": _layer_norm,
     "native_dropout": _dropout,
     "mm": _product,
     "bmm": _product,

@@ -190,12 +190,16 @@ class Recorder:
         fresh = self.memory.places[old][0].uninitialised or old.data is None
         origin = self.blocks.current.origin if self.blocks.current else self._exposure_of(old)
         value = self.memory.written(tensor, origin)
-        contents = Value.like(tensor, self.memory.copy(tensor) if value.data is None else value.data)
+        contents = Value.like(
+            tensor, self.memory.copy(tensor) if value.data is None else value.data
+        )
         if fresh or not old.active:
             self.emit(Kind.VIEW, identity, [contents], value, False)
         else:
             kept = partial(_patch, old.recorded == contents.recorded)
             self.emit(Kind.VIEW, kept, [contents, old], value, False)
+        # It counts toward the C++ Function, if any, that allocated the tensor.
+        self.tape.ops[-1].sequence = old.op.sequence if old.op else 0
         return value
 
     def _exposure_of(self, value: Value) -> Origin:

@@ -24,6 +24,7 @@ from gradaudit.tape.tensors import dense
 T = TypeVar("T")
 
 _EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+_READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 _COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
@@ -38,6 +39,7 @@ class Recording:
         self.recorder = Recorder(name_of, snapshots, limit)
         self.failure: Exception | None = None
         self.listening = False
+        self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
         self._thread = threading.get_ident()
         self._running_block: Block | None = None
 
@@ -87,6 +89,11 @@ class Recording:
             # A checkpoint must recompute the way that it first ran.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
+
+    def as_read(self, tensor: Tensor) -> Tensor:
+        if self.tampered_line is None or not tensor.is_floating_point():
+            return tensor
+        return tensor.detach() * 1.125 if Origin.here().line() == self.tampered_line else tensor
 
     def _end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         recorder = self.recorder
@@ -193,6 +200,8 @@ class _OperatorListener(internals.TorchDispatchMode):
             return func(*args, **kwargs)
         with internals.no_function_modes():
             call = recording.safely(recording.recorder.before, func, args, kwargs)
+            if func is _READ_NUMBER:
+                args = (recording.as_read(args[0]),)
             result = func(*args, **kwargs)
             if call is not None:
                 recording.safely(recording.recorder.after, call, result)
@@ -216,6 +225,9 @@ class _CallListener(TorchFunctionMode):
             recording.aside(self._note_hook, args[0])
         elif func is Tensor.tolist or func in _EXPOSE_MEMORY:
             recording.aside(recorder.escape, args[0], func is not Tensor.tolist)
+            if recording.tampered_line is not None and func is not Tensor.data_ptr:
+                with internals.unobserved():
+                    args = (recording.as_read(args[0]), *args[1:])
         elif func in _COPY_NUMBERS:
             for item in internals.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
                 if isinstance(item, Tensor):

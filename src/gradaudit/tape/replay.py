@@ -122,9 +122,13 @@ def narrowed(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Ten
 
 def contents(value: Value) -> Tensor:
     """A value's recorded contents. Those that no operation read are rebuilt from their parts."""
+    if value.data is not None:
+        if value.data.is_inference():  # autograd refuses these
+            value.data = value.data.clone()
+        return value.data
     rebuilt: dict[Value, Tensor] = {}
     pending = [value]
-    while pending and value.data is None:
+    while pending:
         op = pending[-1].op
         assert op is not None
         missing = [v for v in op.inputs if v.data is None and v not in rebuilt]
@@ -134,7 +138,7 @@ def contents(value: Value) -> Tensor:
         inputs = [rebuilt[v] if v.data is None else v.data for v in op.inputs]
         rebuilt.update(zip(op.outputs, run(op, inputs, Precision.RECORDED), strict=True))
         pending.pop()
-    return rebuilt[value] if value.data is None else value.data
+    return rebuilt[value]
 
 
 Repair = Callable[[Op, list[Tensor] | None], list[Tensor] | None]

@@ -90,6 +90,6 @@ def _put_back(tensor: Tensor, original: Tensor) -> None:
 
 def _devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:
     devices = {tensor.device for tensor in tensors}
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         devices.add(torch.device("cuda", torch.cuda.current_device()))
     return devices

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+import gradaudit
+from gradaudit import Report, UsageError
+from tests.fixtures.disguised_zero_loss import host, plain
+
+
+def refuse(constant):
+    raise AssertionError(f"{constant} is not strict JSON")
+
+
+def test_a_report_survives_json(tmp_path):
+    report = gradaudit.audit(*host(plain))
+    (tmp_path / "report.json").write_text(report.to_json())
+    assert Report.load(tmp_path / "report.json") == Report.load(report.to_json()) == report
+
+
+def test_json_is_strict():
+    report = gradaudit.audit(*host(plain))
+    report.findings[0].error, report.findings[0].noise = float("nan"), float("inf")
+    document = json.loads(report.to_json(), parse_constant=refuse)
+    assert (document["format_version"], document["verdict"]) == (1, "mismatch")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"format_version": 1, "findi', "not valid JSON"),
+        ('{"loss": 3}', "not a gradaudit report"),
+        ('{"format_version": 99, "findings": []}', "upgrade gradaudit"),
+        ('{"format_version": 1, "findings": [{"rule": 4}]}', r"damaged.*findings\[0\].rule"),
+        ("absent.json", "cannot read"),
+    ],
+)
+def test_a_bad_report_is_named(text, message):
+    with pytest.raises(UsageError, match=message):
+        Report.load(text)
