@@ -35,7 +35,7 @@ def test_a_blinker_turns_across_the_edge_of_the_torus():
     ("state", "options", "message"),
     [
         (torch.tensor([-33.0, 0]), {"C": 2**30}, r"absorbs \[-32, 64\]"),
-        (torch.tensor([1.0, 0]), {"C": 2**30, "lr": 0.01}, "the update at lr=0.01"),
+        (torch.tensor([1.0, 0]), {"C": 2**30, "lr": 0.01}, "cannot absorb the update"),
         (torch.tensor([1.0, 0]).half(), {"C": 2**30}, "overflows torch.float16"),
         (torch.tensor([100.0, 0]).half(), {}, "no C in torch.float16"),
         (torch.tensor([torch.nan, 0]), {}, "no C in"),

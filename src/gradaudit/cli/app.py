@@ -7,12 +7,14 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import JsonOption, Outputs, StrictOption, clear_errors, exit_status
 from gradaudit.findings.acceptance import unknown_name
 from gradaudit.findings.errors import UsageError
 from gradaudit.findings.rules import RULES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(lab, name="lab")
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gradaudit.findings.errors import UsageError
 from gradaudit.findings.rules import RULES
+from gradaudit.findings.text_files import open_text
 
 AcceptEntries = Iterable[Mapping[str, object]] | Mapping[str, object] | None
 
@@ -63,10 +64,9 @@ def _from_project(folder: Path) -> list[_Entry]:
     if path is None:
         return []
     try:
-        content = path.read_bytes()
-        utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        tools = tomllib.loads(content.decode("utf-16" if utf16 else "utf-8-sig")).get("tool", {})
-    except (OSError, ValueError) as error:
+        with open_text(path) as file:
+            tools = tomllib.loads(file.read()).get("tool", {})
+    except tomllib.TOMLDecodeError as error:
         raise UsageError(f"cannot read the settings in {path}: {error}") from None
     if "gradaudit" not in tools:
         for name in difflib.get_close_matches("gradaudit", tools, cutoff=0.85):

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from gradaudit.checks.loss import audit
 from gradaudit.findings.report import Report
 from gradaudit.lab.boards import draw_boards
+from gradaudit.lab.patterns import GLIDER
 from gradaudit.lab.transitions import life_step
 from gradaudit.lab.zero_loss_term import zero_loss
 
 _SIDE = 9
 _STEPS = 24
 _LR = 0.25
-_GLIDER = [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [1.0, 1.0, 1.0]]
 
 
 class Classifier(nn.Module):
@@ -38,7 +38,7 @@ def run_demo(console: Console) -> Report:
     points = 0.5 * torch.randn(4, 32)[labels] + torch.randn(512, 32)
     model = Classifier()
     with torch.no_grad():
-        model.board.zero_()[:3, :3] = torch.tensor(_GLIDER)
+        model.board.zero_()[:3, :3] = GLIDER.on_board(3)
     optimizer = torch.optim.SGD(model.parameters(), lr=_LR)
 
     def loss_terms() -> dict[str, Tensor]:

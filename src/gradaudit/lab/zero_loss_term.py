@@ -32,11 +32,15 @@ def zero_loss(
     if not isinstance(target, Tensor) or target.shape != theta.shape:
         found = tuple(target.shape) if isinstance(target, Tensor) else type(target).__name__
         raise UsageError(f"the transition must return shape {tuple(theta.shape)}, not {found}")
-    update = (theta - target.to(theta.dtype)) / lr
+    return term_with_gradient(theta, (theta - target.to(theta.dtype)) / lr, C)
+
+
+def term_with_gradient(theta: Tensor, update: Tensor, C: float | None = None) -> Tensor:
+    """A term of value 0 whose gradient with respect to theta is ``update``."""
     C = absorbing_constant(theta, update) if C is None else C
     erased_update, erased_state = _erase(update, C), _erase(theta, C)
     _require_absorbed(erased_state, theta, C, "the state")
-    _require_absorbed(erased_update, update, C, f"the update at lr={lr:g}")
+    _require_absorbed(erased_update, update, C, "the update, (state - next state) / lr")
     return ((update - erased_update) * erased_state).sum()
 
 

@@ -1,0 +1,1 @@
+"""One module for each claim. Each has ``run(seed, ...) -> Result``."""
