@@ -11,6 +11,7 @@ from gradaudit.findings.report import Report
 if TYPE_CHECKING:
     from gradaudit.checks.loss import assert_consistent, audit
     from gradaudit.checks.operator import audit_op
+    from gradaudit.monitor.session import watch
 
 __all__ = [
     "Finding",
@@ -20,6 +21,7 @@ __all__ = [
     "audit",
     "audit_op",
     "intended",
+    "watch",
 ]
 
 # Loaded on first use, so that the command's --help does not wait for torch.
@@ -27,6 +29,7 @@ _NEEDS_TORCH = {
     "assert_consistent": "gradaudit.checks.loss",
     "audit": "gradaudit.checks.loss",
     "audit_op": "gradaudit.checks.operator",
+    "watch": "gradaudit.monitor.session",
     "lab": "gradaudit.lab",
 }
 

@@ -10,7 +10,7 @@ import gradaudit
 pytestmark = pytest.mark.slow
 
 EXPLAINED = {
-    "nn.CTCLoss": "its backward is right only behind a log_softmax, which the sample leaves outside",
+    "nn.CTCLoss": "its backward is right only behind a log_softmax, which the sample leaves out",
 }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from torch import Tensor
+
 from gradaudit.checks.blame import explain
 from gradaudit.checks.breaks import break_causes
 from gradaudit.checks.cause import Cause, by_line
@@ -33,10 +35,12 @@ class Examination:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
+    gradients: dict[Value, Tensor] = field(default_factory=dict)
 
     def run(self) -> "Examination":
         self.terms = split(self.tape)
         found = rederive(self.tape)
+        self.gradients = found.gradients
         causes, departures = self._backward_causes(found)
         for op in self.tape.live:
             if needs_measuring(op, found):
@@ -53,7 +57,7 @@ class Examination:
         if self.tape.unrecorded:
             self.leave(
                 f"the gradient of {', '.join(sorted(self.tape.unrecorded)[:3])}: part of its graph "
-                "was built before the recording began; compute the whole loss inside the function"
+                "was built before the recording began, or from earlier weights"
             )
         return self
 
@@ -152,5 +156,4 @@ class Examination:
             finding = reach.finding("non-finite", Severity.ERROR, summary, origin)
             term = term_of(ops, self.terms)
             finding.term, finding.label = term.name if term else None, label
-            finding.error = finding.noise = None
             self.add(finding, origin)

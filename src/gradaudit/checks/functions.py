@@ -48,7 +48,7 @@ class FunctionJudge:
 
     def cause(self) -> Cause | None:
         block = self._block
-        if not self._upstream or not block.inputs:
+        if not self._upstream or not block.inputs or block.unseen:
             return None
         block.blind = block.blind or any(op in self._found.failed for op in block.ops)
         disputed = self._disputed()

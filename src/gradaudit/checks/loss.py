@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from gradaudit.checks.blind_spots import BlindSpots
 from gradaudit.checks.cause import Cause
 from gradaudit.checks.examination import Examination
 from gradaudit.checks.inputs import Parameters, trainable
+from gradaudit.checks.reach import whole_tensors
 from gradaudit.checks.subject import Loss, RecordingError
 from gradaudit.findings.acceptance import Acceptance, AcceptEntries
 from gradaudit.findings.errors import UsageError
-from gradaudit.findings.finding import Finding, Severity
+from gradaudit.findings.finding import Severity
 from gradaudit.findings.report import Coverage, Report, Verdict
 from gradaudit.tape import internals
 from gradaudit.tape.graph import Tape
+from gradaudit.tape.state import unwatched
 
 
 class InconsistentGradientError(AssertionError):
@@ -26,6 +26,7 @@ class InconsistentGradientError(AssertionError):
         self.report = report
 
 
+@unwatched()
 def audit(
     loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
 ) -> Report:
@@ -86,6 +87,7 @@ def examine_loss(
     report.unchecked = examination.unchecked
     if any(op.origin.is_compiled() for op in tape.live):
         report.coverage.notes.append("compiled code was audited as it runs in eager mode")
+    loss.release()
     return report
 
 
@@ -96,17 +98,12 @@ def _warn_of_unused(report: Report, loss: Loss, acceptance: Acceptance) -> None:
         if name not in blamed:
             groups.setdefault(acceptance.reason("never-trained", (), [name]), []).append(name)
     for reason, names in groups.items():
-        shapes: dict[str, torch.Size] = {name: loss.parameters[name].shape for name in names}
-        weights = sum(shape.numel() for shape in shapes.values())
-        report.findings.append(
-            Finding(
-                "never-trained",
-                Severity.INTENDED if reason else Severity.WARNING,
-                f"this loss sends no gradient to {weights:,} trainable weights",
-                names,
-                {name: [tuple((0, size) for size in shape)] for name, shape in shapes.items()},
-                reason=reason,
-            )
+        reach = whole_tensors({name: loss.parameters[name] for name in names})
+        severity = Severity.INTENDED if reason else Severity.WARNING
+        finding = reach.finding(
+            "never-trained", severity, "this loss sends no gradient to {weights}"
         )
+        finding.reason = reason
+        report.findings.append(finding)
     if len(loss.without_gradient) == len(loss.parameters) and not blamed and not report.unchecked:
         report.unchecked.append("everything: the loss does not use any of the given parameters")

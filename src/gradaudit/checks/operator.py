@@ -18,6 +18,7 @@ from gradaudit.findings.report import Report
 from gradaudit.tape import internals
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.replay import Precision
+from gradaudit.tape.state import unwatched
 from gradaudit.tape.tensors import Geometry, dense, is_plain, laid_out, same_bits
 
 
@@ -36,6 +37,7 @@ class _Upstream(torch.autograd.Function):
         return laid_out(gradient, _scattered(gradient.shape) if ctx.strided else None), None, None
 
 
+@unwatched()
 def audit_op(
     fn: Callable[..., object], *inputs: object, accept: AcceptEntries = None, **kwargs: object
 ) -> Report:

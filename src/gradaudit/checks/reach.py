@@ -1,6 +1,7 @@
 """The weights that something affects, in the form that a finding reports them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -48,7 +49,12 @@ class Reach:
             regions=self.regions,
             location=locations[0] if locations else None,
             callers=locations[1:],
-            error=self.error,
-            noise=self.noise,
+            error=self.error or None,
+            noise=self.noise if self.error else None,
             heat=self.heat,
         )
+
+
+def whole_tensors(tensors: Mapping[str, Tensor]) -> Reach:
+    regions = {name: [tuple((0, size) for size in t.shape)] for name, t in tensors.items()}
+    return Reach(regions, weights=sum(tensor.numel() for tensor in tensors.values()))

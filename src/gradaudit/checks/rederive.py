@@ -49,6 +49,7 @@ def rederive(tape: Tape) -> Rederivation:
     result, sweep = Rederivation(tape), local_sweep(_Literal())
     for root, seed in tape.seeds.items():
         sweep.add(root, Precision.SINGLE.cast(seed))
+    sweep.unknown = {v for block in tape.blocks if block.unseen for v in block.inputs}
     for value, expected in sweep.run(tape.live):
         gradient = value.applied if value.tapped else expected
         if gradient is not None and value.op is not None and value.op.kind is not Kind.VIEW:

@@ -29,6 +29,8 @@ class Loss:
     ) -> None:
         self.parameters = parameters
         self.without_gradient: list[str] = []
+        self.recording: Recording | None = None
+        self.solitary = False  # whether this rank calls it alone
         self._function = function
         self._state = SavedState(parameters, modules)
         self._serials: dict[Value, int] = {}
@@ -37,12 +39,17 @@ class Loss:
     def record(self) -> Tape:
         """The tape of the forward pass, with the gradients that the user's backward applied."""
         with self._state.borrowed() as recording, self._user_context():
+            self.recording, recording.refuses_collectives = recording, self.solitary
             serial = count()
             recording.recorder.on_value = lambda _, v: self._serials.update({v: next(serial)})
             loss, terms = self._forward(recording)
             require_finite(terms)
             self._backward(recording, loss)
         return _tape_of(recording)
+
+    def release(self) -> None:
+        if self.recording is not None:
+            self.recording.release()
 
     def rerun(
         self,
@@ -59,6 +66,7 @@ class Loss:
                 reach = step * max(rms(weight), _SMALLEST_SCALE)
                 overwrite(weight, torch.add(weight, signs, alpha=reach))
             self._forward(recording)
+        recording.recorder.edges.clear()  # and with them the graph's saved tensors
         return _tape_of(recording)
 
     def recall(self, tape: Tape, block: Block) -> Callable[[list[Tensor]], list[Tensor]]:

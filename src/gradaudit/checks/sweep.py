@@ -123,6 +123,8 @@ class Sweep:
         self._relays[op.block] = self._relays.get(op.block, 0.0) + share
 
     def _relay_out(self, block: Block | None, value: Value) -> Tensor | None:
+        if block is not None and block.unseen and value.op is not None:
+            value = value.op.inputs[0]  # only the total that its source received was observed
         applied = applied_at(value, self.point)
         if applied is None or block is None or block not in self._relays:
             return None

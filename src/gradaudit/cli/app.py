@@ -8,7 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from gradaudit.cli.lab import lab
-from gradaudit.cli.outcome import JsonOption, Outputs, StrictOption, clear_errors, exit_status
+from gradaudit.cli.outcome import (
+    USAGE_OR_TOOL_ERROR,
+    JsonOption,
+    Outputs,
+    StrictOption,
+    clear_errors,
+    exit_status,
+)
 from gradaudit.findings.acceptance import unknown_name
 from gradaudit.findings.errors import UsageError
 from gradaudit.findings.rules import RULES
@@ -64,6 +71,37 @@ def check(
         report = audit(loss_fn, params)
         outputs.deliver(report)
     raise typer.Exit(exit_status(report, strict))
+
+
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def run(
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...", show_default=False)
+    ],
+    every: Annotated[
+        int | None, typer.Option(metavar="N", help="Run every check on each N-th step.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Limit for a step's tape, such as 4GB.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit by the verdict, not with the script's status.")
+    ] = False,
+    json: JsonOption = None,
+    strict: StrictOption = False,
+) -> None:
+    """Run an unmodified training script under a watch. Options go before the script."""
+    with clear_errors():
+        outputs = Outputs(json)
+        from gradaudit.cli.script import Script
+
+        script = Script(arguments)
+        from gradaudit.cli.watched import run_watched
+
+        report, status = run_watched(script, outputs, every, max_memory)
+    if check:
+        status = USAGE_OR_TOOL_ERROR if status else exit_status(report, strict)
+    raise typer.Exit(status)
 
 
 @app.command()

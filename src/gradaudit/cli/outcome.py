@@ -13,7 +13,7 @@ from rich.console import Console
 from gradaudit.findings.errors import UsageError
 from gradaudit.findings.finding import Severity
 from gradaudit.findings.report import Report, Verdict
-from gradaudit.findings.storage import require_writable, write_text
+from gradaudit.findings.storage import for_rank, require_writable, write_text
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
 
@@ -34,8 +34,11 @@ class Outputs:
 
     def deliver(self, report: Report) -> None:
         show(report, Console(highlight=False))
+        self.save(report)
+
+    def save(self, report: Report, rank: int | None = None) -> None:
         if self.json is not None:
-            write_text(self.json, report.to_json())
+            write_text(for_rank(self.json, rank), report.to_json())
 
 
 def output_path(path: Path | None) -> Path | None:

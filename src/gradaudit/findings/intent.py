@@ -1,15 +1,15 @@
 """Marking a mismatch as deliberate, in the code that makes it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from threading import get_ident
 
 from gradaudit.findings.errors import UsageError
 
-# Plain containers, by thread: torch.compile can trace these, but not a ContextVar.
 _reasons: dict[int, list[str]] = {}
-listeners: list[Callable[[str], None]] = []
-"""Called on each entry. A recording listens, to hear of marks made during backward."""
+listeners: list[Callable[[str, bool], None]] = []
+"""Called with the reason and True on each entry, and with False on each exit."""
 
 
 class intended(ContextDecorator):
@@ -24,14 +24,22 @@ class intended(ContextDecorator):
         self.reason = reason
 
     def __enter__(self) -> None:
-        if listeners:
-            _reasons.setdefault(get_ident(), []).append(self.reason)
+        if _heard():
             for listener in listeners:
-                listener(self.reason)
+                listener(self.reason, True)
+            _reasons.setdefault(get_ident(), []).append(self.reason)
 
     def __exit__(self, *exception: object) -> None:
-        if listeners and _reasons.get(get_ident()):
+        if _heard() and _reasons.get(get_ident()):
+            for listener in listeners:
+                listener(self.reason, False)
             _reasons[get_ident()].pop()
+
+
+def _heard() -> bool:
+    """Compiled code must not depend on whether anyone listens, or it would recompile."""
+    torch = sys.modules.get("torch")
+    return not (torch and torch.compiler.is_compiling()) and bool(listeners)
 
 
 def current_reason() -> str | None:
@@ -39,7 +47,7 @@ def current_reason() -> str | None:
     return stack[-1] if stack else None
 
 
-def stop_listening(listener: Callable[[str], None]) -> None:
+def stop_listening(listener: Callable[[str, bool], None]) -> None:
     listeners.remove(listener)
     if not listeners:
         _reasons.clear()

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gradaudit.findings.finding import Finding, Severity
+from gradaudit.findings.finding import Finding, Location, Severity
 
 
 class Verdict(StrEnum):
@@ -21,10 +21,24 @@ class Coverage:
     parameters: int = 0
     weights: int = 0
     notes: list[str] = field(default_factory=list)
+    steps: int | None = None  # of a watched run
+    checks: dict[str, int] = field(default_factory=dict)  # how many steps each one covered
 
     def __str__(self) -> str:
         tensors = f"{self.parameters:,} tensor{'' if self.parameters == 1 else 's'}"
         return f"{self.scope}: {self.weights:,} weights in {tensors}"
+
+
+@dataclass
+class LedgerEntry:
+    """One term of a watched loss. A share is the part of an update that the term accounts for."""
+
+    term: str
+    location: Location | None = None
+    parameters: dict[str, float] = field(default_factory=dict)  # mean share of each that it moves
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
 
 
 @dataclass(repr=False)
@@ -32,6 +46,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
+    ledger: list[LedgerEntry] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:

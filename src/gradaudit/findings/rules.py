@@ -94,4 +94,46 @@ RULES = {
             "Build the optimizer after the model has its final parameters.",
         ),
     ),
+    "lost-update": Rule(
+        "A parameter's updates keep rounding away in its own dtype.",
+        ("A bfloat16 weight near 1, such as a norm's scale, ignores any step below 0.002.",),
+        ("Keep these parameters in float32, with autocast or master weights.",),
+    ),
+    "gradient-changed": Rule(
+        "The gradient at the step is not what backward produced for it, averaged across ranks.",
+        (
+            "Code edits .grad, other than by clipping, unscaling or averaging.",
+            "zero_grad() is missing, or comes too early: gradients left from an earlier step or "
+            "from another optimizer's loss join this one.",
+            "The model is called beneath its DistributedDataParallel wrapper, so the ranks never "
+            "average.",
+        ),
+        (
+            "Call zero_grad() just before the backward that it belongs to.",
+            "Call the wrapper.",
+            _ACCEPT,
+        ),
+    ),
+    "weights-changed": Rule(
+        "Weights moved other than by the optimizer's rule.",
+        ("Code between steps, or a hook, clamps, masks, reloads or edits weights.",),
+        ("Search for .data, copy_ and no_grad near the named parameter.", _ACCEPT),
+    ),
+    "idle-rows": Rule(
+        "Rows that the data did not touch got gradient or moved.",
+        (
+            "A term keeps state in the embeddings of unused tokens, or in an unrouted expert.",
+            "An honest penalty reaches all rows. A watch reports that as a warning.",
+            "In a diff, the list of used tokens is incomplete.",
+        ),
+        ("See the report's ledger for the term that reaches them.", _ACCEPT),
+    ),
+    "compiler-changed": Rule(
+        "Compiled and eager gradients differ beyond rounding.",
+        (
+            "Unsafe math reorders arithmetic that depends on rounding.",
+            "A bug in a compiler back end or in a custom operator's decomposition.",
+        ),
+        ('Narrow it down with backend="aot_eager", and with torch.compiler.disable.',),
+    ),
 }

@@ -60,6 +60,11 @@ def require_writable(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"cannot write {target}: permission denied")
 
 
+def for_rank(path: Path, rank: int | None) -> Path:
+    """Rank 0 writes the file that was asked for, and the others write beside it."""
+    return path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Replace a file in one step, so that an interruption never leaves half of one."""
     target = Path(path)

@@ -68,7 +68,7 @@ def parse_pattern(name: str, text: str) -> Pattern:
 
 
 def _plain_text(name: str, lines: list[tuple[int, str]]) -> set[tuple[int, int]]:
-    cells = set()
+    cells: set[tuple[int, int]] = set()
     for row, (number, line) in enumerate(lines):
         if unknown := re.search(r"[^.Oo*Xx ]", line):
             raise UsageError(f"{name}, line {number}: {unknown[0]!r} is not a cell; use . and O")

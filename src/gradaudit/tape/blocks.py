@@ -36,6 +36,7 @@ class Blocks:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
         self.current: Block | None = None
+        self.unseen_outputs: set[Value] = set()
         # For each node, the value that stands for each of its inputs.
         self.nodes: dict[Node, tuple[Block, list[Value | None]]] = {}
 
@@ -93,6 +94,24 @@ class Blocks:
         # Only a dispatched operator shows all of its work; anything else may use raw pointers.
         block.blind = block.blind or not value.active
         return self._exit(block, node, tensor, value)
+
+    def close_unseen(self, node: Node, tensor: Tensor, value: Value) -> Value:
+        """Stand in for all of the graph between a tensor and the values that the tape knows."""
+        sources: list[Value | None] = []
+        seen, pending = {node}, [node]
+        while pending:
+            for parent, index in pending.pop().next_functions:
+                if (source := self._source(parent, index)) is not None:
+                    sources.append(source)
+                elif parent is not None and parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+        block = Block("compiled code", Origin.here(), opaque=True, unseen=True)
+        self._enter(block, node, len(self._recorder.tape.ops), sources)
+        del self.nodes[node]  # its own inputs are not the block's, so it is not observed
+        output = self._exit(block, node, tensor, value)
+        self.unseen_outputs.add(output)
+        return output
 
     def _source(self, node: Node | None, index: int) -> Value | None:
         if node is None:

@@ -95,6 +95,7 @@ class Block:
     recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
     blind: bool = False  # values left or entered it out of the tape's sight
     opaque: bool = False  # the tape does not give its derivative
+    unseen: bool = False  # compiled code that ran unrecorded, and is judged on its own
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
@@ -139,6 +140,9 @@ class Tape:
             for value in op.inputs:
                 value.consumers = []
         for op in self.live:
+            for value in op.inputs:
+                if value.name and value is not self.weights[value.name] and op.followed:
+                    self.unrecorded.add(value.name)  # it was rewritten between two uses
             for value in dict.fromkeys(op.inputs):
                 value.consumers.append(op)
             if op.block is not None:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
@@ -78,6 +84,56 @@ def intercepted_functions(handler: Callable[..., Any]) -> Iterator[None]:
             del base.apply
         else:
             base.apply = previous
+
+
+@contextmanager
+def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None]:
+    """Turn two modes on, at the bottom of their stacks.
+
+    A watch starts and stops between the user's own ``with`` blocks, so it cannot rely on nesting.
+    """
+    stacks = [
+        (dispatch_mode, _C._len_torch_dispatch_stack, _pop_mode, _push_mode),
+        (
+            function_mode,
+            _C._len_torch_function_stack,
+            _C._pop_torch_function_stack,
+            _C._push_on_torch_function_stack,
+        ),
+    ]
+
+    def rebuild(present: bool) -> None:
+        for mode, length, pop, push in stacks:
+            others = [m for m in [pop() for _ in range(length())][::-1] if m is not mode]
+            # The default device insists on being the lowest.
+            lowest = int(bool(others) and isinstance(others[0], DeviceContext))
+            for each in others[:lowest] + [mode] * present + others[lowest:]:
+                push(each)
+
+    rebuild(present=True)
+    try:
+        yield
+    finally:
+        rebuild(present=False)
+
+
+@contextmanager
+def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace an attribute with a wrapper around it, for a while."""
+    original = getattr(owner, name)
+    replacement = wrap(original)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if getattr(owner, name) is replacement:  # else someone wrapped ours, and still needs it
+            setattr(owner, name, original)
+
+
+def shared_store(prefix: str) -> Any:
+    """Our own corner of the default process group's key-value store."""
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -60,12 +60,20 @@ class Memory:
         self.places: dict[Value, tuple[Region, int]] = {}
         self.originals: list[tuple[Tensor, Tensor]] = []  # outside tensors and their old contents
         self.bytes = 0
+        self.borrows = True  # off where a storage may be freed under us, as by FSDP
 
     def copy(self, tensor: Tensor) -> Tensor:
         self.bytes += tensor.numel() * tensor.element_size()
         if self._limit is not None and self.bytes > self._limit:
             raise TapeTooLargeError
         return tensor.detach().clone()
+
+    def release(self) -> None:
+        for region in self._regions.values():
+            region.mirror = None
+            for value in region.values:
+                value.data = None
+        self.originals.clear()
 
     def region(self, tensor: Tensor) -> Region:
         if not is_plain(tensor):
@@ -103,13 +111,16 @@ class Memory:
         constant = region.external and not any(v.active for _, v in region.layers)
         stitchable = is_plain(tensor) and all(v.dtype == tensor.dtype for _, v in region.layers)
         if not region.layers or (constant and not region.generation) or not stitchable:
-            return self.adopt(tensor, borrow=tensor.numel() > _LARGEST_COPIED_CONSTANT)
+            return self.adopt(
+                tensor, borrow=self.borrows and tensor.numel() > _LARGEST_COPIED_CONSTANT
+            )
         return self._stitch(tensor, region)
 
     def adopt(self, tensor: Tensor, borrow: bool, data: Tensor | None = None) -> Value:
         """Meet a tensor that no recorded operation made."""
         region = self.region(tensor)
         region.external = region.external or not region.layers
+        region.uninitialised = False
         if borrow:
             region.borrowed, data = True, tensor.detach()
         elif data is None:

@@ -72,6 +72,7 @@ class Traits:
     uninitialised: bool = False
     hidden_writer: bool = False
     sealed: bool = False
+    communicates: bool = False
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
     out_names: tuple[str, ...] = ()
 
@@ -113,6 +114,7 @@ def _from_schema(func: Any) -> Traits:
         uninitialised=name in _UNINITIALISED,
         hidden_writer=name in _HIDDEN_WRITERS,
         sealed=func.namespace in _COMMUNICATION,
+        communicates=func.namespace in _COMMUNICATION,
         written=written,
         out_names=tuple(argument.name for argument in arguments if argument.is_out),
     )

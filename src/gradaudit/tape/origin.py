@@ -72,6 +72,10 @@ class Origin:
                 return code.co_filename, code.co_firstlineno, instruction
         return None
 
+    def calls(self) -> list[tuple[str, int]]:
+        """The user's lines on the stack."""
+        return [(frame.code.co_filename, _position(frame)[0]) for frame in self._user_frames()]
+
     def locations(self) -> list[Location]:
         """The user's line, then the few that called it."""
         return [_locate(frame) for frame in self._user_frames()[:4]]

@@ -35,7 +35,7 @@ class Recorder:
         self.blocks = Blocks(self)
         self.edges: dict[Edge, Value] = {}
         self.parameters: dict[int, tuple[Tensor, Value]] = {}
-        self.older_nodes: list[Node] = []
+        self.older_nodes: dict[Value, Node] = {}
         self.leaves: dict[int, Tensor] = {}
         self.on_leaf: Callable[[Tensor], None] | None = None
         self.generators: dict[torch.Generator, Tensor] = {}
@@ -44,6 +44,9 @@ class Recorder:
         self.originals: dict[int, Tensor] = {}  # snapshots of parameters that already exist
         self.on_value: Callable[[Tensor, Value], None] | None = None
         self.name_of = name_of
+        # In a training loop, a write to a weight is an update and not a part of the loss.
+        self.rebases_weights = False
+        self.unseen_sequences: list[range] = []  # nodes made while the recording was paused
         self._snapshots = snapshots
         self._unsettled: list[tuple[Tensor, Value]] = []
         self._first_sequence = internals.next_sequence()
@@ -213,6 +216,9 @@ class Recorder:
         node = _node_of(tensor)
         if node is None:
             known = self.parameters.get(id(tensor), (None, value))[1]
+            if known is not value and self.rebases_weights:
+                del self.leaves[id(tensor)]
+                return self.read(tensor)
         elif (node, tensor.output_nr) in self.edges:
             known = self.edges[node, tensor.output_nr]
         else:
@@ -232,8 +238,10 @@ class Recorder:
     def _meet_edge(self, tensor: Tensor, value: Value, node: Node) -> Value:
         if hasattr(node, "_forward_cls") and self.blocks.current is not None:
             return value  # autograd is saving the output of a Function that has not returned yet
+        if any(internals.node_sequence(node) in span for span in self.unseen_sequences):
+            return self.blocks.close_unseen(node, tensor, value)
         if internals.node_sequence(node) < self._first_sequence and not value.active:
-            self.older_nodes.append(node)
+            self.older_nodes[value] = node
         elif not value.requires_grad and not _BUILT_IN_NODE.search(node.name()):
             value = self.blocks.close_compiled(node, tensor, value)
         else:

@@ -1,31 +1,26 @@
 """Listens to a forward pass through torch's modes, then to its backward through hooks."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
 
 from gradaudit.findings import intent
 from gradaudit.tape import internals
 from gradaudit.tape.graph import Block, Kind, Tape, Value
+from gradaudit.tape.listeners import CallListener, OperatorListener
+from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.recorder import NameOf, Recorder
 from gradaudit.tape.tensors import dense
 
 T = TypeVar("T")
-
-_EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
-_READ_NUMBER = torch.ops.aten._local_scalar_dense.default
-_COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 
 
 class Recording:
@@ -40,6 +35,8 @@ class Recording:
         self.failure: Exception | None = None
         self.listening = False
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
+        self.refuses_collectives = False
+        self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
         self._running_block: Block | None = None
 
@@ -61,15 +58,19 @@ class Recording:
         with internals.unobserved():
             return self.safely(action, *args)
 
+    def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
+        """Whether to record an operator that is about to run."""
+        if self.refuses_collectives and traits_of(func).communicates:
+            raise RuntimeError("it communicates, and the other ranks are not waiting for that")
+        return self.listening
+
     @contextmanager
     def forward(self) -> Iterator[None]:
         with ExitStack() as stack:
-            # Compiled code that meets a dispatch mode would stay uncompiled for good.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._stance())
             stack.enter_context(internals.intercepted_functions(self._apply_function))
             stack.enter_context(self._hearing_intent())
-            stack.enter_context(_CallListener(self))
-            stack.enter_context(_OperatorListener(self))
+            stack.enter_context(internals.beneath_other_modes(*self._modes))
             self.listening = True
             try:
                 yield
@@ -86,9 +87,23 @@ class Recording:
         with ExitStack() as stack:
             self.safely(self._attach_taps, stack, tap_weights)
             stack.enter_context(self._hearing_intent())
-            # A checkpoint must recompute the way that it first ran.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._stance())  # a checkpoint recomputes the way it first ran
             yield
+
+    def release(self) -> None:
+        """Free the snapshots now. The tape is full of cycles, so it would linger."""
+        recorder = self.recorder
+        for op in self.tape.ops:
+            for value in (*op.inputs, *op.outputs):
+                value.data = value.applied = None
+        recorder.memory.release()
+        for held in (recorder.edges, recorder.blocks.nodes, recorder.exposed, recorder.older_nodes):
+            held.clear()
+
+    def _stance(self) -> AbstractContextManager[object]:
+        # Compiled code that meets a dispatch mode would stay uncompiled for good.
+        stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+        return stance
 
     def as_read(self, tensor: Tensor) -> Tensor:
         if self.tampered_line is None or not tensor.is_floating_point():
@@ -108,17 +123,23 @@ class Recording:
         # A parameter that only a raw pointer read has not been met yet.
         for leaf in internals.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
             recorder.meet_leaf(leaf)
-        for leaf in internals.leaves_behind(recorder.older_nodes):
+        self.tape.link()
+        used = [
+            node
+            for value, node in recorder.older_nodes.items()
+            if value in self.tape.seeds or any(op.followed for op in value.consumers)
+        ]
+        for leaf in internals.leaves_behind(used):
             name = recorder.name_of(leaf)
             self.tape.unrecorded.update([name] if name else [])
-        self.tape.link()
 
     def _attach_taps(self, stack: ExitStack, tap_weights: Callable[[Tensor], bool]) -> None:
         recorder = self.recorder
         for (node, index), value in recorder.edges.items():
-            is_view = value.op is None or value.op.kind is Kind.VIEW
+            skipped = value.op is None or value.op.kind is Kind.VIEW
             tangled = value in recorder.memory.places and recorder.memory.places[value][0].tangled
-            if value.tracked and not is_view and not tangled and not value.tapped:
+            skipped = skipped or value in recorder.blocks.unseen_outputs
+            if value.tracked and not skipped and not tangled and not value.tapped:
                 value.tapped = True
                 stack.enter_context(node.register_prehook(partial(self._tap, value, index)))
         for tensor, value in recorder.parameters.values():
@@ -154,7 +175,7 @@ class Recording:
 
     @contextmanager
     def _hearing_intent(self) -> Iterator[None]:
-        def mark_running_block(reason: str) -> None:
+        def mark_running_block(reason: str, entering: bool) -> None:
             block = self._running_block
             if block is not None and not block.recomputes:
                 block.origin = replace(block.origin, reason=reason)
@@ -179,79 +200,3 @@ class Recording:
         finally:
             blocks.leave(call)
         return result
-
-
-class _OperatorListener(internals.TorchDispatchMode):
-    """Sees every operator, beneath autograd and autocast."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing compiles while we record, so spare each operator that guard
-
-    def __init__(self, recording: Recording) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._recording = recording
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, kwargs = self._recording, kwargs or {}
-        if not recording.listening:
-            return func(*args, **kwargs)
-        with internals.no_function_modes():
-            call = recording.safely(recording.recorder.before, func, args, kwargs)
-            if func is _READ_NUMBER:
-                args = (recording.as_read(args[0]),)
-            result = func(*args, **kwargs)
-            if call is not None:
-                recording.safely(recording.recorder.after, call, result)
-        return result
-
-
-class _CallListener(TorchFunctionMode):
-    """Sees the calls that reach no operator: hooks, grad switches and ways out of torch."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._switches: list[Origin | None] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, recorder = self._recording, self._recording.recorder
-        if not recording.listening:
-            pass
-        elif func is internals.set_grad_enabled:
-            self._note_switch(args[0])
-        elif func is Tensor.register_hook:
-            recording.aside(self._note_hook, args[0])
-        elif func is Tensor.tolist or func in _EXPOSE_MEMORY:
-            recording.aside(recorder.escape, args[0], func is not Tensor.tolist)
-            if recording.tampered_line is not None and func is not Tensor.data_ptr:
-                with internals.unobserved():
-                    args = (recording.as_read(args[0]), *args[1:])
-        elif func in _COPY_NUMBERS:
-            for item in internals.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
-                if isinstance(item, Tensor):
-                    recording.aside(recorder.escape, item, False)
-        return func(*args, **(kwargs or {}))
-
-    def _note_hook(self, tensor: Tensor) -> None:
-        self._recording.recorder.read(tensor, contents=False).hook = Origin.here()
-
-    def _note_switch(self, enabled: bool) -> None:
-        """Remember the ``with`` line or the decorator that turned gradients off."""
-        recorder = self._recording.recorder
-        frame: FrameType | None = sys._getframe(2)
-        leaving, origin = False, Origin.here()
-        while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
-            leaving = leaving or frame.f_code.co_name == "__exit__"
-            if frame.f_code.co_name == "decorate_context":
-                origin = origin.at_definition(frame.f_locals["func"], decorator=True)
-                break
-            if frame.f_globals["__name__"] == "torch.utils.checkpoint":
-                return  # its backward recomputes with gradients on
-            frame = frame.f_back
-        if leaving:
-            recorder.grad_switch = self._switches.pop() if self._switches else None
-        else:
-            self._switches.append(recorder.grad_switch)
-            recorder.grad_switch = None if enabled else recorder.grad_switch or origin

@@ -59,6 +59,8 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     traits = traits_of(op.func)
     if op.kind is Kind.SEALED:
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")
+    if traits.seeded and traits.builtin and op.random is None:
+        return [precision.cast(value.recorded) for value in op.outputs]  # the same draw
     tensors = [precision.cast(tensor) for tensor in inputs]
     if op.kind is Kind.DETACH:
         return tensors[:1]
@@ -170,7 +172,8 @@ def replay(
                 asked.add(value)
                 if (given := lookup(value)) is not None:
                     values[value] = given
-        reached = op in start or any(value in values for value in op.inputs)
+        read = op.inputs[1:] if traits_of(op.func).ignores_self else op.inputs
+        reached = op in start or any(value in values for value in read)
         if reached or (repair is not None and op.kind is Kind.EXIT):
             inputs = [values[v] if v in values else contents(v) for v in op.inputs]
             outputs = _run_or_repair(op, inputs, precision, repair)

@@ -1,8 +1,8 @@
 """Puts back whatever calling the user's loss changed."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,18 @@ from gradaudit.tape import internals
 from gradaudit.tape.randomness import GlobalRandomState
 from gradaudit.tape.recording import Recording
 from gradaudit.tape.tensors import overwrite, same_bits
+
+observers: list[Callable[[], AbstractContextManager[None]]] = []
+"""Each running watch leaves here a way to make it look away."""
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """An audit inside a watched run is not one of its steps."""
+    with ExitStack() as stack:
+        for look_away in list(observers):
+            stack.enter_context(look_away())
+        yield
 
 
 class SavedState:

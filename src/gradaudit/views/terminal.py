@@ -18,6 +18,7 @@ _COLOURS = {
     Verdict.CONSISTENT: "bold green",
 }
 _MOST_PARAMETERS_SHOWN = 5
+_MOST_TERMS_SHOWN = 12
 
 
 def show(report: Report, console: Console) -> None:
@@ -30,8 +31,12 @@ def plain_text(report: Report) -> str:
 
 def render(report: Report) -> Text:
     sections = [render_finding(finding) for finding in report.findings]
+    sections += [_ledger(report)] if len(report.ledger) > 1 else []
     closing = [Text.assemble(("not checked: ", "yellow"), printable(i)) for i in report.unchecked]
     closing += [Text(f"note: {printable(note)}", "dim") for note in report.coverage.notes]
+    if report.coverage.checks:
+        counts = ", ".join(f"{name} {n:,}" for name, n in report.coverage.checks.items())
+        closing.append(Text(printable(f"steps covered: {counts}"), "dim"))
     verdict = (f"{report.verdict}", _COLOURS[report.verdict])
     summary = printable(f": {wording.tally(report)} ({report.coverage})")
     closing.append(Text.assemble(verdict, summary))
@@ -60,6 +65,15 @@ def render_finding(finding: Finding) -> Text:
         ("help", "" if finding.reason else f"gradaudit explain {finding.rule}"),
     ]
     lines += [Text.assemble((f"  {key:<10}", "dim"), printable(text)) for key, text in rows if text]
+    return Text("\n").join(lines)
+
+
+def _ledger(report: Report) -> Text:
+    lines = [Text("ledger: each term's last value, and what it moves", "bold")]
+    for entry in report.ledger[:_MOST_TERMS_SHOWN]:
+        value = f"{entry.values[-1]:.4g}" if entry.values else ""
+        row = f"  {entry.term:<24}{value:>11}   {wording.movers(entry)}"
+        lines.append(Text(printable(row)))
     return Text("\n").join(lines)
 
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gradaudit.findings.finding import Box, Finding, Location, Severity
-from gradaudit.findings.report import Report
+from gradaudit.findings.report import LedgerEntry, Report
 
 _MOST_BOXES_SHOWN = 3
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -54,6 +54,13 @@ def tally(report: Report) -> str:
         parts += [f"{count:,} {noun}"] if count else []
     parts += [f"{len(report.unchecked):,} not checked"] if report.unchecked else []
     return ", ".join(parts) or "no findings"
+
+
+def movers(entry: LedgerEntry) -> str:
+    ranked = sorted(entry.parameters.items(), key=lambda item: -item[1])
+    parts = [f"{name} {100 * share:.3g}%" for name, share in ranked[:2]]
+    more = f" and {len(ranked) - 2:,} more" if len(ranked) > 2 else ""
+    return (", ".join(parts) or "nothing") + more
 
 
 def _slices(box: Box) -> str:

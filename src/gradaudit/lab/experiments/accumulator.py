@@ -26,7 +26,7 @@ def run(seed: int) -> Result:
     result = Result("accumulator", seed)
     result.figures = {"program": program, "steps": plain, "steps_with_default_betas": lagging}
     for what, claimed, measured in [
-        ("no momentum: largest miss of ±lr", program, plain),
+        ("no momentum: largest miss of ±lr", [float(order) for order in program], plain),
         ("default betas: largest miss of Adam's formula", expected, lagging),
     ]:
         miss = max(abs(a - b) for a, b in zip(claimed, measured, strict=True))

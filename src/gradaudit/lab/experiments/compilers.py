@@ -46,8 +46,8 @@ def run(seed: int, only: Sequence[str] = ()) -> Result:
         result.equal(name, claimed, row["effect"])
     result.figures["back_ends"] = rows
     result.notes.append(
-        f"The numbers are relative errors in float32: of {KAHAN_TERMS:,} tenths summed with Kahan's "
-        "compensation and as pairs of floats, of the remainder that TwoSum recovers, and of a "
+        f"The numbers are relative errors in float32: of {KAHAN_TERMS:,} tenths summed with "
+        "Kahan's compensation and as pairs of floats, of the remainder that TwoSum recovers, and of a "
         f"Kepler orbit's energy after {ORBIT_STEPS:,} compensated leapfrog steps."
     )
     theta = torch.tensor([1.0, 0.0], requires_grad=True)

@@ -1,0 +1,81 @@
+"""What a watch costs at its default settings, and whether its memory stays flat.
+
+    python -m benchmarks.watch_overhead [device]
+
+Runs taken back to back drift by more than the overhead. So a watched and an unwatched twin, each in
+its own process, take short blocks of steps in turns.
+"""
+
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+import gradaudit
+from benchmarks.workloads import seconds, small_llama
+
+STEPS, BLOCK, MEMORY_STEPS = 1000, 10, 10_000
+
+
+def trainer(**size):
+    loss_fn, model = small_llama(**size)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def steps(count):
+        for _ in range(count):
+            optimizer.zero_grad()
+            loss_fn().backward()
+            optimizer.step()
+
+    return model, optimizer, steps
+
+
+def twin(watching, device, pipe):
+    model, optimizer, steps = trainer(batch=4, length=64, width=128, device=device)
+    steps(3)  # torch's own warm-up, which both pay
+    with ExitStack() as stack:
+        start = time.perf_counter()
+        run = stack.enter_context(gradaudit.watch(model, optimizer)) if watching else None
+        pipe.send(time.perf_counter() - start)
+        while pipe.recv():
+            pipe.send(seconds(partial(steps, BLOCK)))
+    pipe.send(str(run.report) if watching else "")
+
+
+def overhead(device):
+    context, pipes, totals = get_context("spawn"), [], []
+    for watching in (False, True):
+        ours, theirs = context.Pipe()
+        context.Process(target=twin, args=(watching, device, theirs)).start()
+        pipes.append(ours)
+        totals.append(ours.recv())
+    for block in range(STEPS // BLOCK):
+        for n in (0, 1) if block % 2 else (1, 0):
+            pipes[n].send(True)
+            totals[n] += pipes[n].recv()
+    for pipe in pipes:
+        pipe.send(False)
+    print(*(pipe.recv() for pipe in pipes), sep="")
+    step = 1000 * totals[0] / STEPS
+    print(f"overhead over {STEPS:,} steps of {step:.0f} ms: {totals[1] / totals[0] - 1:.1%}")
+
+
+def memory():
+    model, optimizer, steps = trainer(layers=1, batch=2, length=16, width=32)
+    resident = []
+    with gradaudit.watch(model, optimizer, every=50) as run:
+        for _ in range(10):
+            steps(MEMORY_STEPS // 10)
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]))
+    audits, growth = run.report.coverage.checks["audit"], resident[-1] / resident[0]
+    print(f"memory, step 10,000 over 1,000, with {audits} audits: {growth:.3f}")
+
+
+if __name__ == "__main__":
+    overhead(*sys.argv[1:] or ["cpu"])
+    if not sys.argv[1:]:
+        memory()

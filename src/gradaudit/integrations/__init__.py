@@ -1,0 +1,1 @@
+"""Callbacks that put a watch on a training framework."""

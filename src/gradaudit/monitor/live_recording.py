@@ -1,0 +1,131 @@
+"""A recording inside someone else's loop, where nothing marks the start of the loss."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.tape import internals
+from gradaudit.tape.graph import Kind
+from gradaudit.tape.memory import TapeTooLargeError
+from gradaudit.tape.randomness import RandomState
+from gradaudit.tape.recorder import NameOf, Recorder
+from gradaudit.tape.recording import Recording
+from gradaudit.tape.replay import flat_tensors
+
+# Work without gradients may be a target network, which belongs to the loss. Past this much it is
+# an evaluation or a generation, and is dropped.
+_LONGEST_PRELUDE = 5000
+
+
+@dataclass
+class CompiledCall:
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    random: RandomState
+    autocast: Callable[[], AbstractContextManager[object]]
+    result: Any = None
+
+
+class LiveRecording(Recording):
+    """Compiled code runs as it always does, with the recording paused around it."""
+
+    def __init__(self, name_of: NameOf, limit: int, sharded: bool) -> None:
+        super().__init__(name_of)
+        self.compiled_calls: list[CompiledCall] = []
+        self.dropped_prelude = False
+        self._settings = name_of, limit, sharded
+        self._process = os.getpid()
+        self._stack: ExitStack | None = None
+        self._begun = False  # whether gradients have begun to be tracked
+        self._paused_at: int | None = None
+        self._call: CompiledCall | None = None
+        self._start_afresh()
+
+    @property
+    def paused(self) -> bool:
+        return self._paused_at is not None
+
+    def start(self) -> None:
+        if self._stack is None:
+            self._stack = ExitStack()
+            self._stack.enter_context(self.forward())
+            self.listening = self._begun or not self.dropped_prelude
+
+    def stop(self) -> None:
+        if self._stack is not None:
+            self._stack.close()
+            self._stack = None
+
+    def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
+        if os.getpid() != self._process:  # a data loader's worker inherits the modes
+            self.listening = False
+        elif not self._begun:
+            self._begun = torch.is_grad_enabled() and any(
+                t.requires_grad for t in flat_tensors(args)
+            )
+            too_large = isinstance(self.failure, TapeTooLargeError)
+            if not self._begun and (too_large or len(self.tape.ops) > _LONGEST_PRELUDE):
+                self.release()
+                self._start_afresh()
+                self.dropped_prelude, self.failure = True, None
+            self.listening = self._begun or not self.dropped_prelude
+        return self.listening
+
+    def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        if self._stack is None:
+            return
+        self.stop()
+        self._paused_at = internals.next_sequence()
+        if torch.is_grad_enabled():
+            self._begun = True
+            self.safely(self.recorder.settle)
+            arguments = internals.tree_map(_copied, (args, kwargs))
+            devices = [t.device for t in internals.tree_leaves(arguments) if isinstance(t, Tensor)]
+            self._call = CompiledCall(
+                function, arguments, RandomState(devices), internals.autocast_now()
+            )
+
+    def leave_compiled(self, result: Any) -> None:
+        if self._paused_at is not None:
+            self.recorder.unseen_sequences.append(range(self._paused_at, internals.next_sequence()))
+            if self._call is not None:
+                self._call.result = result
+                self.compiled_calls.append(self._call)
+            self._paused_at = self._call = None
+            self.start()
+
+    def restrict_to(self, inputs: Any) -> None:
+        """Treat the parameters that a backward leaves out as constants."""
+        kept = {id(tensor) for tensor in internals.tree_leaves(inputs)}
+        for key in self.recorder.parameters.keys() - kept:
+            weight = self.recorder.parameters.pop(key)[1]
+            self.tape.weights.pop(weight.name or "", None)
+            weight.active, weight.name = False, None
+        for op in self.tape.ops:
+            sources = op.inputs + (op.block.inputs if op.kind is Kind.EXIT and op.block else [])
+            for value in op.outputs if op.kind is not Kind.WEIGHT else ():
+                value.active = value.active and any(source.active for source in sources)
+
+    def release(self) -> None:
+        super().release()
+        self.compiled_calls.clear()
+
+    def _stance(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _start_afresh(self) -> None:
+        name_of, limit, sharded = self._settings
+        self.recorder = Recorder(name_of, limit=limit)
+        self.recorder.rebases_weights = True
+        self.recorder.memory.borrows = not sharded
+
+
+def _copied(item: Any) -> Any:
+    if not isinstance(item, Tensor) or isinstance(item, torch.nn.Parameter):
+        return item
+    return item.detach().clone().requires_grad_(item.requires_grad)

@@ -1,0 +1,123 @@
+import pytest
+import torch
+import transformers as hf
+
+from tests.fixtures.honest_models import tiny_llama, tiny_mixtral
+from tests.fixtures.training import assert_harmless, nothing, seeded_toy, task_loss, watched
+from tests.support import assert_clean, only_error
+
+QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+
+
+def test_trainer_with_lora(tmp_path):
+    import peft
+
+    from gradaudit.integrations.huggingface import WatchCallback
+
+    def run(watching):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
+        model = peft.get_peft_model(tiny_llama(), config)
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(128, (64, 8))]
+        settings = hf.TrainingArguments(
+            tmp_path, max_steps=50, gradient_accumulation_steps=2, **QUIET
+        )
+        callback = WatchCallback(every=10)
+        hf.Trainer(model, settings, train_dataset=data, callbacks=[callback] * watching).train()
+        return model, watching and callback.report
+
+    assert assert_harmless(run, audited=5).coverage.steps == 50
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_accelerate_with_a_mixture_of_experts(precision):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def run(watching):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        torch.manual_seed(0)
+        accelerator, model = (
+            Accelerator(cpu=True, mixed_precision=precision),
+            tiny_mixtral(num_hidden_layers=1),
+        )
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        with watched(model, optimizer, watching, every=10) as watch:
+            for tokens in torch.randint(128, (50, 1, 4)):
+                accelerator.backward(model(tokens, labels=tokens).loss)
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return model, watching and watch.report
+
+    assert assert_harmless(run, audited=5).coverage.checks["idle-rows"] == 5
+
+
+def test_lightning(tmp_path):
+    import lightning
+
+    from gradaudit.integrations.lightning import WatchCallback
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.toy = seeded_toy()
+
+        def training_step(self, batch):
+            loss = task_loss(self.toy)
+            self.log("loss", loss, prog_bar=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def run(watching):
+        model, callback = Task(), WatchCallback(every=5)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_steps=50,
+            gradient_clip_val=0.5,
+            callbacks=[callback] * watching,
+            default_root_dir=tmp_path,
+            logger=False,
+            enable_checkpointing=False,
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(range(20)))
+        return model, watching and callback.report
+
+    assert assert_harmless(run, audited=10).coverage.checks["gradient-changed"] == 10
+
+
+def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
+    import datasets
+    import tokenizers
+    import trl
+
+    from gradaudit.integrations.huggingface import WatchCallback
+
+    words = {f"w{n}": n for n in range(128)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w2"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w1")
+
+    def report_with(accept):
+        callback = WatchCallback(accept=accept, on_finding=nothing)
+        settings = {"max_steps": 2, "num_generations": 4, "max_completion_length": 6, "bf16": False}
+        trl.GRPOTrainer(
+            tiny_llama(),
+            reward_funcs=lambda completions, **_: [text.count("1") for text in completions],
+            args=trl.GRPOConfig(tmp_path, **settings, **QUIET),
+            train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 4}),
+            processing_class=tokenizer,
+            callbacks=[callback],
+        ).train()
+        return callback.report
+
+    finding = only_error(report_with(None), "detached")
+    assert finding.location.file.endswith("grpo_trainer.py") and "detach" in finding.location.source
+    assert_clean(
+        report_with(
+            [{"rule": "detached", "module": "trl.trainer.grpo_trainer", "reason": "policy ratio"}]
+        )
+    )

@@ -1,0 +1,61 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gradaudit import Report
+from tests.support import ROOT, assert_clean, only_error
+
+HONEST = ["ddp", "static_graph", "fsdp", "by_hand"]
+
+
+def torchrun(*arguments):
+    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    line += ["--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run(
+        line, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun("-m", "tests.fixtures.train_on_ranks", folder, *HONEST, "one_rank", "beneath")
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+    assert all(same_bits for result in results for same_bits, _ in result.values())
+    return {name: Report.load(text) for name, (_, text) in results[0].items()}
+
+
+@pytest.mark.parametrize("scenario", HONEST)
+def test_honest_ranks(reports, scenario):
+    assert_clean(reports[scenario])
+    assert not reports[scenario].findings and reports[scenario].coverage.checks["audit"] == 5
+
+
+def test_a_term_on_one_rank_reaches_the_first_ranks_report(reports):
+    finding = only_error(reports["one_rank"], "phantom-gradient")
+    assert (finding.rank, finding.step, finding.parameters) == (1, 10, ["hidden.weight"])
+
+
+def test_a_model_called_beneath_its_wrapper(reports):
+    finding = only_error(reports["beneath"], "gradient-changed")
+    assert finding.step == 0 and len(finding.parameters) == 7
+
+
+def test_run_under_torchrun(tmp_path):
+    torchrun(
+        "-m",
+        "gradaudit",
+        "run",
+        "--json",
+        tmp_path / "out.json",
+        "-m",
+        "tests.fixtures.train_script",
+        "ranks",
+    )
+    for name in ("out.json", "out.rank1.json"):
+        assert only_error(Report.load(tmp_path / name), "phantom-gradient").rank == 1
