@@ -9,6 +9,7 @@ from gradaudit.findings.intent import intended
 from gradaudit.findings.report import Report
 
 if TYPE_CHECKING:
+    from gradaudit.checkpoints.comparison import diff
     from gradaudit.checks.loss import assert_consistent, audit
     from gradaudit.checks.operator import audit_op
     from gradaudit.monitor.session import watch
@@ -20,6 +21,7 @@ __all__ = [
     "assert_consistent",
     "audit",
     "audit_op",
+    "diff",
     "intended",
     "watch",
 ]
@@ -30,6 +32,7 @@ _NEEDS_TORCH = {
     "audit": "gradaudit.checks.loss",
     "audit_op": "gradaudit.checks.operator",
     "watch": "gradaudit.monitor.session",
+    "diff": "gradaudit.checkpoints.comparison",
     "lab": "gradaudit.lab",
 }
 

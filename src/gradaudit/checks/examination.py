@@ -133,7 +133,7 @@ class Examination:
         if cause.rule == "phantom-gradient" and not cause.advice and term and term.value == 0:
             summary = "this term is exactly 0.0, yet it moves {weights}"
         finding = reach.finding(cause.rule, cause.severity, summary, cause.origin)
-        finding.term = term.name if term else None
+        finding.term = term.title if term else None
         finding.label, finding.advice = cause.label, cause.advice
         if cause.evidence:
             finding.evidence, finding.error, finding.noise = cause.evidence, cause.size, cause.noise
@@ -155,5 +155,5 @@ class Examination:
             summary = "the loss is finite, yet the gradient of {weights} is NaN or infinite"
             finding = reach.finding("non-finite", Severity.ERROR, summary, origin)
             term = term_of(ops, self.terms)
-            finding.term, finding.label = term.name if term else None, label
+            finding.term, finding.label = term.title if term else None, label
             self.add(finding, origin)

@@ -30,6 +30,11 @@ class Term:
     tape: Tape
     scale: float = 1.0  # what the whole loss was multiplied by, as by a gradient scaler
     parts: dict[Value, float] = field(default_factory=dict)  # with their coefficients
+    alone: bool = False
+
+    @property
+    def title(self) -> str:
+        return "loss" if self.alone else self.name
 
     @property
     def value(self) -> float:
@@ -66,12 +71,12 @@ def split(tape: Tape) -> list[Term]:
             for part, factor in addends or ():
                 coefficients[part] = coefficients.get(part, 0.0) + k * factor
             if addends is None:
-                key = tape.term_names.get(value) or op.origin.instruction()
+                key = tape.term_names.get(value) or (op.origin.instruction(), *op.origin.calls())
                 name = tape.term_names.get(value) or _name(op.origin, terms.values())
                 terms.setdefault(key, Term(name, op.origin, tape, scale)).parts[value] = k
     found = list(terms.values())[::-1]
     if len(found) == 1 and not tape.term_names:
-        found[0].name = "loss"
+        found[0].alone = True
     return found
 
 

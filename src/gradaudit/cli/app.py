@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from rich.text import Text
 from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import (
     USAGE_OR_TOOL_ERROR,
+    HtmlOption,
     JsonOption,
     Outputs,
     StrictOption,
@@ -18,6 +20,7 @@ from gradaudit.cli.outcome import (
 )
 from gradaudit.findings.acceptance import unknown_name
 from gradaudit.findings.errors import UsageError
+from gradaudit.findings.report import Report
 from gradaudit.findings.rules import RULES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -58,11 +61,12 @@ def demo(json: JsonOption = None) -> None:
 def check(
     target: Annotated[str, typer.Argument(help="file.py:build or module:build")],
     json: JsonOption = None,
+    html: HtmlOption = None,
     strict: StrictOption = False,
 ) -> None:
     """Audit the (loss_fn, params) that a function returns."""
     with clear_errors():
-        outputs = Outputs(json)
+        outputs = Outputs(json, html)
         from gradaudit.cli.target import build_target
 
         loss_fn, params = build_target(target)
@@ -88,11 +92,12 @@ def run(
         bool, typer.Option("--check", help="Exit by the verdict, not with the script's status.")
     ] = False,
     json: JsonOption = None,
+    html: HtmlOption = None,
     strict: StrictOption = False,
 ) -> None:
     """Run an unmodified training script under a watch. Options go before the script."""
     with clear_errors():
-        outputs = Outputs(json)
+        outputs = Outputs(json, html)
         from gradaudit.cli.script import Script
 
         script = Script(arguments)
@@ -102,6 +107,52 @@ def run(
     if check:
         status = USAGE_OR_TOOL_ERROR if status else exit_status(report, strict)
     raise typer.Exit(status)
+
+
+@app.command()
+def diff(
+    before: Annotated[Path, typer.Argument(help="A weights file, a model folder or an adapter.")],
+    after: Annotated[Path, typer.Argument(help="The same model after training.")],
+    used_tokens: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The token ids that training used.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Training data: text, JSON Lines or CSV. May repeat."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Hugging Face name or folder.")
+    ] = None,
+    json: JsonOption = None,
+    html: HtmlOption = None,
+    strict: StrictOption = False,
+) -> None:
+    """Show what moved between two checkpoints, and flag rows that moved without data."""
+    with clear_errors():
+        inside = [
+            file for folder in (before, after) if folder.is_dir() for file in folder.iterdir()
+        ]
+        models = [file for file in inside if "config" in file.name or "index" in file.name]
+        outputs = Outputs(json, html, [before, after, used_tokens, *models, *(data or ())])
+        from gradaudit.checkpoints.comparison import compare
+        from gradaudit.checkpoints.tokens import gather_tokens
+
+        result = compare(before, after, gather_tokens(used_tokens, data or [], tokenizer))
+        outputs.deliver(result)
+    raise typer.Exit(exit_status(result, strict))
+
+
+@app.command()
+def report(
+    file: Annotated[Path, typer.Argument(help="A report saved as JSON.")],
+    html: HtmlOption = None,
+    strict: StrictOption = False,
+) -> None:
+    """Show a saved report, or write it as a web page."""
+    with clear_errors():
+        outputs, saved = Outputs(None, html, [file]), Report.load(file)
+        outputs.deliver(saved)
+    raise typer.Exit(exit_status(saved, strict))
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +20,9 @@ from gradaudit.views.wording import printable
 JsonOption = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON.")
 ]
+HtmlOption = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Write the report as a web page.")
+]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
 
 USAGE_OR_TOOL_ERROR = 2
@@ -29,8 +32,15 @@ _STATUS = {Verdict.CONSISTENT: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}
 class Outputs:
     """Where a report goes. Paths are checked, and fixed, before user code can change folder."""
 
-    def __init__(self, json: Path | None) -> None:
-        self.json = output_path(json)
+    def __init__(
+        self, json: Path | None, html: Path | None = None, inputs: Iterable[Path | None] = ()
+    ) -> None:
+        self.json, self.html = output_path(json), output_path(html)
+        taken = {path.resolve() for path in inputs if path is not None}
+        for path in filter(None, (self.json, self.html)):
+            if path.resolve() in taken:
+                raise UsageError(f"refusing to write over {path}, which this command also uses")
+            taken.add(path.resolve())
 
     def deliver(self, report: Report) -> None:
         show(report, Console(highlight=False))
@@ -39,6 +49,8 @@ class Outputs:
     def save(self, report: Report, rank: int | None = None) -> None:
         if self.json is not None:
             write_text(for_rank(self.json, rank), report.to_json())
+        if self.html is not None:
+            write_text(for_rank(self.html, rank), report.to_html())
 
 
 def output_path(path: Path | None) -> Path | None:

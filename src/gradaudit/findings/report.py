@@ -41,12 +41,27 @@ class LedgerEntry:
     shares: list[float] = field(default_factory=list)
 
 
+@dataclass
+class Movement:
+    """How one tensor differs between two checkpoints. A row is a slice of its first dimension."""
+
+    name: str
+    shape: tuple[int, ...]
+    status: str  # moved, same, added, removed or reshaped
+    change: float | None = None  # the norm of the difference
+    relative: float | None = None  # over the norm of the tensor
+    rows_moved: int = 0
+    top_rows: list[tuple[int, float]] = field(default_factory=list)  # with the norm of each change
+    profile: list[float] = field(default_factory=list)  # the same in bands of rows, from 0 to 1
+
+
 @dataclass(repr=False)
 class Report:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     ledger: list[LedgerEntry] = field(default_factory=list)
+    movement: list[Movement] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -66,6 +81,17 @@ class Report:
         from gradaudit.findings.storage import load
 
         return load(source)
+
+    def to_html(self) -> str:
+        """Return a self-contained page that works offline."""
+        from gradaudit.views.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from gradaudit.views.page import notebook_frame
+
+        return notebook_frame(self)
 
     def __str__(self) -> str:
         from gradaudit.views.terminal import plain_text

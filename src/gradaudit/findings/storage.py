@@ -4,11 +4,12 @@ import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from gradaudit.findings.errors import UsageError
-from gradaudit.findings.report import Report
+from gradaudit.findings.report import Report, Verdict
 
 FORMAT_VERSION = 1
 
@@ -18,6 +19,16 @@ def encode(report: Report) -> str:
     # msgspec writes NaN and infinity as null, which keeps the JSON strict.
     compact = msgspec.json.encode(document | msgspec.to_builtins(report))
     return msgspec.json.format(compact, indent=0).decode()
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of the current format, as kept in docs/report.schema.json."""
+    definitions = msgspec.json.schema(Report)["$defs"]
+    top = definitions.pop("Report")
+    header = {"format_version": {"const": FORMAT_VERSION}, "verdict": {"enum": list(Verdict)}}
+    top["properties"] = header | top["properties"]
+    top["required"] = [*header, "findings"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **top, "$defs": definitions}
 
 
 def load(source: str | os.PathLike[str]) -> Report:

@@ -97,7 +97,7 @@ class IdleRowCheck:
         )
         finding = reach.finding("idle-rows", severity, f"{{weights}} get gradient in {what}")
         finding.evidence = f"their largest gradient is {reach.error:.1e}; the data gives them 0"
-        self._journal.observe(finding, step)
+        self._journal.observe(finding, step, what)
 
 
 def _is_read_whole(weight: Value) -> bool:

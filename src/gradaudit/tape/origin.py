@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import groupby, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -77,8 +77,12 @@ class Origin:
         return [(frame.code.co_filename, _position(frame)[0]) for frame in self._user_frames()]
 
     def locations(self) -> list[Location]:
-        """The user's line, then the few that called it."""
-        return [_locate(frame) for frame in self._user_frames()[:4]]
+        """The user's line, then the way there: where each file was entered, or left."""
+        runs = [list(run) for _, run in groupby(self._user_frames(), lambda f: f.code.co_filename)]
+        frames = [*runs[0][:1], *runs[0][1:][-1:]] if runs else []
+        if len(runs) == 1:
+            frames = runs[0]
+        return [_locate(frame) for frame in [*frames, *(run[0] for run in runs[1:])][:4]]
 
     def modules(self) -> set[str]:
         """The modules that hold the line itself: its callers do not count."""

@@ -32,6 +32,7 @@ def plain_text(report: Report) -> str:
 def render(report: Report) -> Text:
     sections = [render_finding(finding) for finding in report.findings]
     sections += [_ledger(report)] if len(report.ledger) > 1 else []
+    sections += [_movement(report)] if report.movement else []
     closing = [Text.assemble(("not checked: ", "yellow"), printable(i)) for i in report.unchecked]
     closing += [Text(f"note: {printable(note)}", "dim") for note in report.coverage.notes]
     if report.coverage.checks:
@@ -49,21 +50,8 @@ def render_finding(finding: Finding) -> Text:
     lines = [Text.assemble(heading, (f": {printable(finding.message)}", "bold"))]
     if finding.location is not None:
         lines += _excerpt(finding.location, finding.label, colour)
-    names = finding.parameters
-    shown = [wording.region(n, finding.regions.get(n, [])) for n in names[:_MOST_PARAMETERS_SHOWN]]
-    if len(names) > len(shown):
-        shown.append(f"and {len(names) - len(shown):,} more tensors")
-    rows = [("from", wording.place(caller)) for caller in finding.callers[:2]]
-    rows += [("weights" if n == 0 else "", text) for n, text in enumerate(shown)]
-    rows += [
-        ("cause", finding.label if finding.location is None else ""),
-        ("term", "" if finding.term in (None, "loss") else str(finding.term)),
-        ("when", wording.when(finding)),
-        ("evidence", finding.evidence),
-        ("note", finding.advice),
-        ("reason", finding.reason or ""),
-        ("help", "" if finding.reason else f"gradaudit explain {finding.rule}"),
-    ]
+    rows = wording.facts(finding, _MOST_PARAMETERS_SHOWN)
+    rows.append(("help", "" if finding.reason else f"gradaudit explain {finding.rule}"))
     lines += [Text.assemble((f"  {key:<10}", "dim"), printable(text)) for key, text in rows if text]
     return Text("\n").join(lines)
 
@@ -77,13 +65,23 @@ def _ledger(report: Report) -> Text:
     return Text("\n").join(lines)
 
 
+def _movement(report: Report) -> Text:
+    ranked = wording.by_movement(report)
+    lines = [Text(wording.movement_tally(report), "bold")]
+    shown = [tensor for tensor in ranked[:_MOST_TERMS_SHOWN] if tensor.status != "same"]
+    width = max((len(tensor.name) for tensor in shown), default=0)
+    for tensor in shown:
+        size = tensor.status if tensor.relative is None else f"{tensor.relative:.1e}"
+        row = f"  {tensor.name:<{width}}  {size:>8}  {wording.rows_moved(tensor)}"
+        lines.append(Text(printable(row.rstrip())))
+    return Text("\n").join(lines)
+
+
 def _excerpt(location: Location, label: str, colour: str) -> list[Text]:
     lines = [Text.assemble(("  --> ", "blue"), printable(wording.place(location)))]
-    source = location.source
-    indent = len(source) - len(source.lstrip())
-    start, stop = location.columns or (indent, len(source))
-    before, marked = (cell_len(printable(s)) for s in (source[indent:start], source[start:stop]))
-    if source:
-        lines.append(Text.assemble(("   |   ", "blue"), printable(source[indent:])))
+    parts = [printable(part) for part in wording.excerpt(location)]
+    before, marked, _ = map(cell_len, parts)
+    if location.source:
+        lines.append(Text.assemble(("   |   ", "blue"), *parts))
     underline = f"{' ' * before}{'^' * marked} {printable(label)}".rstrip()
     return [*lines, Text.assemble(("   |   ", "blue"), (underline, colour))]

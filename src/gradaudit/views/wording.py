@@ -1,10 +1,11 @@
 """Phrases that every view of a report shares."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from gradaudit.findings.finding import Box, Finding, Location, Severity
-from gradaudit.findings.report import LedgerEntry, Report
+from gradaudit.findings.report import LedgerEntry, Movement, Report
 
 _MOST_BOXES_SHOWN = 3
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,6 +46,32 @@ def when(finding: Finding) -> str:
     return ", ".join(parts + ([] if finding.rank is None else [f"rank {finding.rank}"]))
 
 
+def excerpt(location: Location) -> tuple[str, str, str]:
+    """The source line without its indent: before, within and after the guilty expression."""
+    source = location.source
+    indent = len(source) - len(source.lstrip())
+    start, stop = location.columns or (indent, len(source))
+    return source[indent:start], source[start:stop], source[stop:]
+
+
+def facts(finding: Finding, most_parameters: int) -> list[tuple[str, str]]:
+    names = finding.parameters
+    shown = [region(n, finding.regions.get(n, [])) for n in names[:most_parameters]]
+    if len(names) > len(shown):
+        shown.append(f"and {len(names) - len(shown):,} more tensors")
+    rows = [("from", place(caller)) for caller in finding.callers]
+    rows += [("weights" if n == 0 else "", text) for n, text in enumerate(shown)]
+    rows += [
+        ("cause", finding.label if finding.location is None else ""),
+        ("term", "" if finding.term in (None, "loss") else str(finding.term)),
+        ("when", when(finding)),
+        ("evidence", finding.evidence),
+        ("note", finding.advice),
+        ("reason", finding.reason or ""),
+    ]
+    return [(key, text) for key, text in rows if text]
+
+
 def tally(report: Report) -> str:
     nouns = {Severity.ERROR: "error", Severity.WARNING: "warning"}
     parts = []
@@ -61,6 +88,23 @@ def movers(entry: LedgerEntry) -> str:
     parts = [f"{name} {100 * share:.3g}%" for name, share in ranked[:2]]
     more = f" and {len(ranked) - 2:,} more" if len(ranked) > 2 else ""
     return (", ".join(parts) or "nothing") + more
+
+
+def by_movement(report: Report) -> list[Movement]:
+    return sorted(report.movement, key=lambda t: (t.status == "same", -(t.relative or 0)))
+
+
+def movement_tally(report: Report) -> str:
+    counts = Counter(tensor.status for tensor in by_movement(report))
+    parts = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    return f"tensors, by change relative to their size: {parts}"
+
+
+def rows_moved(tensor: Movement) -> str:
+    if not tensor.rows_moved or not tensor.shape:
+        return ""
+    most = ", ".join(str(row) for row, _ in tensor.top_rows[:3])
+    return f"{tensor.rows_moved:,} of {tensor.shape[0]:,} rows, most: {most}"
 
 
 def _slices(box: Box) -> str:

@@ -1,10 +1,13 @@
 import json
 
+import jsonschema
 import pytest
 
 import gradaudit
 from gradaudit import Report, UsageError
+from gradaudit.findings.storage import schema
 from tests.fixtures.disguised_zero_loss import host, plain
+from tests.support import ROOT, command
 
 
 def refuse(constant):
@@ -37,3 +40,22 @@ def test_json_is_strict():
 def test_a_bad_report_is_named(text, message):
     with pytest.raises(UsageError, match=message):
         Report.load(text)
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "tests" / "reports").glob("v*.json")), ids=lambda p: p.name
+)
+def test_every_saved_sample_opens_whole(path):
+    saved, again = json.loads(path.read_text()), json.loads(Report.load(path).to_json())
+    assert again == saved
+    jsonschema.validate(again, schema())
+
+
+def test_the_documented_schema_is_the_real_one():
+    assert json.loads((ROOT / "docs" / "report.schema.json").read_text()) == schema()
+
+
+def test_a_report_is_never_written_over_its_source(tmp_path):
+    (tmp_path / "r.json").write_text(Report().to_json())
+    assert command("report", "r.json", "--html", "r.json", cwd=tmp_path).returncode == 2
+    assert Report.load(tmp_path / "r.json") == Report()

@@ -1,0 +1,1 @@
+"""Comparing two checkpoints, a slice at a time."""

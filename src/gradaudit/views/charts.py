@@ -1,0 +1,46 @@
+"""The pictures on the page, as data that its template can place."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Sequence
+
+_BLANK, _FAINT, _STRONG = (238, 240, 244), (253, 208, 162), (166, 28, 14)
+
+
+def heat_image(cells: Sequence[Sequence[float]]) -> str:
+    """A PNG with one pixel for each cell, as a data URI."""
+    width = max(map(len, cells), default=0) or 1
+    lines = [[*row, *[0.0] * (width - len(row))] for row in cells or [[]]]
+    pixels = b"".join(b"\0" + bytes(round(255 * min(max(c, 0), 1)) for c in row) for row in lines)
+    chunks = [
+        (b"IHDR", struct.pack(">IIBBBBB", width, len(lines), 8, 3, 0, 0, 0)),
+        (b"PLTE", _palette(max(pixels))),
+        (b"IDAT", zlib.compress(pixels)),
+        (b"IEND", b""),
+    ]
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        for kind, data in chunks
+    )
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def _palette(last: int) -> bytes:
+    ramp = (
+        round(a + (b - a) * n / 255)
+        for n in range(1, last + 1)
+        for a, b in zip(_FAINT, _STRONG, strict=True)
+    )
+    return bytes([*_BLANK, *ramp])
+
+
+def polyline(steps: Sequence[int], values: Sequence[float], last_step: int) -> str:
+    """Points in a box of 100 by 30. A single point becomes a dot."""
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    heights = [(value - low) / (high - low) if high > low else 0.5 for value in values]
+    points = [
+        f"{100 * step / max(last_step, 1):.2f},{27 - 24 * height:.2f}"
+        for step, height in zip(steps, heights, strict=False)
+    ]
+    return " ".join(points * 2 if len(points) == 1 else points)

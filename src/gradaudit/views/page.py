@@ -1,0 +1,56 @@
+"""A report as one self-contained web page."""
+
+import base64
+import hashlib
+from functools import cache
+from html import escape
+from importlib.resources import files
+
+import jinja2
+
+from gradaudit.findings.report import Report, Verdict
+from gradaudit.findings.rules import RULES
+from gradaudit.views import charts, wording
+
+_HEADLINES = {
+    Verdict.CONSISTENT: "In all that was checked, what moves the weights is what it should be.",
+    Verdict.MISMATCH: "Something moves the weights other than the derivative of the loss.",
+    Verdict.INCONCLUSIVE: "No fault was found, but not everything could be judged.",
+}
+
+
+def page(report: Report) -> str:
+    script = _asset("page.js")
+    steps = [f.last_step or f.step or 0 for f in report.findings]
+    steps += [step for entry in report.ledger for step in entry.steps]
+    return _template().render(
+        report=report,
+        headline=_HEADLINES[report.verdict],
+        last_step=max((report.coverage.steps or 1) - 1, *steps, 1),
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def notebook_frame(report: Report) -> str:
+    """In a frame, so that the page and the notebook keep their own styles."""
+    height = 640 if report.findings or report.movement or report.ledger else 300
+    return (
+        f'<iframe title="gradaudit report" sandbox="allow-scripts" srcdoc="{escape(page(report))}" '
+        f'style="width:100%;height:{height}px;border:0;resize:vertical"></iframe>'
+    )
+
+
+@cache
+def _asset(name: str) -> str:
+    return (files("gradaudit.views") / "assets" / name).read_text(encoding="utf-8")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.globals.update(wording=wording, charts=charts, rules=RULES)
+    return environment.from_string(_asset("page.html"))

@@ -1,0 +1,96 @@
+"""The page in a real browser."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from gradaudit import Report
+from gradaudit.findings.finding import Location, Severity
+from gradaudit.findings.report import LedgerEntry, Movement
+from tests.support import ROOT, command
+
+SAMPLES = ROOT / "tests" / "reports"
+HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>\"'"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if path is None:
+        assert not os.environ.get("CI"), "CI must install Chromium"
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    page, trouble = browser.new_page(), []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on(
+        "request", lambda r: r.url.startswith(("data:", tmp_path.as_uri())) or trouble.append(r.url)
+    )
+
+    def show(html):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        page.goto((tmp_path / "page.html").as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert not trouble
+
+
+@pytest.fixture
+def watched():
+    return Report.load(SAMPLES / "v1-watch.json")
+
+
+def test_a_watched_run(show, watched):
+    page = show(watched.to_html())
+    assert page.inner_text("h1").lower() == "mismatch"
+    assert page.locator("mark").first.inner_text() == "offset + u"
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") >= 2
+    assert page.locator(".track").count() == len(watched.findings)
+    assert page.locator("polyline").count() == 2 * len(watched.ledger) > 0
+
+
+def test_the_report_command_on_a_diff(show, tmp_path):
+    assert (
+        command("report", SAMPLES / "v1-diff.json", "--html", tmp_path / "out.html").returncode == 1
+    )
+    assert "lm_head.weight" in show((tmp_path / "out.html").read_text()).inner_text("table")
+
+
+def test_a_thousand_findings_can_be_searched(show, watched):
+    first = watched.findings[0]
+    watched.findings = [
+        replace(first, parameters=[f"layer{n}.weight"], severity=list(Severity)[n % 2])
+        for n in range(1000)
+    ]
+    page = show(watched.to_html())
+    page.select_option("#severity", "warning")
+    assert page.inner_text("#shown") == "500 of 1000"
+    page.fill("#search", "layer777.")
+    page.locator(".finding:visible > summary").click()
+    assert "layer777.weight" in page.locator(".finding:visible").inner_text()
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_users_text_stays_text(show, watched, in_notebook):
+    finding = watched.findings[0]
+    finding.heat = {HOSTILE: next(iter(finding.heat.values()))}
+    finding.parameters, finding.location = [HOSTILE], Location(HOSTILE, 1, HOSTILE, HOSTILE)
+    finding.rule = finding.message = finding.term = finding.reason = HOSTILE
+    watched.unchecked, watched.ledger = [HOSTILE], [LedgerEntry(HOSTILE, None, {HOSTILE: 1.0})]
+    watched.movement = [Movement(HOSTILE, (1,), HOSTILE)]
+    page = show(watched._repr_html_() if in_notebook else watched.to_html())
+    frame = page.frames[-1]
+    assert frame.inner_text("body").count(HOSTILE) >= 10
+    assert frame.title() == "gradaudit: mismatch" and frame.locator("script").count() == 1
