@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-import gradaudit
 from benchmarks.workloads import seconds, small_llama
+from gradaudit import watch
 
 STEPS, BLOCK, MEMORY_STEPS = 1000, 10, 10_000
 
@@ -39,7 +39,7 @@ def twin(watching, device, pipe):
     steps(3)  # torch's own warm-up, which both pay
     with ExitStack() as stack:
         start = time.perf_counter()
-        run = stack.enter_context(gradaudit.watch(model, optimizer)) if watching else None
+        run = stack.enter_context(watch(model, optimizer)) if watching else None
         pipe.send(time.perf_counter() - start)
         while pipe.recv():
             pipe.send(seconds(partial(steps, BLOCK)))
@@ -67,7 +67,7 @@ def overhead(device):
 def memory():
     model, optimizer, steps = trainer(layers=1, batch=2, length=16, width=32)
     resident = []
-    with gradaudit.watch(model, optimizer, every=50) as run:
+    with watch(model, optimizer, every=50) as run:
         for _ in range(10):
             steps(MEMORY_STEPS // 10)
             resident.append(int(Path("/proc/self/statm").read_text().split()[1]))

@@ -70,3 +70,17 @@ def test_audit_op_finds_a_kernel_that_overwrites_its_input():
 def test_audit_op_accepts_an_implicit_gradient():
     apply = load("honest_bisection_root")["CubicRoot"].apply
     assert_clean(gradaudit.audit_op(apply, torch.randn(16)))
+
+
+@pytest.mark.parametrize(
+    ("case", "phrases"),
+    [
+        ("gradient_reversal", ["gradient reversal, by a factor of -1"]),
+        ("policy_ratio_zero_loss", ["policy ratio"]),
+        ("quantiser_straight_through", ["straight-through", "detached target"]),
+        ("fused_loss_ignores_upstream", ["4 times the derivative"]),
+    ],
+)
+def test_well_known_mismatches_are_named(case, phrases):
+    report = str(gradaudit.audit(*load(case)["build"]()))
+    assert all(phrase in report for phrase in phrases), report

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.fixtures.honest_models import tiny_llama, tiny_mixtral
+from tests.fixtures.honest_models import tiny_llama, tiny_mixtral, word_tokenizer
 from tests.fixtures.training import assert_harmless, nothing, seeded_toy, task_loss, watched
 from tests.support import assert_clean, only_error
 
@@ -91,15 +91,9 @@ def test_lightning(tmp_path):
 
 def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
     import datasets
-    import tokenizers
     import trl
 
     from gradaudit.integrations.huggingface import WatchCallback
-
-    words = {f"w{n}": n for n in range(128)}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w2"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="w0", eos_token="w1")
 
     def report_with(accept):
         callback = WatchCallback(accept=accept, on_finding=nothing)
@@ -109,7 +103,7 @@ def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
             reward_funcs=lambda completions, **_: [text.count("1") for text in completions],
             args=trl.GRPOConfig(tmp_path, **settings, **QUIET),
             train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 4}),
-            processing_class=tokenizer,
+            processing_class=word_tokenizer(),
             callbacks=[callback],
         ).train()
         return callback.report

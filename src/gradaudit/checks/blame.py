@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from gradaudit.checks.cause import Cause
+from gradaudit.checks.idioms import idiom_of_backward
 from gradaudit.checks.noise import Difference, finite, norm, points
 from gradaudit.checks.precision import precision_cause
 from gradaudit.checks.rederive import Rederivation
@@ -12,7 +13,7 @@ from gradaudit.checks.sweep import feeders, neighbourhood
 from gradaudit.tape.graph import Kind, Op, Value, differentiating_block
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision
 
 _WRONG = "the gradient of {weights} is not the derivative of the loss"
@@ -39,7 +40,9 @@ def explain(value: Value, found: Rederivation) -> Cause | None:
         else "the loss depends on {weights} in a way that autograd does not see"
     )
     cause = Cause(rule, origin, summary, label, ops, partial(_error, value, found))
-    describe(cause, difference, max(norm(found.expected(value, Point())), 0.0))
+    expected = found.expected(value, Point())
+    describe(cause, difference, norm(expected))
+    cause.advice = idiom_of_backward(value.applied, expected, ())
     return cause
 
 

@@ -20,7 +20,7 @@ from gradaudit.checks.subject import Loss
 from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay
 from gradaudit.tape.tensors import same_bits
 

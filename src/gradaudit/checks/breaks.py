@@ -6,12 +6,13 @@ from functools import partial
 from torch import Tensor
 
 from gradaudit.checks.cause import Cause
+from gradaudit.checks.idioms import idiom_of_break
 from gradaudit.checks.noise import Difference, points
 from gradaudit.checks.rederive import Rederivation
 from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 
 DETACHED = "the loss depends on {weights} in a way that autograd does not follow"
 
@@ -24,7 +25,10 @@ def break_causes(found: Rederivation, departures: Collection[Value]) -> list[Cau
     causes = []
     for op in real:
         origin, label = place_of_break(op)
-        causes.append(Cause("detached", origin, DETACHED, label, [op], partial(withheld.at, op)))
+        error = partial(withheld.at, op)
+        causes.append(
+            Cause("detached", origin, DETACHED, label, [op], error, advice=idiom_of_break(op))
+        )
     return causes
 
 
@@ -38,7 +42,7 @@ def place_of_break(op: Op) -> tuple[Origin, str]:
         return op.origin, "this output is marked as not differentiable"
     if op.grad_switch is not None:
         reason = op.origin.reason or op.grad_switch.reason
-        return Origin(op.grad_switch.frames, reason), "gradients are turned off here"
+        return Origin(op.grad_switch.flat, reason), "gradients are turned off here"
     return op.origin, "the value goes on from here; its gradient does not come back"
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradaudit.findings.finding import Severity
 from gradaudit.tape.graph import Op, Value
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 
 
 @dataclass(eq=False)

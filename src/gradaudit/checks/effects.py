@@ -14,7 +14,7 @@ from gradaudit.checks.precision import judge_loss
 from gradaudit.checks.reach import Reach
 from gradaudit.checks.sweep import Sweep, zeros
 from gradaudit.tape.graph import Kind, Tape, Value
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 
 # Below this many times the noise, three samples of it may have been small by chance.
 _CLEAR = 30.0

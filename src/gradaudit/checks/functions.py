@@ -9,12 +9,13 @@ from torch import Tensor
 from gradaudit.checks.black_box import BlackBox, is_continuous
 from gradaudit.checks.blame import describe
 from gradaudit.checks.cause import Cause
+from gradaudit.checks.idioms import idiom_of_backward
 from gradaudit.checks.measure import Subject, judge
 from gradaudit.checks.noise import Difference, block_rounding, dot, draw, finite, norm, points, rows
 from gradaudit.checks.rederive import Rederivation
 from gradaudit.checks.sweep import Sweep, zeros
 from gradaudit.tape.graph import Block, Kind, Value
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay, replayed_values
 
 Recall = Callable[[Block], Callable[[list[Tensor]], list[Tensor]] | None]
@@ -68,7 +69,9 @@ class FunctionJudge:
             block.ops,
             partial(self._errors, smooth),
         )
-        describe(cause, difference, norm(self._found.expected(value, Point())))
+        expected = self._found.expected(value, Point())
+        describe(cause, difference, norm(expected))
+        cause.advice = idiom_of_backward(value.applied, expected, self._upstream.values())
         return cause
 
     def _errors(self, smooth: dict[Value, Tensor], point: Point) -> dict[Value, Tensor]:

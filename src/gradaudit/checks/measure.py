@@ -14,7 +14,8 @@ from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.pullback import Gradients, NoDerivativeError, Point, pullback
+from gradaudit.tape.point import Gradients, Point
+from gradaudit.tape.pullback import NoDerivativeError, pullback
 from gradaudit.tape.replay import (
     Precision,
     ReplayError,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit.tape.graph import Block, Op, Value
 from gradaudit.tape.operators import PRODUCTS, traits_of
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision
 from gradaudit.tape.tensors import dense
 

@@ -19,7 +19,7 @@ from gradaudit.checks.sweep import Sweep
 from gradaudit.findings.finding import Severity
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay, run
 
 # How many operations to follow one representable step through, in search of a cancellation.

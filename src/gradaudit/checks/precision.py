@@ -11,7 +11,7 @@ from gradaudit.checks.rederive import Rederivation
 from gradaudit.checks.sweep import feeders, neighbourhood
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.operators import GATHERS, traits_of
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 
 # Honest bfloat16 is off by up to 12% on a row; real losses start near 80%.
 _SHARE_LOST = 0.3

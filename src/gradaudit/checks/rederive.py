@@ -8,7 +8,7 @@ from torch import Tensor
 from gradaudit.checks.noise import eps, finite, rows
 from gradaudit.checks.sweep import Sweep, applied_at, feeders, local_sweep, neighbourhood, zeros
 from gradaudit.tape.graph import Kind, Op, Tape, Value
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError
 from gradaudit.tape.tensors import same_bits
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gradaudit.checks.noise import dot, draw, finite, norm
 from gradaudit.tape.graph import Block, Kind, Op, Value
-from gradaudit.tape.pullback import Gradients, NoDerivativeError, Point, pullback
+from gradaudit.tape.point import Gradients, Point
+from gradaudit.tape.pullback import NoDerivativeError, pullback
 from gradaudit.tape.replay import Precision, ReplayError
 
 
@@ -39,10 +40,10 @@ class Sweep:
         for value, gradient in (seeds or {}).items():
             self.add(value, point.precision.cast(gradient))
 
-    def add(self, value: Value, gradient: Tensor) -> None:
+    def add(self, value: Value, gradient: Tensor, rearranged: bool = False) -> None:
         if not value.active:
             return
-        if not self._anchored(value):
+        if not rearranged and not self._anchored(value):
             gradient = finite(gradient)  # 0 * inf must not spread to its neighbours
         gradient = self.point.rounded(gradient, value)
         if value in self.gross:
@@ -111,7 +112,7 @@ class Sweep:
                 held = self.withheld.setdefault(op, {})
                 held[value] = held.get(value, 0) + self.point.rounded(finite(gradient), value)
             else:
-                self.add(value, gradient)
+                self.add(value, gradient, op.kind is Kind.VIEW and not op.outputs[0].tapped)
 
     # The tape cannot say what a relayed block does to another upstream gradient. A linear stand-in
     # reaches the same inputs, which is enough to name weights.

@@ -14,7 +14,7 @@ from gradaudit.findings.finding import Finding, Severity
 from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.pullback import Point
+from gradaudit.tape.point import Point
 from gradaudit.tape.replay import contents
 
 # Below this share of the total, a term changes no digit that people log.

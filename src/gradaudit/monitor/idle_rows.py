@@ -100,6 +100,11 @@ class IdleRowCheck:
         self._journal.observe(finding, step, what)
 
 
+def may_select_rows(module: nn.Module) -> bool:
+    own = module.parameters(recurse=False)
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(p.dim() == 3 for p in own)
+
+
 def _is_read_whole(weight: Value) -> bool:
     """Whether something besides the module's own lookup applies the table to the data."""
     pending, lookups = [weight], 0

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradaudit.checks.examination import Examination
 from gradaudit.monitor.gradients import GradientCheck
-from gradaudit.monitor.idle_rows import IdleRowCheck
+from gradaudit.monitor.idle_rows import IdleRowCheck, may_select_rows
 from gradaudit.monitor.inventory import Inventory, local
 from gradaudit.monitor.journal import Journal
 from gradaudit.monitor.ledger import Ledger
@@ -309,7 +309,7 @@ class Loop:
 
     def _saw_call(self, module: torch.nn.Module, args: Any, kwargs: Any, _: Any) -> None:
         training = torch.is_grad_enabled() and not internals.in_backward()
-        if training and not self.busy and module._parameters:
+        if training and not self.busy and may_select_rows(module):
             with self.guarded(), internals.unobserved():
                 self._idle.saw_call(module, args, kwargs)
 

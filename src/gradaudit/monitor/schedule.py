@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 _FIRST_AUDITED, _FIRST_CHECKED = 2, 10
 # Shares of the run's own time that later audits and cheap checks may take.
-_AUDIT_BUDGET, _CHECK_BUDGET = 0.005, 0.007
-_CHECK_GRACE_SECONDS = 0.1
+_AUDIT_BUDGET, _CHECK_BUDGET = 0.004, 0.003
+_CHECK_GRACE_SECONDS = 0.05
 # Ranks wait for each other, so they must choose the same steps; clocks would not agree.
 _AUDIT_GAP_ON_RANKS, _CHECK_GAP_ON_RANKS = 1000, 50
 

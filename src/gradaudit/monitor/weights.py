@@ -14,6 +14,7 @@ from gradaudit.monitor.journal import Journal
 from gradaudit.tape.tensors import same_bits
 
 _STEPS_WITHOUT_MOVING = 4
+_STEPS_LEFT_ALONE = 8
 _LEAST_SHARE_MOVING = 0.01
 
 
@@ -61,13 +62,11 @@ class WeightCheck:
             rate, earlier = rates[id(parameter)], self._rates.get(name, 0.0)
             self._rates[name] = rate
             warming_up = rate > earlier > 0 and eps(parameter.dtype) < 1e-4
-            if rate and name in self._copies and parameter.grad is not None:
-                stalled = not warming_up and _stalled(self._copies[name], parameter)
-                self._stalls[name] = (
-                    self._stalls[name] + 1 if stalled else min(self._stalls[name], 0)
-                )
-                if not stalled and not warming_up and local(parameter.grad).any():
-                    self._stalls[name] = -4 * _STEPS_WITHOUT_MOVING  # it has shown that it can move
+            if self._stalls[name] < 0:
+                self._stalls[name] += 1  # it moved lately, so it is left alone for a while
+            elif rate and not warming_up and name in self._copies and parameter.grad is not None:
+                stalled = _stalled(self._copies[name], parameter)
+                self._stalls[name] = self._stalls[name] + 1 if stalled else -_STEPS_LEFT_ALONE
         lost = {n: p for n, p in parameters.items() if self._stalls[n] >= _STEPS_WITHOUT_MOVING}
         if lost:
             self._report_lost(lost, parameters, step)

@@ -3,7 +3,7 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby, islice
@@ -28,17 +28,25 @@ class Frame(NamedTuple):
 class Origin:
     """A call stack, innermost first, and the reason of the enclosing ``intended`` block."""
 
-    frames: tuple[tuple[CodeType, int, str], ...]
+    # Flat triples of code, instruction and module: one object for the collector, not sixty.
+    flat: tuple[Any, ...]
     reason: str | None = None
 
     @staticmethod
     def here() -> "Origin":
-        frames: list[tuple[CodeType, int, str]] = []
+        flat: list[Any] = []
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and len(frames) < _DEEPEST_STACK:
-            frames.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
+        for _ in range(_DEEPEST_STACK):
+            if frame is None:
+                break
+            flat += frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")
             frame = frame.f_back
-        return Origin(tuple(frames), current_reason())
+        return Origin(tuple(flat), current_reason())
+
+    @property
+    def frames(self) -> Iterator[tuple[CodeType, int, str]]:
+        parts = iter(self.flat)
+        return zip(parts, parts, parts, strict=True)
 
     def at_definition(self, function: Callable[..., Any], decorator: bool = False) -> "Origin":
         """This origin, pointing at the first line of a function if it is the user's."""
@@ -48,14 +56,14 @@ class Origin:
         if code is None or _is_plumbing(module):
             return self
         return replace(
-            self, frames=((code, _DECORATOR if decorator else _DEFINITION, module), *self.frames)
+            self, flat=(code, _DECORATOR if decorator else _DEFINITION, module, *self.flat)
         )
 
     def outside(self, module: str) -> "Origin | None":
         """The place that called into ``module``, if this stack passes through it."""
         for depth, frame in enumerate(self.frames):
             if frame[2] == module:
-                return replace(self, frames=self.frames[depth:])
+                return replace(self, flat=self.flat[3 * depth :])
         return None
 
     def is_compiled(self) -> bool:

@@ -1,17 +1,17 @@
 """The derivative of one recorded operation, at its recorded values."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Kind, Op, Slot, Value
+from gradaudit.tape.formulas import RULES
+from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import GATHERS, traits_of
+from gradaudit.tape.point import Gradients, Point
 from gradaudit.tape.replay import (
     Precision,
     ReplayError,
-    contents,
     execute,
     identity,
     narrowed,
@@ -19,27 +19,9 @@ from gradaudit.tape.replay import (
 )
 from gradaudit.tape.tensors import dense
 
-Gradients = list[Tensor | None]
-aten: Any = torch.ops.aten
-
 
 class NoDerivativeError(ReplayError):
     """Autograd has no formula for an operation, so it passes nothing back."""
-
-
-class Point:
-    """Where derivatives are taken: at the recorded values, unless a subclass says otherwise."""
-
-    precision = Precision.SINGLE
-    # A rounded softmax does not sum to 1, and so seems to care about a shift of its input.
-    renormalises = True
-
-    def value(self, value: Value) -> Tensor:
-        return self.precision.cast(contents(value))
-
-    def rounded(self, tensor: Tensor, like: Value) -> Tensor:
-        """A tensor that the user's backward would have held in the dtype of ``like``."""
-        return tensor
 
 
 def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
@@ -49,9 +31,9 @@ def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
     name = traits_of(op.func).name
     first = upstream[0]
     only_first = first is not None and all(gradient is None for gradient in upstream[1:])
-    if name in _RULES and only_first and point.precision and _is_real_and_dense(op):
+    if name in RULES and only_first and point.precision and _is_real_and_dense(op):
         assert first is not None
-        gradients = _RULES[name](op, first, point)
+        gradients = RULES[name](op, first, point)
         if gradients is not None:
             return gradients
     # Views are linear, so their derivative is the same at any values.
@@ -142,95 +124,3 @@ def _is_real_and_dense(op: Op) -> bool:
         not v.dtype.is_complex and (v.data is None or v.data.layout is torch.strided)
         for v in values
     )
-
-
-# These rules use the recorded output, as the user's backward does, so that its rounding is
-# counted as noise and not as an error.
-
-
-def _tanh(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    return [aten.tanh_backward(gradient, point.value(op.outputs[0]))]
-
-
-def _sigmoid(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    return [aten.sigmoid_backward(gradient, point.value(op.outputs[0]))]
-
-
-def _softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    output = point.value(op.outputs[0])
-    if point.renormalises:
-        total = output.sum(op.args[1], keepdim=True)
-        output = point.rounded(output / total.where(total > 0, 1), op.outputs[0])
-    return [aten._softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
-
-
-def _log_softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    output = point.value(op.outputs[0])
-    if not point.renormalises:
-        return [aten._log_softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
-    shares = point.rounded(output.softmax(op.args[1]), op.outputs[0])
-    return [gradient - shares * gradient.sum(op.args[1], keepdim=True)]
-
-
-def _batch_norm(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    _, weight, bias, _, _, training, _, epsilon = op.args
-    if not training:
-        return None
-    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
-    scale = None if weight is None else point.value(op.inputs[weight.index])
-    wanted = [True, weight is not None, bias is not None]
-    found = aten.native_batch_norm_backward(
-        gradient, x, scale, None, None, *saved, True, epsilon, wanted
-    )
-    return _for_inputs(op, found, wanted)
-
-
-def _layer_norm(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
-    affine = [None if slot is None else point.value(op.inputs[slot.index]) for slot in op.args[2:4]]
-    wanted = [True, *(part is not None for part in affine)]
-    found = aten.native_layer_norm_backward(gradient, x, op.args[1], *saved, *affine, wanted)
-    return _for_inputs(op, found, wanted)
-
-
-def _for_inputs(op: Op, found: Gradients, wanted: list[bool]) -> Gradients:
-    gradients = [gradient for gradient, present in zip(found, wanted, strict=True) if present]
-    return gradients + [None] * (len(op.inputs) - len(gradients))
-
-
-def _dropout(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    chance, training = op.args[1:3]
-    if training is False or chance >= 1:
-        return None
-    return [gradient * contents(op.outputs[1]) / (1 - chance)]
-
-
-# These spare running the costly forward again.
-
-
-def _product(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    if op.kwargs or not all(isinstance(argument, Slot) for argument in op.args):
-        return None
-    *bias, left, right = op.inputs
-    gradients: Gradients = [gradient.sum_to_size(b.shape) if b.active else None for b in bias]
-    gradients.append(gradient @ point.value(right).mT if left.active else None)
-    if not right.active:
-        return [*gradients, None]
-    if right.data is not None and right.data.stride(-2) == 1:  # a transposed weight
-        return [*gradients, (gradient.mT @ point.value(left)).mT]
-    return [*gradients, point.value(left).mT @ gradient]
-
-
-_RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
-    "tanh": _tanh,
-    "sigmoid": _sigmoid,
-    "_softmax": _softmax,
-    "_safe_softmax": _softmax,
-    "_log_softmax": _log_softmax,
-    "native_batch_norm": _batch_norm,
-    "native_layer_norm": _layer_norm,
-    "native_dropout": _dropout,
-    "mm": _product,
-    "bmm": _product,
-    "addmm": _product,
-}

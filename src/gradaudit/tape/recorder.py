@@ -151,7 +151,7 @@ class Recorder:
         value.name, value.active, value.requires_grad = name, True, True
         for hook in internals.gradient_hooks(tensor):
             defined = Origin(()).at_definition(hook)
-            value.hook = defined if defined.frames else value.hook
+            value.hook = defined if defined.flat else value.hook
         self.tape.weights[name] = value
         self.parameters[id(tensor)] = (tensor, value)
 

@@ -95,7 +95,8 @@ class Recording:
         recorder = self.recorder
         for op in self.tape.ops:
             for value in (*op.inputs, *op.outputs):
-                value.data = value.applied = None
+                value.data = value.applied = value.op = None
+                value.consumers = []
         recorder.memory.release()
         for held in (recorder.edges, recorder.blocks.nodes, recorder.exposed, recorder.older_nodes):
             held.clear()
