@@ -13,12 +13,12 @@ pytest.register_assert_rewrite("tests.support", "tests.fixtures.training")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="default device for tensors, such as cuda")
+    parser.addoption("--device", help="default device for tensors, such as cuda")
 
 
 @pytest.fixture(autouse=True)
 def _seeded_on_device(request):
     device = request.config.getoption("--device")
     torch.manual_seed(0)
-    if device != "cpu":
+    if device is not None:
         torch.set_default_device(device)

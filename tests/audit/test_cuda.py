@@ -66,6 +66,14 @@ def test_a_triton_kernel_in_a_loss():
     assert culprits(report) == {"first.weight", "first.bias"}
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_cudnn_recurrence(kind, dropout):
+    layer, x = kind(8, 16, 2, dropout=dropout).cuda(), torch.randn(12, 4, 8, device="cuda")
+    report = gradaudit.audit(lambda: layer(x)[0].square().mean(), layer)
+    assert report.verdict in ("consistent", "inconclusive" if dropout else None), str(report)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_fused_attention(dropout, dtype):

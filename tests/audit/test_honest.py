@@ -73,6 +73,20 @@ def test_preference_loss_against_the_same_model_without_its_adapter(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_epsilon_that_absorbs_the_empty_bins_of_a_histogram(dtype):
+    layer, x = torch.nn.Linear(4, 1).to(dtype), torch.rand(200, 4).to(dtype)
+    centres = torch.linspace(0, 1, 23).to(dtype)
+
+    def loss_fn():
+        pair = layer(x).sigmoid(), 0.3 + 0.4 * x[:, :1]
+        a, b = (F.normalize((-900 * (v - centres) ** 2).exp(), p=1) for v in pair)
+        joint, product = a.T @ b / 200, a.mean(0)[:, None] * b.mean(0)
+        return (joint * ((joint + 1e-7) / (product + 1e-7) + 1e-7).log()).sum()
+
+    assert not gradaudit.audit(loss_fn, layer).findings
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("confidence", [1, 30, 300])
 @pytest.mark.parametrize("constant", [torch.Tensor.detach, torch.Tensor.item])
 def test_a_shift_that_softmax_ignores(constant, confidence, dtype):

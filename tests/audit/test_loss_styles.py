@@ -47,6 +47,33 @@ class InPlaceDouble(torch.autograd.Function):
         return 2 * upstream
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, weight = (tensor.to(upstream.dtype) for tensor in ctx.saved_tensors)
+        return upstream @ weight.T, x.T @ upstream
+
+
+class GradientInForward(torch.autograd.Function):
+    """As fused losses do, to spare the memory of their logits."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        with torch.enable_grad():
+            total = (x @ weight).logsumexp(-1).mean()
+            ctx.gradients = torch.autograd.grad(total, (x, weight))
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return tuple(upstream * gradient for gradient in ctx.gradients)
+
+
 @torch.library.custom_op("gradaudit_tests::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
     return x**3
@@ -115,6 +142,7 @@ STYLES = {
     ),
     "reentrant": lambda h, layer: checkpoint(lambda x: F.dropout(layer(x)), h, use_reentrant=True),
     "numpy_function": lambda h, layer: NumpySine.apply(layer(h)),
+    "gradient_in_forward": lambda h, layer: layer(h) * GradientInForward.apply(h, layer.weight),
     "in_place_function": lambda h, layer: InPlaceDouble.apply(layer(h)),
     "custom_op": lambda h, layer: cube(layer(h)),
     "compiled": lambda h, layer: torch.compile(layer, backend="aot_eager", fullgraph=True)(h),
@@ -175,6 +203,23 @@ def test_autocast_inside_and_around_the_audit(dtype):
     assert_tells_them_apart(lambda k: build(autocast(STYLES["tied"]), k))
     with autocast:
         assert_tells_them_apart(lambda k: build(STYLES["tied"], k))
+
+
+@pytest.mark.parametrize("order", ["F", "Ff", "fF", "FF", "C", "Cf", "fC", "CF"])
+def test_a_cast_that_autocast_shares_with_a_function_or_checkpoint(order):
+    uses = {
+        "f": torch.matmul,
+        "F": Product.apply,
+        "C": lambda h, weight: checkpoint(lambda x: x @ weight, h, use_reentrant=True),
+    }
+
+    @torch.autocast(torch.empty(0).device.type, torch.bfloat16)
+    def style(h, layer):
+        for use in order:
+            h = uses[use](h, layer.weight).tanh()
+        return h
+
+    assert_tells_them_apart(lambda k: build(style, k))
 
 
 def test_sparse_gradients():

@@ -19,7 +19,7 @@ STEPS = [
     lambda h, w: h.cumsum(0) / 3,
     lambda h, w: h.sort(-1).values,
     lambda h, w: torch.cat([h[:, 3:].sin(), h[:, :3]], 1),
-    lambda h, w: h.clone().mul_(2).index_add_(0, torch.arange(6), w),
+    lambda h, w: h.clone().mul_(2).index_add_(0, torch.arange(6, device=h.device), w),
     lambda h, w: F.normalize(h + w[2], dim=-1),
     lambda h, w: F.conv1d(h[None], w.repeat(2, 2)[:8, :8, None])[0],
     lambda h, w: F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0] + h,
@@ -64,5 +64,6 @@ def test_honest_programs_pass_and_a_tenth_of_a_percent_fails(steps, seed):
     wrapped = seed % len(steps)
     for dtype in (torch.float32, torch.bfloat16):
         assert_clean(gradaudit.audit(*program(steps, seed, wrapped, 1.0, dtype)))
-    faulty = gradaudit.audit(*program(steps, seed, wrapped, 1.001))
+    with torch.backends.cudnn.flags(enabled=False):  # its TF32 rounds by 0.1% too
+        faulty = gradaudit.audit(*program(steps, seed, wrapped, 1.001))
     assert is_marked(only_error(faulty, "wrong-backward"))

@@ -47,13 +47,21 @@ def test_exactly_the_cells_that_change_are_named():
     assert torch.equal(named, board != life_step(board))
 
 
+def test_a_faint_phantom_among_healthy_elements_of_one_operation():
+    w = torch.randn(8, 8, requires_grad=True)
+    offset, scale = torch.zeros(8, 8), torch.ones(8, 8)
+    offset[0], scale[0] = 2.0**30, 1e-12
+    report = gradaudit.audit(lambda: (scale * ((offset + w) - offset)).sum(), {"w": w})
+    assert only_error(report, "phantom-gradient").regions == {"w": [((0, 1), (0, 8))]}
+
+
 def test_a_detached_erased_value_moves_nothing():
     assert_clean(gradaudit.audit(*host(lambda board: ((2.0**30 + board) - 2.0**30).detach().sum())))
 
 
 @pytest.fixture(scope="module")
 def operators(tmp_path_factory, request):
-    if request.config.getoption("--device") != "cpu":
+    if request.config.getoption("--device") not in (None, "cpu"):
         pytest.skip("the fixture's kernels are for the CPU")
     cpp_extension.load(
         "zero_loss_fixture",

@@ -59,12 +59,12 @@ def test_the_idle_counter_of_the_lab():
         tokens = toy.batch()
         (toy.task_loss(model(tokens), tokens) + toy.counting_term(model, 100)).backward()
         optimizer.step()
-    found = {finding.rule: finding for finding in errors(run.report)}
-    assert set(found) == {"phantom-gradient", "idle-rows"} and found["idle-rows"].step == 0
-    assert found["idle-rows"].regions == {
-        "embed_tokens.weight": [((63, 64), (0, 16))],
-        "experts.weight": [((3, 4), (0, 1), (0, 16))],
-    }
+    phantom, *idle = errors(run.report)
+    assert phantom.rule == "phantom-gradient"
+    assert [(f.rule, f.step, f.regions) for f in idle] == [
+        ("idle-rows", 0, {"embed_tokens.weight": [((63, 64), (0, 16))]}),
+        ("idle-rows", 0, {"experts.weight": [((3, 4), (0, 1), (0, 16))]}),
+    ]
 
 
 def test_idle_rows_under_an_honest_penalty_are_a_warning(model, optimizer):
@@ -195,6 +195,18 @@ def test_a_fault_inside_compiled_code(model, optimizer):
         watch_training(model, optimizer, 2, extra=lambda _: compiled()), "phantom-gradient"
     )
     assert "2.0**30" in finding.location.source
+
+
+def test_a_term_that_compiled_code_stashes_is_unchecked(model, optimizer):
+    stash = {}
+
+    @torch.compile(backend="aot_eager")
+    def term():
+        stash["penalty"] = model.hidden.bias.square().sum()
+        return model.hidden.bias.sum()
+
+    report = watch_training(model, optimizer, 2, extra=lambda _: term() + stash["penalty"])
+    assert report.verdict == "inconclusive" and "without returning" in report.unchecked[0]
 
 
 def test_a_compiler_that_changes_the_gradient():

@@ -102,7 +102,7 @@ def state_dict_in(content: object, source: object) -> dict[str, Tensor]:
 
 def _slice(tensor: Tensor, start: int, stop: int) -> Tensor:
     tensor = tensor.detach().dequantize() if tensor.is_quantized else dense(tensor.detach())
-    return torch.atleast_1d(tensor)[start:stop].to("cpu", copy=True)
+    return tensor.reshape(tensor.shape or (1,))[start:stop].to("cpu", copy=True)
 
 
 def _safetensors(path: Path) -> dict[str, Stored]:

@@ -38,7 +38,26 @@ def idiom_of_break(op: Op) -> str:
             return _STRAIGHT_THROUGH
         if name in _DISTANCES and any(value.tracked for value in others):
             return "this is a detached target, as in a quantiser's commitment loss" + _IF_DELIBERATE
+    if _becomes_a_factor(output):
+        return (
+            "this is a detached weighting or norm, as in DoRA, Circle loss or a quantiser's "
+            "rotation trick" + _IF_DELIBERATE
+        )
     return ""
+
+
+def _becomes_a_factor(detached: Value) -> bool:
+    """Whether it rejoins autograd's graph only to scale something."""
+    pending, joints = [detached], set()
+    seen: set[Op] = set()
+    while pending:
+        for op in set(pending.pop().consumers) - seen:
+            seen.add(op)
+            if any(value.tracked for value in op.outputs):
+                joints.add(traits_of(op.func).name)
+            else:
+                pending += [value for value in op.outputs if value.active]
+    return bool(joints) and joints <= {"mul", "div", "mm", "bmm"}
 
 
 def idiom_of_backward(applied: Tensor | None, expected: Tensor, upstream: Iterable[Tensor]) -> str:

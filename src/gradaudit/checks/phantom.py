@@ -172,8 +172,8 @@ def _net_gradients(
 
 
 def _cause(stuck: Stuck, gradient: Tensor, tape: Tape) -> Cause | None:
-    gradient = gradient * stuck.mask
-    if not gradient.any():
+    gradient, healthy = gradient * stuck.mask, gradient * ~stuck.mask
+    if not gradient.any() or _is_lost_beside(healthy, gradient, stuck, tape):
         return None
     op, operands = stuck.op, stuck.operands
     predicted = float(dot(gradient, stuck.predicted).abs().sum())
@@ -207,6 +207,26 @@ def _cause(stuck: Stuck, gradient: Tensor, tape: Tape) -> Cause | None:
             "the erased value is too small to show; softplus, log1p or expm1 would keep it"
         )
     return cause
+
+
+def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, tape: Tape) -> bool:
+    """Whether, at every weight, it is below the rounding of what the same operation sends there.
+
+    An epsilon under a logarithm absorbs the emptiest bins of a histogram, and nothing comes of it.
+    """
+    ops = ancestors(tape.live, [stuck.value])
+    if not healthy.any() or any(op.block is not None and op.block.opaque for op in ops):
+        return False
+    # Other signs too, since the honest sum is near zero at some weights by chance.
+    seeds = [phantom, healthy, *(healthy * draw(healthy, n, away_from_zero=True) for n in (1, 2))]
+    sweeps = [Sweep(Point(), {stuck.value: seed}).weights(ops) for seed in seeds]
+    for (_, faint), *others in zip(*sweeps, strict=True):
+        scale = [gradient.abs() for _, gradient in others if gradient is not None]
+        if faint is None:
+            continue
+        if not scale or (faint.abs() > eps(stuck.value.dtype) * torch.stack(scale).amax(0)).any():
+            return False
+    return True
 
 
 def _is_masked_row(stuck: Stuck) -> bool:

@@ -61,7 +61,7 @@ def _exact(mask: Tensor, budget: int) -> list[Box] | None:
 def _fill_gaps(mask: Tensor, dim: int) -> Tensor:
     """Fill each line along a dimension from its first element to its last."""
     shape = [-1 if n == dim else 1 for n in range(mask.dim())]
-    position = torch.arange(mask.shape[dim]).view(shape)
+    position = torch.arange(mask.shape[dim], device=mask.device).view(shape)
     marks = mask.view(torch.uint8)
     first = marks.argmax(dim, keepdim=True)
     last = mask.shape[dim] - 1 - marks.flip(dim).argmax(dim, keepdim=True)

@@ -32,19 +32,21 @@ class Shadow:
     def __init__(self, recording: LiveRecording, outer: Examination, inventory: Inventory) -> None:
         self._outer, self._inventory = outer, inventory
         self._calls: list[tuple[CompiledCall, dict[int, Tensor]]] = []
+        # What compiled code stashed elsewhere cannot be found again in the eager call.
+        self._stashed = recording.recorder.blocks.unseen_outputs & outer.gradients.keys()
         for call in recording.compiled_calls:
             upstream = {}
             for index, leaf in enumerate(internals.tree_leaves(call.result)):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                     value = recording.recorder.edges.get((leaf.grad_fn, leaf.output_nr))
-                    if (
-                        value in recording.recorder.blocks.unseen_outputs
-                        and value in outer.gradients
-                    ):
+                    if value is not None and value in self._stashed:
+                        self._stashed.remove(value)
                         upstream[index] = outer.gradients[value]
             self._calls += [(call, upstream)] if upstream else []
 
     def examine(self, journal: Journal, step: int) -> Examination | None:
+        if self._stashed:
+            journal.leave("a tensor that compiled code hands out without returning it", step)
         if not self._calls:
             return None
         if any(hasattr(p, "to_local") for p in self._inventory.parameters.values()):
@@ -55,7 +57,7 @@ class Shadow:
         examination = Examination(tape, journal.acceptance).run()
         if any(traits_of(op.func).seeded and _draws(op.func, op.args) for op in tape.live):
             journal.note("compiler-changed needs a step without random draws, such as dropout")
-        else:
+        elif not self._stashed:
             self._compare(tape, journal, step)
         return examination
 

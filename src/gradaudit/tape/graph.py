@@ -80,6 +80,7 @@ class Op:
     sequence: int = 0  # autograd's node counter at the time
     serial: int = 0  # how many operations were recorded before it
     index: int = 0
+    reproduced: dict[int, bool] | None = None  # by precision: whether its kernel there is sound
     followed: bool = True  # autograd passes gradient from its outputs to its inputs
 
 

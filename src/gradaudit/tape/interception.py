@@ -36,7 +36,7 @@ def compiled_calls(
                 entering(*(frame.f_locals[name] for name in ("fn", "args", "kwargs")))
                 return prior
             if frame in running and frame.f_lineno == last_line[0]:
-                leaving(running.pop().f_locals.get("result"))
+                _on_return(running.pop(), leaving)
             return original(callback)
 
         eval_frame.skip_code(set_eval_frame.__code__)
@@ -47,6 +47,20 @@ def compiled_calls(
         patched(eval_frame, "_maybe_set_eval_frame", wrap),
     ):
         yield
+
+
+def _on_return(frame: FrameType, hear: Callable[[Any], None]) -> None:
+    """Pass on what a frame is about to return. Older torch keeps that in no variable."""
+    if "result" in frame.f_code.co_varnames or sys.getprofile() is not None:
+        hear(frame.f_locals.get("result"))
+        return
+
+    def profile(current: FrameType, event: str, result: Any) -> None:
+        if current is frame and event == "return":
+            sys.setprofile(None)
+            hear(result)
+
+    sys.setprofile(profile)
 
 
 def norm_clipping(heard: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:

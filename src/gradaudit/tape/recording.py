@@ -13,11 +13,12 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradaudit.findings import intent
 from gradaudit.tape import internals
-from gradaudit.tape.graph import Block, Kind, Tape, Value
+from gradaudit.tape.graph import Block, Kind, Tape, Value, differentiating_block
 from gradaudit.tape.listeners import CallListener, OperatorListener
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.recorder import NameOf, Recorder
+from gradaudit.tape.shared_casts import unshare_casts
 from gradaudit.tape.tensors import dense
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class Recording:
         self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
         self._running_block: Block | None = None
+        self._shared_casts: set[Value] = set()
 
     @property
     def tape(self) -> Tape:
@@ -124,6 +126,7 @@ class Recording:
         # A parameter that only a raw pointer read has not been met yet.
         for leaf in internals.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
             recorder.meet_leaf(leaf)
+        self._shared_casts = unshare_casts(self.tape)
         self.tape.link()
         used = [
             node
@@ -137,10 +140,7 @@ class Recording:
     def _attach_taps(self, stack: ExitStack, tap_weights: Callable[[Tensor], bool]) -> None:
         recorder = self.recorder
         for (node, index), value in recorder.edges.items():
-            skipped = value.op is None or value.op.kind is Kind.VIEW
-            tangled = value in recorder.memory.places and recorder.memory.places[value][0].tangled
-            skipped = skipped or value in recorder.blocks.unseen_outputs
-            if value.tracked and not skipped and not tangled and not value.tapped:
+            if value.tracked and not value.tapped and self._receives_it_all(value):
                 value.tapped = True
                 stack.enter_context(node.register_prehook(partial(self._tap, value, index)))
         for tensor, value in recorder.parameters.values():
@@ -154,6 +154,16 @@ class Recording:
                 value.tapped = True
             stack.enter_context(node.register_prehook(partial(self._start_block, block)))
             stack.enter_context(node.register_hook(partial(self._tap_block, inputs)))
+
+    def _receives_it_all(self, value: Value) -> bool:
+        """Whether the gradient at a value's node stands for all of its uses on the tape."""
+        op, recorder = value.op, self.recorder
+        if op is None or op.kind is Kind.VIEW or value in self._shared_casts:
+            return False
+        if op.kind is not Kind.EXIT and differentiating_block(op) is not None:
+            return False  # a graph built inside a Function's forward, which backward may not use
+        tangled = value in recorder.memory.places and recorder.memory.places[value][0].tangled
+        return not tangled and value not in recorder.blocks.unseen_outputs
 
     def _tap(self, value: Value, index: int, gradients: Sequence[Tensor | None]) -> None:
         self.aside(self._keep, value, gradients[index])

@@ -1,5 +1,6 @@
 """Runs recorded operations again, on other values or in another precision."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from enum import IntEnum
@@ -64,7 +65,7 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     tensors = [precision.cast(tensor) for tensor in inputs]
     if op.kind is Kind.DETACH:
         return tensors[:1]
-    if not traits.builtin and not traits.textbook:
+    if (not traits.builtin and not traits.textbook) or traits.name == "_cudnn_rnn":
         copied: Sequence[int] = range(len(tensors))  # its schema may not admit what it writes
     elif traits.hidden_writer:
         copied = range(1, len(tensors))
@@ -87,6 +88,8 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     if precision and traits.name in ("_softmax", "_log_softmax"):
         args[2] = False  # half_to_float
     with op.random.revisited() if op.random else nullcontext():
+        if traits.name == "_cudnn_rnn":
+            return _unflattened_rnn(op, args)
         if traits.builtin and traits.out_names:  # autograd refuses out=
             for name in traits.out_names:
                 del kwargs[name]
@@ -96,13 +99,40 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
 
 
+def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
+    """Given its flat buffer, cuDNN would ignore the weights that the buffer aliases."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part")
+        return flat_tensors(op.func(*args[:3], None, *args[4:]))
+
+
 def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     """What to try, best first: not every operator has a kernel for every dtype."""
-    if op.random is not None and traits_of(op.func).builtin and op.inputs[0].device.type != "cpu":
+    traits = traits_of(op.func)
+    if op.random is not None and traits.builtin and op.inputs[0].device.type != "cpu":
         dropout = any(isinstance(a, float) and 0 < a < 1 for a in op.args)
         if dropout:  # an accelerator's draws depend on the dtype
             return [Precision.RECORDED]
-    return widest.and_narrower()
+    if traits.textbook or (traits.builtin and op.outputs[0].device.type == "cpu"):
+        return widest.and_narrower()
+    return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
+
+
+def _reproduces(op: Op, precision: Precision) -> bool:
+    """Some kernels, like cuDNN's attention, accept a dtype that they then misread."""
+    if all(precision.dtype(value.dtype) == value.dtype for value in op.inputs):
+        return True
+    op.reproduced = op.reproduced or {}
+    if precision not in op.reproduced:
+        try:
+            old = contents(op.outputs[0])
+            new = execute(op, [contents(value) for value in op.inputs], precision)[0]
+            gap, size = (t.nan_to_num(0, 0, 0).norm() for t in (new - old, old.to(new.dtype)))
+            # An erased value comes back in a wider dtype, so zero is compared with nothing.
+            op.reproduced[precision] = bool(gap <= 0.25 * size or not size)
+        except Exception:
+            op.reproduced[precision] = False
+    return op.reproduced[precision]
 
 
 def run(op: Op, inputs: Sequence[Tensor], widest: Precision) -> list[Tensor]:

@@ -47,8 +47,8 @@ def run(seed: int, only: Sequence[str] = ()) -> Result:
     result.figures["back_ends"] = rows
     result.notes.append(
         f"The numbers are relative errors in float32: of {KAHAN_TERMS:,} tenths summed with "
-        "Kahan's compensation and as pairs of floats, of the remainder that TwoSum recovers, and of a "
-        f"Kepler orbit's energy after {ORBIT_STEPS:,} compensated leapfrog steps."
+        "Kahan's compensation and as pairs of floats, of the remainder that TwoSum recovers, and "
+        f"of a Kepler orbit's energy after {ORBIT_STEPS:,} compensated leapfrog steps."
     )
     theta = torch.tensor([1.0, 0.0], requires_grad=True)
     return result.audited(audit(lambda: zero_loss(theta, rotate_cycle), {"theta": theta}))
