@@ -86,6 +86,26 @@ def test_an_epsilon_that_absorbs_the_empty_bins_of_a_histogram(dtype):
     assert not gradaudit.audit(loss_fn, layer).findings
 
 
+def ctc(h):
+    return F.ctc_loss(h[:, None].log_softmax(2), torch.tensor([[1, 2, 3]]), [16], [3])
+
+
+def saturated_probabilities(h):
+    return F.binary_cross_entropy((12 * h).sigmoid(), (h.flip(0) > 0).float())
+
+
+def nearly_singular(h):
+    return torch.linalg.pinv(h).square().sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("loss", [ctc, saturated_probabilities, nearly_singular])
+def test_delicate_operators_in_float32_after_a_bfloat16_layer(loss, seed):
+    torch.manual_seed(seed)
+    layer, x = torch.nn.Linear(6, 8).bfloat16(), torch.randn(16, 6).bfloat16()
+    assert_clean(gradaudit.audit(lambda: loss(layer(x).float()), layer))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("confidence", [1, 30, 300])
 @pytest.mark.parametrize("constant", [torch.Tensor.detach, torch.Tensor.item])

@@ -222,6 +222,21 @@ def test_a_cast_that_autocast_shares_with_a_function_or_checkpoint(order):
     assert_tells_them_apart(lambda k: build(style, k))
 
 
+def test_a_fault_beside_a_harmless_but_noisy_detach():
+    near = torch.randn(16, 8)
+
+    def build_with(factor):
+        table = torch.nn.ModuleDict({"table": nn.Embedding(16, 8)})
+
+        def loss_fn():  # cosine_similarity clamps its norms under no_grad
+            moved = near + 0.01 * Scaled.apply(table.table.weight, factor)
+            return (1 - F.cosine_similarity(moved, near)).mean()
+
+        return loss_fn, table
+
+    assert_tells_them_apart(build_with)
+
+
 def test_sparse_gradients():
     assert_tells_them_apart(lambda k: build(STYLES["tied"], k, sparse=True))
 

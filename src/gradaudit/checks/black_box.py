@@ -74,8 +74,11 @@ class BlackBox:
         second_opinion: bool = False,
     ) -> None:
         self.inputs, self.claimed = [dense(tensor) for tensor in inputs], claimed
+        self.rounding = rounding
+        self.claim_error = 0.0  # the share by which rounded inputs change the claimed gradient
+        self.confined = False  # whether moves keep clear of the usual ends of a domain
         self._function, self._recorded, self._upstream = function, recorded, upstream
-        self._rounding, self._second_opinion = rounding, second_opinion
+        self._second_opinion = second_opinion
         self._bases: dict[Precision, list[Tensor] | None] = {}
 
     def aligned(self, index: int) -> Tensor | None:
@@ -93,7 +96,11 @@ class BlackBox:
         sample = magnitude.flatten()[:: magnitude.numel() // 4096 + 1]
         typical = sample[sample > 0].median() if sample.any() else magnitude.new_ones(())
         positive = not tensor.is_complex() and bool((tensor > 0).all())
-        return (magnitude.minimum(typical) if positive else typical) * tensor.isfinite()
+        scale = (magnitude.minimum(typical) if positive else typical) * tensor.isfinite()
+        if self.confined and not tensor.is_complex():
+            for room in (tensor, 1 - tensor, 1 + tensor):
+                scale = scale.minimum(room) if (room >= 0).all() else scale
+        return scale
 
     def compare(self, direction: Direction, coherent: bool = False) -> Measurement:
         """``coherent`` says that the direction was chosen by the claim, so its rounding adds up."""
@@ -126,7 +133,7 @@ class BlackBox:
             for claim, a, b, d in zip(self.claimed, *ends, direction, strict=True)
             if claim is not None and d is not None
         ]
-        coarsest = max(self._rounding, eps(torch.float32))
+        coarsest = max(self.rounding, eps(torch.float32))
         changes, rounding, bend, moved = [], 0.0, 0.0, 0
         for gradient, y, a, b in zip(self._upstream, base, ahead, behind, strict=False):
             if gradient is None:
@@ -175,9 +182,9 @@ class BlackBox:
 
     def _claim_noise(self, slope: Slope, coherent: bool) -> float:
         """The claimed gradient was itself computed in the recorded precision."""
-        rounding = self._rounding
+        rounding = self.rounding
         relative = rounding if rounding > 1e-4 else max(256 * rounding, 1e-7)
-        noise = relative * (abs(slope.predicted) + _MARGIN * slope.spread)
+        noise = max(relative, self.claim_error) * (abs(slope.predicted) + _MARGIN * slope.spread)
         return noise + (rounding * slope.gross if coherent else 0.0)
 
     def _steps(self, precision: Precision) -> list[float]:
@@ -187,7 +194,7 @@ class BlackBox:
         ]
         coarsest = max(map(eps, real))
         if precision is not Precision.DOUBLE:
-            coarsest = max(coarsest, self._rounding if not precision else 0.0)
+            coarsest = max(coarsest, self.rounding if not precision else 0.0)
         return _STEPS_16 if coarsest > 1e-4 else _STEPS_32 if coarsest > 1e-10 else _STEPS_64
 
     def _moved(self, direction: Direction, step: float, precision: Precision) -> list[Tensor]:
@@ -202,7 +209,7 @@ class BlackBox:
             try:
                 outputs = self._function([precision.cast(x) for x in self.inputs], precision)
                 same = all(
-                    gradient is None or _resembles(new, old, self._rounding)
+                    gradient is None or _resembles(new, old, self.rounding)
                     for new, old, gradient in zip(
                         outputs, self._recorded, self._upstream, strict=False
                     )

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from gradaudit.checks.cause import Cause
-from gradaudit.checks.noise import Difference, points
+from gradaudit.checks.noise import Difference, norm, points
 from gradaudit.checks.precision import judge_loss
 from gradaudit.checks.reach import Reach
 from gradaudit.checks.sweep import Sweep, zeros
@@ -37,16 +37,22 @@ def _trace(causes: list[Cause], tape: Tape, lanes: list[Point]) -> dict[Cause, R
         additive = [
             c for c in effects if c.exact and c.reason is None and c.rule != "precision-loss"
         ]
-        cancel = len(additive) > 1 and _cancel([effects[cause] for cause in additive])
+        undone = _undone({cause: effects[cause] for cause in additive})
         for cause, samples in effects.items():
-            if not (cancel and cause in additive) and (cause.only is None or name in cause.only):
+            if cause not in undone and (cause.only is None or name in cause.only):
                 _add_if_significant(reaches[cause], cause, tape.weights[name], samples)
     return {cause: reach for cause, reach in reaches.items() if reach.regions}
 
 
-def _cancel(effects: list[list[Tensor]]) -> bool:
-    totals = [sum(parts[1:], parts[0]) for parts in zip(*effects, strict=True)]
-    return Difference.judge(totals).significant is None
+def _undone(effects: dict[Cause, list[Tensor]]) -> list[Cause]:
+    """The causes that others cancel. A noisy neighbour alone must not drown one."""
+    if len(effects) < 2:
+        return []
+    totals = [sum(parts[1:], parts[0]) for parts in zip(*effects.values(), strict=True)]
+    total = Difference.judge(totals)
+    if total.significant is not None:
+        return []
+    return [cause for cause, samples in effects.items() if total.size < 0.5 * norm(samples[0])]
 
 
 def _add_if_significant(reach: Reach, cause: Cause, weight: Value, samples: list[Tensor]) -> None:

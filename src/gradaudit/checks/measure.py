@@ -8,7 +8,7 @@ from torch import Tensor
 from gradaudit.checks.black_box import BlackBox, Direction, Measurement, Outcome
 from gradaudit.checks.breaks import DETACHED
 from gradaudit.checks.cause import Cause
-from gradaudit.checks.noise import draw, finite, norm, rounding_of
+from gradaudit.checks.noise import draw, finite, norm, points, rounding_of
 from gradaudit.checks.rederive import Rederivation
 from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
@@ -27,6 +27,7 @@ from gradaudit.tape.replay import (
 
 _MOST_PARAMETERS_TRIED_ALONE = 16
 _TANGENT_STEP = 1e-7
+_WORST_CONDITIONING = 0.25
 
 
 class UnmeasurableError(Exception):
@@ -68,9 +69,7 @@ def measure_operator(op: Op, found: Rederivation) -> Cause | None:
     upstream = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in upstream]
     claims: dict[Value, Tensor] = {}
     try:
-        for value, gradient in zip(op.inputs, pullback(op, upstream, Point()), strict=True):
-            if gradient is not None:
-                claims[value] = claims.get(value, 0) + gradient
+        claims = _claims(op, upstream, Point())
     except ReplayError as error:
         if op.kind is Kind.SEALED or (op.followed and not isinstance(error, NoDerivativeError)):
             raise subject.unjudged(f"it cannot be run again ({error})") from None
@@ -91,10 +90,36 @@ def measure_operator(op: Op, found: Rederivation) -> Cause | None:
         second_opinion=not traits.builtin,
     )
     cause = judge(box, subject, found.tape)
+    if cause is not None and claims and traits.builtin:
+        box.claim_error = _sensitivity(op, upstream, claims)
+        if box.claim_error > _WORST_CONDITIONING:
+            raise subject.unjudged("its input is too ill-conditioned for its dtype")
+        cause = judge(box, subject, found.tape)
     if cause is not None and not any(claim.any() for claim in claims.values()):
         cause.rule, cause.summary = "detached", DETACHED
         cause.label = f"the value of {traits.name} follows its input; no gradient comes back"
     return cause
+
+
+def _claims(op: Op, upstream: Gradients, point: Point) -> dict[Value, Tensor]:
+    claims: dict[Value, Tensor] = {}
+    for value, gradient in zip(op.inputs, pullback(op, upstream, point), strict=True):
+        if gradient is not None:
+            claims[value] = claims.get(value, 0) + gradient
+    return claims
+
+
+def _sensitivity(op: Op, upstream: Gradients, claims: dict[Value, Tensor]) -> float:
+    """Near a singular matrix, a right formula still magnifies the rounding of its input."""
+    try:
+        jittered = [_claims(op, upstream, point) for point in points()[1:]]
+    except ReplayError:
+        return 0.0
+    return max(
+        norm(finite(other[value] - claim)) / (norm(finite(claim)) or 1.0)
+        for other in jittered
+        for value, claim in claims.items()
+    )
 
 
 def judge(box: BlackBox, subject: Subject, tape: Tape) -> Cause | None:
@@ -142,7 +167,11 @@ def _measure(box: BlackBox, indices: list[int]) -> Measurement:
             box.compare([box.random(n, seed) if n in indices else None for n in range(count)])
         )
     order = [Outcome.DIFFERS, Outcome.AGREES, Outcome.UNRESOLVED]
-    return min(results, key=lambda result: order.index(result.outcome))
+    result = min(results, key=lambda result: order.index(result.outcome))
+    if result.outcome is Outcome.UNRESOLVED and not box.confined:
+        box.confined = True  # a probability of exactly 1 cannot move both ways
+        return _measure(box, indices)
+    return result
 
 
 def _mark(box: BlackBox, index: int) -> Tensor:
@@ -164,6 +193,8 @@ def _confirmed_parameters(
     before = ancestors(tape.live, subject.inputs)
     if any(op.block is not None and op.block.opaque for op in before):
         return None
+    if subject.builtin:  # rounding before it bends the constraint that its formula relies on
+        box.rounding = max([box.rounding, *map(rounding_of, before)])
     gradients = {name: g for name, g in Sweep(Point(), marks).weights(before) if g is not None}
 
     def differs(names: Sequence[str]) -> bool:
