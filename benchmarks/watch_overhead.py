@@ -18,7 +18,7 @@ import torch
 from benchmarks.workloads import seconds, small_llama
 from gradaudit import watch
 
-STEPS, BLOCK, MEMORY_STEPS = 1000, 10, 10_000
+STEPS, BLOCK, MEMORY_STEPS = (1000, 3000), 5, 10_000
 
 
 def trainer(**size):
@@ -53,15 +53,16 @@ def overhead(device):
         context.Process(target=twin, args=(watching, device, theirs)).start()
         pipes.append(ours)
         totals.append(ours.recv())
-    for block in range(STEPS // BLOCK):
+    for block in range(1, STEPS[-1] // BLOCK + 1):
         for n in (0, 1) if block % 2 else (1, 0):
             pipes[n].send(True)
             totals[n] += pipes[n].recv()
+        if (steps := block * BLOCK) in STEPS:
+            step, extra = 1000 * totals[0] / steps, totals[1] / totals[0] - 1
+            print(f"overhead over {steps:,} steps of {step:.0f} ms: {extra:.1%}")
     for pipe in pipes:
         pipe.send(False)
     print(*(pipe.recv() for pipe in pipes), sep="")
-    step = 1000 * totals[0] / STEPS
-    print(f"overhead over {STEPS:,} steps of {step:.0f} ms: {totals[1] / totals[0] - 1:.1%}")
 
 
 def memory():

@@ -58,7 +58,7 @@ def seconds(action):
     return time.perf_counter() - start
 
 
-def cost_in_passes(action, loss_fn, model, rounds=5):
+def cost_in_passes(action, loss_fn, model, rounds=9):
     """The median time of an action over that of a forward-and-backward pass, taken in turns."""
 
     def one_pass():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradaudit.checks.cause import Cause
 from gradaudit.checks.noise import Difference, norm, points
-from gradaudit.checks.precision import judge_loss
+from gradaudit.checks.precision import could_be_lost, judge_loss
 from gradaudit.checks.reach import Reach
 from gradaudit.checks.sweep import Sweep, zeros
 from gradaudit.tape.graph import Kind, Tape, Value
@@ -21,10 +21,20 @@ _CLEAR = 30.0
 
 
 def trace(causes: list[Cause], tape: Tape) -> dict[Cause, Reach]:
+    causes = [c for c in causes if c.rule != "precision-loss" or _is_large(c, causes, tape)]
     reaches = _trace(causes, tape, points())
     if any(cause.exact and r.error < _CLEAR * r.noise for cause, r in reaches.items()):
         return _trace(causes, tape, points(samples=10))
     return reaches
+
+
+def _is_large(cause: Cause, causes: list[Cause], tape: Tape) -> bool:
+    """Most local losses of precision come to nothing at the weights, so spare their floors."""
+    return any(
+        could_be_lost(samples[0], tape.weights[name].applied)
+        for name, samples in _effects(cause, causes, tape, [Point()])
+        if samples
+    )
 
 
 def _trace(causes: list[Cause], tape: Tape, lanes: list[Point]) -> dict[Cause, Reach]:

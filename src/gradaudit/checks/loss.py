@@ -14,6 +14,7 @@ from gradaudit.findings.errors import UsageError
 from gradaudit.findings.finding import Severity
 from gradaudit.findings.report import Coverage, Report, Verdict
 from gradaudit.tape import internals
+from gradaudit.tape.collector import young_collections_only
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.state import unwatched
 
@@ -60,6 +61,7 @@ def assert_consistent(
     return report
 
 
+@young_collections_only()
 def examine_loss(
     loss: Loss,
     acceptance: Acceptance,

@@ -58,7 +58,7 @@ def _pool(device: torch.device, away_from_zero: bool) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False):
         pool = torch.rand(_POOL_SIZE, generator=generator, dtype=torch.float32, device="cpu")
-        pool = 2 * pool - 1
+        pool = (2 * pool - 1).repeat(2)  # so that most draws are views, wherever they start
         return ((pool + pool.sign()) / 2 if away_from_zero else pool).to(device)
 
 
@@ -71,8 +71,8 @@ def draw(like: Tensor | Value, seed: int, away_from_zero: bool = False) -> Tenso
     start = random.Random(seed).randrange(_POOL_SIZE)
     if count <= _POOL_SIZE // 2:
         start %= _POOL_SIZE - count
-    else:
-        pool = pool.repeat(math.ceil((start + count) / _POOL_SIZE))
+    elif start + count > len(pool):
+        pool = pool.repeat(math.ceil((start + count) / len(pool)))
     return pool[start : start + count].view(like.shape)
 
 

@@ -47,6 +47,11 @@ def judge_loss(samples: list[Tensor], applied: Tensor | None) -> Tensor | None:
     return (lost[:, None] & (rows(error) != 0)).reshape(error.shape) if lost.any() else None
 
 
+def could_be_lost(error: Tensor, applied: Tensor | None) -> bool:
+    """The part of ``judge_loss`` that needs no noise floor."""
+    return bool(_lost_rows(error, -error if applied is None else applied - error).any())
+
+
 def _lost_rows(error: Tensor, true: Tensor) -> Tensor:
     size = _row_norms(true)
     typical = norm(size) / max(int(size.count_nonzero()), 1) ** 0.5

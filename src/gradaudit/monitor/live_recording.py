@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.tape import internals
+from gradaudit.tape.collector import young_collections_only
 from gradaudit.tape.graph import Kind
 from gradaudit.tape.memory import TapeTooLargeError
 from gradaudit.tape.randomness import RandomState
@@ -44,6 +45,8 @@ class LiveRecording(Recording):
         self._begun = False  # whether gradients have begun to be tracked
         self._paused_at: int | None = None
         self._call: CompiledCall | None = None
+        self._collector = ExitStack()
+        self._collector.enter_context(young_collections_only())
         self._start_afresh()
 
     @property
@@ -70,7 +73,7 @@ class LiveRecording(Recording):
             )
             too_large = isinstance(self.failure, TapeTooLargeError)
             if not self._begun and (too_large or len(self.tape.ops) > _LONGEST_PRELUDE):
-                self.release()
+                super().release()
                 self._start_afresh()
                 self.dropped_prelude, self.failure = True, None
             self.listening = self._begun or not self.dropped_prelude
@@ -114,6 +117,7 @@ class LiveRecording(Recording):
     def release(self) -> None:
         super().release()
         self.compiled_calls.clear()
+        self._collector.close()
 
     def _stance(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -73,7 +73,8 @@ class Memory:
             region.mirror = None
             for value in region.values:
                 value.data = None
-        self.originals.clear()
+        for table in (self.originals, self._regions, self._bindings, self.places):
+            table.clear()
 
     def region(self, tensor: Tensor) -> Region:
         if not is_plain(tensor):

@@ -100,8 +100,11 @@ class Recording:
                 value.data = value.applied = value.op = None
                 value.consumers = []
         recorder.memory.release()
+        for block in self.tape.blocks:
+            block.ops, block.call = [], None
         for held in (recorder.edges, recorder.blocks.nodes, recorder.exposed, recorder.older_nodes):
             held.clear()
+        self.tape.ops, self.tape.live = [], []
 
     def _stance(self) -> AbstractContextManager[object]:
         # Compiled code that meets a dispatch mode would stay uncompiled for good.
