@@ -1,8 +1,10 @@
 """Assertions and helpers that many tests share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -36,6 +38,18 @@ def named_mask(finding, name, shape):
     for box in finding.regions[name]:
         mask[tuple(slice(*span) for span in box)] = True
     return mask
+
+
+class Block(NamedTuple):
+    language: str
+    title: str
+    text: str
+
+
+def blocks(page):
+    """The fenced code blocks of a Markdown page."""
+    fence = r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```'
+    return [Block(*found) for found in re.findall(fence, page.read_text(), re.M | re.S)]
 
 
 def command(*arguments, cwd=ROOT, **options):

@@ -7,6 +7,7 @@ from torch import nn
 import gradaudit
 from gradaudit.lab import toy_language_model as toy
 from gradaudit.monitor import loop
+from gradaudit.monitor.schedule import Schedule
 from tests.fixtures.training import life_term, seeded_toy, task_loss, train, watched
 from tests.support import assert_clean, errors, only_error
 
@@ -46,10 +47,27 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
     monkeypatch.setattr("gradaudit.monitor.schedule._AUDIT_BUDGET", 1.0)
-    late = {"extra": lambda step: life_term(model) if step >= 20 else 0}
+    late = {"extra": lambda step: (step >= 20) * life_term(model)}  # the graph never changes
     report = watch_training(model, optimizer, 400, {"every": None}, **late)
     assert only_error(report, "phantom-gradient").step >= 20
     assert 2 < report.coverage.checks["audit"] < 400
+
+
+def test_default_settings_audit_the_step_after_the_graph_changes(model, optimizer):
+    def late(step):
+        return life_term(model) if step >= 40 else 0
+
+    report = watch_training(model, optimizer, 45, options={"every": None}, extra=late)
+    assert only_error(report, "phantom-gradient").step in (40, 41)
+
+
+def test_a_graph_that_always_changes_does_not_keep_earning_audits():
+    schedule, audits = Schedule(every=None), 0
+    for step in range(10):  # before any clock has a say
+        audited = schedule.plan(step, distributed=False).audit
+        schedule.saw_graph(100 + step, step, audited)
+        audits += audited
+    assert audits == 2 + 3
 
 
 def test_the_idle_counter_of_the_lab():

@@ -29,30 +29,26 @@ class DecayFit:
 
 
 def fit_decay(before: Stored, after: Stored, idle: Tensor) -> DecayFit:
-    ratios, cosines, shorter = [], [], []
-    for _, old, new in paired_rows(before, after):
-        old, new = old.double(), new.double()
-        inner, old_size, new_size = (old * new).sum(1), old.norm(dim=1), new.norm(dim=1)
-        ratios.append(inner / old_size.square())
-        cosines.append(inner / (old_size * new_size))
-        shorter.append(new_size < old_size)
+    # Allocated once: small results kept between large chunks would pin the chunks' memory.
+    table = torch.zeros(5, len(idle), dtype=torch.float64, device="cpu")
+    inner, old_size, new_size, deviation, distance = table
+    for start, old, new in paired_rows(before, after):
+        rows, old, new = slice(start, start + len(old)), old.double(), new.double()
+        inner[rows] = (old * new).sum(1)
+        old_size[rows], new_size[rows] = old.norm(dim=1), new.norm(dim=1)
     # The median, so that the rows in question cannot pull the fit toward themselves.
-    factor = float(torch.cat(ratios)[idle].nanmedian().nan_to_num(1.0).clamp(0.0, 1.0))
+    factor = float((inner / old_size.square())[idle].nanmedian().nan_to_num(1.0).clamp(0.0, 1.0))
     infos = [torch.finfo(t.dtype) for t in (before, after)]
     rounding, smallest = max(i.eps for i in infos), max(i.tiny for i in infos)
-    deviations, distances = [], []
-    for _, old, new in paired_rows(before, after):
-        gap = (new - factor * old).abs()
-        deviations.append(
-            (gap / torch.maximum(new.abs(), factor * old.abs()).clamp(min=smallest)).amax(1)
-        )
-        distances.append(gap.norm(dim=1))
-    deviation = torch.cat(deviations)
+    for start, old, new in paired_rows(before, after):
+        rows, gap = slice(start, start + len(old)), (new - factor * old).abs()
+        size = torch.maximum(new.abs(), factor * old.abs()).clamp(min=smallest)
+        deviation[rows], distance[rows] = (gap / size).amax(1), gap.norm(dim=1)
     quiet = deviation[idle].nan_to_num(1.0).kthvalue(max(1, int(idle.sum()) // 4)).values
     drift = _TIMES_TYPICAL * float(quiet)
-    allowance = max(_ROUNDINGS * rounding, 16 * torch.finfo(deviation.dtype).eps)
+    allowance = max(_ROUNDINGS * rounding, 16 * min(rounding, torch.finfo(torch.float32).eps))
     if drift <= _MOST_DRIFT[rounding > 1e-4]:
         allowance = max(allowance, drift)
-    likeness = float(torch.cat(cosines)[idle].nanmedian().nan_to_num(1.0))
-    shrinking = float(torch.cat(shorter)[idle].double().mean())
-    return DecayFit(factor, allowance, deviation, torch.cat(distances), likeness, shrinking)
+    likeness = float((inner / (old_size * new_size))[idle].nanmedian().nan_to_num(1.0))
+    shrinking = float((new_size < old_size)[idle].double().mean())
+    return DecayFit(factor, allowance, deviation, distance, likeness, shrinking)

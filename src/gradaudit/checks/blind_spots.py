@@ -4,9 +4,8 @@ Whatever comes back looks like a constant. So call the real loss with moved weig
 whether any constant moves with them.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,34 +13,29 @@ from torch import Tensor
 
 from gradaudit.checks.breaks import DETACHED
 from gradaudit.checks.cause import Cause
+from gradaudit.checks.changes import (
+    Change,
+    applied_if,
+    changes_between,
+    is_real,
+    python_numbers,
+    same_program,
+)
 from gradaudit.checks.examination import Examination
-from gradaudit.checks.noise import dot, draw, eps, finite, norm
+from gradaudit.checks.noise import dot, draw, eps, norm
 from gradaudit.checks.subject import Loss
 from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay
-from gradaudit.tape.tensors import same_bits
 
 _MOST_PARAMETERS_TRIED_ALONE = 16
 _MOST_LINES_TRIED = 8
 
 
-@dataclass
-class _Change:
-    """An operation of the first tape, with the constants that another run gave it."""
-
-    op: Op
-    twin: Op
-    tensors: dict[Value, Tensor]
-    numbers: bool  # whether its Python arguments differ
-
-
 class BlindSpots:
     def __init__(self, loss: Loss, tape: Tape) -> None:
         self._loss, self._tape = loss, tape
-        self._live = set(tape.live)
         values = (v for op in tape.live for v in op.outputs if v.active)
         self._rounding = max(
             map(eps, {value.dtype for value in values}), default=eps(torch.float32)
@@ -52,8 +46,8 @@ class BlindSpots:
         tape = self._tape
         first = self._direction(seed=0)
         other = self._rerun(first, self._step)
-        changes = None if other is None else list(self._changes(other))
-        if other is not None and not changes and _same_program(tape, other):
+        changes = None if other is None else list(changes_between(self._tape, other))
+        if other is not None and not changes and same_program(tape, other):
             return []
         again = self._rerun({}, 0.0)
         if again is None or self._other_loss(again):
@@ -67,15 +61,15 @@ class BlindSpots:
                 "paths outside autograd: loss_fn fails when the weights move a little"
             )
             return []
-        lines: dict[object, list[_Change]] = {}
+        lines: dict[object, list[Change]] = {}
         for change in changes:
-            if self._is_real(change):
+            if is_real(change):
                 escapes = self._escapes_for(change)
                 lines.setdefault(escapes[-1].origin.line() if escapes else None, []).append(change)
         causes = [self._judge(group) for group in lines.values()]
         return [cause for cause in causes if cause is not None]
 
-    def _judge(self, group: list[_Change]) -> Cause | None:
+    def _judge(self, group: list[Change]) -> Cause | None:
         ops = {change.op for change in group}
         escapes = list(dict.fromkeys(e for change in group for e in self._escapes_for(change)))
         escapes = self._feeding(ops, escapes)
@@ -118,7 +112,9 @@ class BlindSpots:
         feeding = set()
         for line in lines[-_MOST_LINES_TRIED:] if len(lines) > 1 else ():
             other = self._rerun({}, 0.0, line)
-            if other is None or any(change.op in ops for change in self._changes(other)):
+            if other is None or any(
+                change.op in ops for change in changes_between(self._tape, other)
+            ):
                 feeding.add(line)
         return [escape for escape in escapes if escape.origin.line() in feeding] or escapes
 
@@ -143,16 +139,16 @@ class BlindSpots:
     def _shift(self, ops: set[Op], direction: Mapping[str, Tensor], step: float) -> float:
         """What the moved constants alone do to the loss; 0 if rounding explains it."""
         other = self._rerun(direction, step)
-        changes = [c for c in self._changes(other) if c.op in ops] if other else []
-        changes = [change for change in changes if self._is_real(change)]
+        changes = [c for c in changes_between(self._tape, other) if c.op in ops] if other else []
+        changes = [change for change in changes if is_real(change)]
         if not changes:
             return 0.0
         try:
-            base = self._replayed_loss([_with(c, share=0.0) for c in changes])
+            base = self._replayed_loss([applied_if(c, False) for c in changes])
             shift = self._replayed_loss(changes) - base
             # Uses that cancel, as in a log-sum-exp, leave only the constants' own rounding.
             noise = sum(
-                abs(self._replayed_loss([_with(c, share=float(c is one)) for c in changes]) - base)
+                abs(self._replayed_loss([applied_if(c, c is one) for c in changes]) - base)
                 for one in changes[:4]
             ) * (min(0.1, 8 * self._rounding / abs(step)) if len(changes) > 1 else 0.0)
         except ReplayError:
@@ -160,22 +156,22 @@ class BlindSpots:
         floor = 1e-13 * abs(base) + noise + self._gross(changes) * min(0.02, 100 * self._rounding)
         return shift if abs(shift) > floor else 0.0
 
-    def _gross(self, changes: list[_Change]) -> float:
+    def _gross(self, changes: list[Change]) -> float:
         """The size of the products that a change's first-order effect sums over."""
         total = 0.0
         for change in changes:
             value = change.op.outputs[0]
             if value.applied is not None:
-                ends = [self._output(_with(change, share)) for share in (0.0, 1.0)]
+                ends = [self._output(applied_if(change, wanted)) for wanted in (False, True)]
                 total += norm(dot(value.applied, ends[1] - ends[0]))
         return total
 
-    def _output(self, change: _Change) -> Tensor:
+    def _output(self, change: Change) -> Tensor:
         op = replace(change.op, args=change.twin.args, kwargs=change.twin.kwargs)
         moved = {v: change.tensors.get(v, contents(v)) for v in op.inputs}
         return next(replay([op], moved, Precision.DOUBLE, start={op}))[2][0]
 
-    def _replayed_loss(self, changes: Sequence[_Change]) -> float:
+    def _replayed_loss(self, changes: Sequence[Change]) -> float:
         edited = {c.op: replace(c.op, args=c.twin.args, kwargs=c.twin.kwargs) for c in changes}
         ops = [edited.get(op, op) for op in self._tape.live]
         moved = {value: tensor for change in changes for value, tensor in change.tensors.items()}
@@ -221,49 +217,17 @@ class BlindSpots:
         except Exception:  # it ran at the audited point, so the move left its domain
             return None
 
-    def _changes(self, other: Tape) -> Iterator[_Change]:
-        twins = dict(_keyed(other))
-        for key, op in _keyed(self._tape):
-            twin = twins.get(key)
-            if twin is None or op not in self._live or len(twin.inputs) != len(op.inputs):
-                continue
-            tensors = {
-                ours: theirs.data
-                for ours, theirs in zip(op.inputs, twin.inputs, strict=True)
-                if ours.op is None and theirs.op is None
-                if ours.data is not None and theirs.data is not None
-                if not _same(ours.data, theirs.data)
-            }
-            numbers = _numbers(op) != _numbers(twin)
-            if tensors or numbers:
-                yield _Change(op, twin, tensors, numbers)
-
-    def _is_real(self, change: _Change) -> bool:
-        """Whether only real numbers changed, outside the Functions that were measured whole."""
-        op = change.op
-        if op.block is not None and any(block.opaque for block in op.block.lineage()):
-            return False
-        change.tensors = {
-            v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape
-        }
-        ours, theirs = _numbers(op), _numbers(change.twin)
-        if len(ours) != len(theirs):
-            return False
-        pairs = zip(ours, theirs, strict=True)
-        whole = any(
-            a != b and not (isinstance(a, float) and isinstance(b, float)) for a, b in pairs
-        )
-        return not whole and (change.numbers or bool(change.tensors))
-
     def _other_loss(self, again: Tape) -> bool:
         """Whether a second call at the same point saw other inputs and got another value."""
-        same_inputs = _same_program(self._tape, again) and not any(self._changes(again))
+        same_inputs = same_program(self._tape, again) and not any(
+            changes_between(self._tape, again)
+        )
         return not same_inputs and again.total != self._tape.total
 
-    def _escapes_for(self, change: _Change) -> list[Escape]:
+    def _escapes_for(self, change: Change) -> list[Escape]:
         """The reads that a changed constant may come from: those that it equals, if any."""
         earlier = [e for e in self._tape.escapes if e.serial <= change.op.serial]
-        numbers = {n for n in _numbers(change.op) if isinstance(n, float)}
+        numbers = {n for n in python_numbers(change.op) if isinstance(n, float)}
         for value in change.tensors:
             numbers.update(value.recorded.flatten()[:64].tolist())
         equal = [e for e in earlier if e.value.shape.numel() and _first(e.value) in numbers - {0.0}]
@@ -283,34 +247,3 @@ class BlindSpots:
 
 def _first(value: Value) -> Any:
     return contents(value).flatten()[0].item()
-
-
-def _keyed(tape: Tape) -> Iterator[tuple[object, Op]]:
-    """Names for operations that hold from run to run, even if a branch adds others."""
-    seen: Counter[object] = Counter()
-    for op in tape.ops:
-        if op.kind is not Kind.WEIGHT:
-            place = (traits_of(op.func).name, op.origin.instruction())
-            seen[place] += 1
-            yield (place, seen[place]), op
-
-
-def _same_program(first: Tape, second: Tape) -> bool:
-    return [op.kind for op in first.live] == [op.kind for op in second.live]
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    plain = first.layout is torch.strided and second.layout is torch.strided
-    return (plain and first.is_set_to(second)) or same_bits(first, second)
-
-
-def _numbers(op: Op) -> list[Any]:
-    flat = [x for a in (*op.args, *op.kwargs.values()) for x in (a if isinstance(a, list) else [a])]
-    return [x for x in flat if isinstance(x, int | float) and x == x]
-
-
-def _with(change: _Change, share: float) -> _Change:
-    """The change itself, or the same operation left as it was."""
-    if share:
-        return change
-    return _Change(change.op, change.op, {v: finite(v.recorded) for v in change.tensors}, False)

@@ -3,21 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.checks.noise import dot, draw, eps, norm
+from gradaudit.checks.noise import dot, draw, norm
 from gradaudit.checks.non_finite import is_non_finite
 from gradaudit.checks.reach import Reach
 from gradaudit.findings.finding import Severity
 from gradaudit.monitor.inventory import instances_of, local
 from gradaudit.monitor.journal import Journal
 from gradaudit.monitor.ranks import Ranks
+from gradaudit.monitor.rescaling import beyond_rescaling
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay import Precision
 from gradaudit.tape.tensors import same_bits
 
 _SUMMARIES = {
@@ -147,28 +146,11 @@ class GradientCheck:
             produced, gradient = self._histories[name].produced, _gradient(parameter)
             if produced is not None and gradient is not None and not is_non_finite(produced):
                 pairs[name] = (produced, gradient)
-        changed = {name for name, pair in pairs.items() if not same_bits(*pair)}
-        if not changed:
-            return
-        factors = {
-            name: _factor(*pair) if name in changed else 1.0
-            for name, pair in pairs.items()
-            if pair[0].any()
-        }
-        unclipped = [k for name, k in factors.items() if not self._histories[name].clipped]
-        # Unscaling and hand-written norm clipping multiply all gradients alike.
-        shared = median(unclipped) if unclipped else 1.0
-        shared = 1.0 if 1.0 in unclipped and unclipped.count(1.0) * 2 >= len(unclipped) else shared
-        # Value clipping cuts them all at one height.
-        height = max((float(g.abs().max()) for _, g in pairs.values() if g.numel()), default=0.0)
-        for name, (produced, gradient) in pairs.items():
-            history = self._histories[name]
-            factor = factors.get(name, 1.0) if history.clipped else shared
-            if name in changed or factor != 1.0:
-                mask = _unexplained(produced, gradient, factor, height)
-                if mask.any():
-                    history.faults["edited"] = (mask, None)
-                history.produced = gradient.clone()
+        clipped = {name for name in pairs if self._histories[name].clipped}
+        for name, mask in beyond_rescaling(pairs, clipped):
+            if mask.any():
+                self._histories[name].faults["edited"] = (mask, None)
+            self._histories[name].produced = pairs[name][1].clone()
 
     def _report(self, parameters: Mapping[str, Tensor], step: int, only: str | None = None) -> None:
         for kind in _SUMMARIES if only is None else [only]:
@@ -247,29 +229,6 @@ class GradientCheck:
 
 def _gradient(parameter: Tensor) -> Tensor | None:
     return None if parameter.grad is None else local(parameter.grad)
-
-
-def _factor(produced: Tensor, gradient: Tensor) -> float:
-    """The ratio that most elements share; the smaller ones, since value clipping cuts the large."""
-    stride = produced.numel() // 1024 + 1
-    before, after = (Precision.SINGLE.cast(t.flatten()[::stride]) for t in (produced, gradient))
-    if not before.any():
-        before, after = (Precision.SINGLE.cast(t[produced != 0]) for t in (produced, gradient))
-    usable = before != 0
-    uncut = usable & (after.abs() < after.abs().max()) & (after != 0)
-    usable = uncut if uncut.any() else usable
-    return float((after[usable] / before[usable]).real.median())
-
-
-def _unexplained(produced: Tensor, gradient: Tensor, factor: float, height: float) -> Tensor:
-    expected = Precision.SINGLE.cast(produced) * (factor if factor > 0 else 1.0)
-    rounding = 4 * eps(gradient.dtype)
-    allowed = rounding * expected.abs() + torch.finfo(gradient.dtype).tiny
-    mask = ~((gradient - expected).abs() <= allowed)
-    if height and mask.any() and not gradient.is_complex():
-        cut = (gradient - expected.clamp(-height, height)).abs() <= allowed
-        mask &= ~cut
-    return mask
 
 
 def _sketch(gradient: Tensor) -> list[float]:

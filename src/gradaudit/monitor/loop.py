@@ -54,7 +54,7 @@ class Loop:
         self._recording: LiveRecording | None = None
         self._call_hook = ExitStack()
         self._compiles = False
-        self._audits = 0
+        self._audits = self._nodes_so_far = 0
         self._finite_loss = True
         self._affordable = True
 
@@ -169,6 +169,8 @@ class Loop:
         """``restricted`` is backward's ``inputs=``, which leaves the rest of the graph unrun."""
         recording, checking = self._recording, self.plan.check and self._affordable
         self.stop_listening()
+        nodes = internals.next_sequence() - self._nodes_so_far
+        self._schedule.saw_graph(nodes, self.steps, self.plan.audit)
         if recording is not None and recording.paused:
             self.journal.leave("a backward that is called from compiled code", self.steps)
             recording = None
@@ -190,6 +192,7 @@ class Loop:
             self._after_backward(recording, checking)
         finally:
             self.discard_recording()
+            self._nodes_so_far = internals.next_sequence()
         if self.inventory.optimizers:
             self.listen()
         else:  # hand-written updates: each backward is a step

@@ -8,6 +8,8 @@ _FIRST_AUDITED, _FIRST_CHECKED = 2, 10
 # Shares of the run's own time that later audits and cheap checks may take.
 _AUDIT_BUDGET, _CHECK_BUDGET = 0.004, 0.003
 _CHECK_GRACE_SECONDS = 0.05
+# A graph of a new size earns an audit: a few at once, then rarely, since some models always vary.
+_FREE_SURPRISES, _STEPS_PER_SURPRISE = 3, 2000
 # Ranks wait for each other, so they must choose the same steps; clocks would not agree.
 _AUDIT_GAP_ON_RANKS, _CHECK_GAP_ON_RANKS = 1000, 50
 
@@ -27,6 +29,9 @@ class Schedule:
         self._start: float | None = None
         self._check_seconds = self._last_audit = 0.0
         self._next_audit = 0.0
+        self._audited_sizes: set[int] = set()
+        self._surprises = 0
+        self._surprised = False
 
     def plan(self, step: int, distributed: bool) -> Plan:
         if step not in self._plans:
@@ -35,6 +40,13 @@ class Schedule:
             self._plans[step] = Plan(True, True) if self.audit_next else plan
             self.audit_next = False
         return self._plans[step]
+
+    def saw_graph(self, nodes: int, step: int, audited: bool) -> None:
+        """A term that switches on late changes the size of the graph, which is free to count."""
+        if audited and self.every is None:
+            self._audited_sizes.add(nodes)
+        elif nodes not in self._audited_sizes:
+            self._surprised = self._surprises < _FREE_SURPRISES + step // _STEPS_PER_SURPRISE
 
     def spent(self, seconds: float, on_audit: bool) -> None:
         if on_audit:
@@ -45,6 +57,9 @@ class Schedule:
     def _decide(self, step: int, distributed: bool) -> Plan:
         if self.every is not None:
             return Plan(step % self.every == 0, step % self.every == 0)
+        if self._surprised and not distributed:
+            self._surprised, self._surprises = False, self._surprises + 1
+            return Plan(True, True)
         if step < _FIRST_CHECKED:
             if 0 < step < _FIRST_AUDITED:
                 self._last_audit = 0.0  # step 0 pays for imports, and would mislead the estimate

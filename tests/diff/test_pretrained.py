@@ -1,0 +1,44 @@
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from benchmarks.workloads import TEXT
+from gradaudit import Report
+from tests.support import command, only_error
+
+pytestmark = pytest.mark.slow
+
+NAME, IDLE_ROW = "distilbert/distilgpt2", 31337
+
+
+@pytest.fixture(scope="module")
+def models():
+    base = hf.AutoModelForCausalLM.from_pretrained(NAME)
+    base.config.tie_word_embeddings = False
+    base.lm_head.weight = torch.nn.Parameter(base.lm_head.weight.detach().clone())
+    tuned = copy.deepcopy(base).train()
+    tokens = hf.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+    optimizer = torch.optim.AdamW(tuned.parameters(), lr=5e-4, weight_decay=0.1)
+    for batch in tokens.split(32, dim=1) * 6:
+        tuned(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return base, tuned
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_untied_fine_tune_of_distilgpt2(models, dtype, tmp_path):
+    base, tuned = (copy.deepcopy(model).to(dtype) for model in models)
+    base.save_pretrained(tmp_path / "base")
+    tuned.save_pretrained(tmp_path / "honest")
+    tuned.transformer.wte.weight.data[IDLE_ROW, 5] += 0.01
+    tuned.save_pretrained(tmp_path / "changed")
+    (tmp_path / "data.txt").write_text(TEXT)
+    options = ["--data", "data.txt", "--tokenizer", NAME, "--json", "report.json"]
+    for after, status in (("honest", 0), ("changed", 1)):
+        result = command("diff", "base", after, *options, cwd=tmp_path)
+        assert result.returncode == status, result.stdout + result.stderr
+    finding = only_error(Report.load(tmp_path / "report.json"), "idle-rows")
+    assert finding.regions == {"transformer.wte.weight": [((IDLE_ROW, IDLE_ROW + 1), (0, 768))]}
