@@ -46,7 +46,7 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
-    monkeypatch.setattr("gradaudit.monitor.schedule._AUDIT_BUDGET", 1.0)
+    monkeypatch.setattr("gradaudit.monitor.schedule._AUDIT_BUDGET", 20.0)
     late = {"extra": lambda step: (step >= 20) * life_term(model)}  # the graph never changes
     report = watch_training(model, optimizer, 400, {"every": None}, **late)
     assert only_error(report, "phantom-gradient").step >= 20
@@ -123,6 +123,43 @@ def test_a_gradient_edited_inside_backward(model, optimizer):
     assert only_error(watch_training(model, optimizer), "gradient-changed").parameters == [
         "head.bias"
     ]
+
+
+def test_a_gradient_cleared_before_the_step(model, optimizer):
+    report = watch_training(model, optimizer, after_backward=lambda _: model.norm.zero_grad())
+    assert only_error(report, "gradient-changed").parameters == ["norm.weight", "norm.bias"]
+
+
+def test_gradients_assigned_by_hand_are_unchecked(model):
+    masters = [p.detach().clone().requires_grad_() for p in model.parameters()]
+
+    def hand_over(_):
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad, parameter.grad = parameter.grad, None
+
+    report = watch_training(model, torch.optim.AdamW(masters), after_backward=hand_over)
+    assert report.verdict == "inconclusive" and "no backward()" in report.unchecked[0]
+
+
+def test_moments_edited_between_steps(model, optimizer):
+    def edit(step):
+        if step == 3:
+            optimizer.state[model.head.weight]["exp_avg"].data[0, 0] += 1e-6
+
+    finding = only_error(watch_training(model, optimizer, after_step=edit), "weights-changed")
+    assert (finding.step, finding.count, finding.parameters) == (4, 1, ["head.weight"])
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_a_subclass_that_moves_weights_beside_its_inherited_step(model, before):
+    class Nudging(torch.optim.AdamW):
+        def step(self):
+            model.head.weight.data[0, :2] += 1e-3 * before
+            super().step()
+            model.head.weight.data[0, :2] += 1e-3 * (not before)
+
+    finding = only_error(watch_training(model, Nudging(model.parameters())), "weights-changed")
+    assert (finding.step, finding.regions) == (0, {"head.weight": [((0, 1), (0, 2))]})
 
 
 def test_a_missing_zero_grad(model, optimizer, monkeypatch):

@@ -18,9 +18,7 @@ _DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss")
 
 def idiom_of_break(op: Op) -> str:
     source, output = _unviewed(op.inputs[0]), op.outputs[0]
-    if op.kind is not Kind.DETACH:
-        return ""
-    for user in output.consumers:
+    for user in output.consumers if op.kind is Kind.DETACH else ():
         name = traits_of(user.func).name
         others = [_unviewed(value) for value in user.inputs if value is not output]
         if name in ("sub", "div") and source in others:
@@ -40,8 +38,8 @@ def idiom_of_break(op: Op) -> str:
             return "this is a detached target, as in a quantiser's commitment loss" + _IF_DELIBERATE
     if _becomes_a_factor(output):
         return (
-            "this is a detached weighting or norm, as in DoRA, Circle loss or a quantiser's "
-            "rotation trick" + _IF_DELIBERATE
+            "this is a detached weighting or norm, as in DoRA, spectral norm, Circle loss or a "
+            "quantiser's rotation trick" + _IF_DELIBERATE
         )
     return ""
 
@@ -57,7 +55,7 @@ def _becomes_a_factor(detached: Value) -> bool:
                 joints.add(traits_of(op.func).name)
             else:
                 pending += [value for value in op.outputs if value.active]
-    return bool(joints) and joints <= {"mul", "div", "mm", "bmm"}
+    return bool(joints) and joints <= {"mul", "div", "mm", "bmm", "mv", "dot", "vdot"}
 
 
 def idiom_of_backward(applied: Tensor | None, expected: Tensor, upstream: Iterable[Tensor]) -> str:

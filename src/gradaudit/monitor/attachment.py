@@ -85,7 +85,8 @@ class Attachment(ExitStack):
             self._depth = self._depth if self._in_closure else 0  # in case a step raised
             self._in_backward = True
             try:
-                self._loop.backward(roots, seeds, run, restricted=kwargs.get("inputs"))
+                retained = any(args[:2]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+                self._loop.backward(roots, seeds, run, kwargs.get("inputs"), bool(retained))
             finally:
                 self._in_backward = False
             return self._deliver()
@@ -112,6 +113,31 @@ class Attachment(ExitStack):
                 hooks = _uncompiled(self._before_update), _uncompiled(self._after_update)
                 for handle in interception.innermost_step_hooks(optimizer, *hooks):
                     self.enter_context(handle)
+                self._hear_stock_step(optimizer)
+
+    def _hear_stock_step(self, optimizer: Optimizer) -> None:
+        stepping = [kind for kind in type(optimizer).__mro__[:-2] if "step" in vars(kind)]
+        stock = next((k for k in stepping if k.__module__.startswith("torch.optim.")), None)
+        if stock is None:
+            self._loop.journal.note(f"the update rule of {type(optimizer).__name__} was trusted")
+        elif stock is not stepping[0]:
+            self.enter_context(
+                internals.patched(stock, "step", partial(self._around_step, optimizer))
+            )
+
+    def _around_step(self, subject: Optimizer, original: Callable[..., Any]) -> Callable[..., Any]:
+        hear, watched = _uncompiled(self._if_heard(self._loop.stock_step)), weakref.ref(subject)
+
+        @wraps(original)
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if optimizer is not watched():
+                return original(optimizer, *args, **kwargs)
+            hear(optimizer, True)
+            result = original(optimizer, *args, **kwargs)
+            hear(optimizer, False)
+            return result
+
+        return step
 
     def _is_outermost(self, optimizer: Optimizer) -> bool:
         return self._heard and self._depth == 1 and self._loop.inventory.watches(optimizer)

@@ -1,6 +1,6 @@
 """Follows each ``.grad`` from the backward that made it to the step that uses it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,11 +21,13 @@ from gradaudit.tape.tensors import same_bits
 
 _SUMMARIES = {
     "edited": "the gradient of {weights} was changed between backward and the step",
+    "dropped": "the gradient of {weights} was cleared between backward and the step",
     "kept": "the gradient that an earlier step already used joins this one, for {weights}",
     "leftover": "gradients left by another optimizer's loss join this step, for {weights}",
     "unaveraged": "the ranks step with different gradients for {weights}",
 }
 _ADVICE = {
+    "dropped": "call zero_grad() before backward or after the step",
     "kept": "zero_grad() is missing",
     "leftover": "call zero_grad() just before this optimizer's own backward",
     "unaveraged": "call the DistributedDataParallel wrapper, not the module inside it",
@@ -50,13 +52,13 @@ class GradientCheck:
         self._histories: dict[str, _History] = {}
         self._before: dict[str, Tensor] = {}
         self._replicated: set[int] | None = None
-        self._comparisons = 0
+        self._saw_backward = False
 
     def forget(self) -> None:
-        self._histories, self._before = {}, {}
+        self._histories, self._before, self._saw_backward = {}, {}, False
 
     def before_backward(self, parameters: Mapping[str, Tensor]) -> None:
-        self._before = {}
+        self._before, self._saw_backward = {}, True
         for name, parameter in parameters.items():
             gradient, history = _gradient(parameter), self._histories.get(name)
             if gradient is None or not gradient.any():
@@ -104,7 +106,7 @@ class GradientCheck:
         }
         self._note_edits(pending)
         if inside:
-            self._report(pending, step, only="edited")
+            self._report(pending, step, ("edited", "dropped"))
 
     def before_update(
         self, parameters: Mapping[str, Tensor], step: int, ranks: Ranks | None, finite_loss: bool
@@ -118,6 +120,14 @@ class GradientCheck:
         if spoiled.regions:
             summary = "the loss is finite, yet the step uses NaN or infinity for {weights}"
             self._journal.observe(spoiled.finding("non-finite", Severity.ERROR, summary), step)
+        if not self._saw_backward:
+            return  # the checks came on between another optimizer's step and this one
+        histories = {name: self._histories[name] for name in parameters if name in self._histories}
+        if all(h.used for h in histories.values()) and any(g.any() for g in gradients.values()):
+            for name in histories:
+                del self._histories[name]
+            self._journal.leave("a step with gradients that no backward() left there", step)
+            return
         self._journal.covered("gradient-changed", step)
         for name, gradient in gradients.items():
             history = self._histories.get(name)
@@ -125,7 +135,7 @@ class GradientCheck:
                 self._histories[name] = _History(torch.zeros_like(gradient))
         fresh = {
             n: parameters[n]
-            for n in gradients
+            for n in parameters
             if n in self._histories and not self._histories[n].used
         }
         produced = {name: self._histories[name].produced for name in fresh}
@@ -146,14 +156,19 @@ class GradientCheck:
             produced, gradient = self._histories[name].produced, _gradient(parameter)
             if produced is not None and gradient is not None and not is_non_finite(produced):
                 pairs[name] = (produced, gradient)
+            elif produced is not None and gradient is None and produced.any():
+                self._histories[name].faults["dropped"] = (produced != 0, None)
+                self._histories[name].produced = None
         clipped = {name for name in pairs if self._histories[name].clipped}
         for name, mask in beyond_rescaling(pairs, clipped):
             if mask.any():
                 self._histories[name].faults["edited"] = (mask, None)
             self._histories[name].produced = pairs[name][1].clone()
 
-    def _report(self, parameters: Mapping[str, Tensor], step: int, only: str | None = None) -> None:
-        for kind in _SUMMARIES if only is None else [only]:
+    def _report(
+        self, parameters: Mapping[str, Tensor], step: int, kinds: Iterable[str] = tuple(_SUMMARIES)
+    ) -> None:
+        for kind in kinds:
             faults = {
                 name: self._histories[name].faults.pop(kind)
                 for name in parameters

@@ -1,7 +1,7 @@
 """A recording inside someone else's loop, where nothing marks the start of the loss."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit.tape import internals
 from gradaudit.tape.collector import young_collections_only
-from gradaudit.tape.graph import Kind
+from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory import TapeTooLargeError
 from gradaudit.tape.randomness import RandomState
 from gradaudit.tape.recorder import NameOf, Recorder
@@ -21,6 +21,7 @@ from gradaudit.tape.replay import flat_tensors
 # Work without gradients may be a target network, which belongs to the loss. Past this much it is
 # an evaluation or a generation, and is dropped.
 _LONGEST_PRELUDE = 5000
+_MOST_REOPENINGS = 3
 
 
 @dataclass
@@ -45,6 +46,10 @@ class LiveRecording(Recording):
         self._begun = False  # whether gradients have begun to be tracked
         self._paused_at: int | None = None
         self._call: CompiledCall | None = None
+        self._reopened = 0
+        self._set_aside: dict[str, Value] = {}
+        self._deactivated: list[Value] = []
+        self._retired: dict[Value, str] = {}
         self._collector = ExitStack()
         self._collector.enter_context(young_collections_only())
         self._start_afresh()
@@ -102,17 +107,54 @@ class LiveRecording(Recording):
             self._paused_at = self._call = None
             self.start()
 
-    def restrict_to(self, inputs: Any) -> None:
-        """Treat the parameters that a backward leaves out as constants."""
-        kept = {id(tensor) for tensor in internals.tree_leaves(inputs)}
-        for key in self.recorder.parameters.keys() - kept:
-            weight = self.recorder.parameters.pop(key)[1]
-            self.tape.weights.pop(weight.name or "", None)
+    def restrict_to(self, names: Collection[str | None]) -> None:
+        """Treat all other parameters as constants, for this backward."""
+        for name in self.tape.weights.keys() - set(names):
+            self._set_aside[name] = weight = self.tape.weights.pop(name)
             weight.active, weight.name = False, None
         for op in self.tape.ops:
             sources = op.inputs + (op.block.inputs if op.kind is Kind.EXIT and op.block else [])
             for value in op.outputs if op.kind is not Kind.WEIGHT else ():
-                value.active = value.active and any(source.active for source in sources)
+                if value.active and not any(source.active for source in sources):
+                    value.active = False
+                    self._deactivated.append(value)
+
+    def reopen_if_needed(self, retained: bool) -> bool:
+        """Keep the forward if a later backward may run through it, as in a GAN's second half."""
+        room = 2 * self.recorder.memory.bytes < self._settings[1]
+        if self.compiled_calls or self._reopened >= _MOST_REOPENINGS or not room:
+            return False
+        if not retained and not any(v.tapped and v.applied is None for v in self._held()):
+            return False
+        self._reopened += 1
+        for value in self._deactivated:
+            value.active = True
+        for name, weight in self._set_aside.items():
+            weight.active, weight.name, self.tape.weights[name] = True, name, weight
+        self._deactivated, self._set_aside = [], {}
+        for op in self.tape.ops:
+            for value in op.outputs:
+                value.tapped, value.applied = False, None
+        self.tape.seeds, self.tape.total, self.tape.unrecorded = {}, 0.0, set()
+        return True
+
+    def retire(self, parameters: Mapping[str, Tensor]) -> None:
+        """An optimizer is about to move these, so their recorded values become constants."""
+        for name, parameter in parameters.items():
+            self.recorder.leaves.pop(id(parameter), None)
+            if self.recorder.parameters.pop(id(parameter), None) and name in self.tape.weights:
+                self._retired[self.tape.weights[name]] = name
+        self.restrict_to(self.tape.weights.keys() - parameters.keys())
+        self._deactivated, self._set_aside = [], {}
+
+    def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
+        super().end_at(roots, seeds)
+        for weight, name in self._retired.items():
+            if any(op.followed for op in weight.consumers):
+                self.tape.unrecorded.add(name)
+
+    def _held(self) -> Iterator[Value]:
+        return (v for v in self.recorder.memory.held() if v.op and v.op.kind is not Kind.WEIGHT)
 
     def release(self) -> None:
         super().release()

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 
 from gradaudit.checks.examination import Examination
-from gradaudit.monitor.gradients import GradientCheck
-from gradaudit.monitor.idle_rows import IdleRowCheck, may_select_rows
-from gradaudit.monitor.inventory import Inventory, local
+from gradaudit.monitor.cheap_checks import CheapChecks
+from gradaudit.monitor.idle_rows import may_select_rows
+from gradaudit.monitor.inventory import Inventory
 from gradaudit.monitor.journal import Journal
 from gradaudit.monitor.ledger import Ledger
 from gradaudit.monitor.live_recording import LiveRecording
@@ -22,8 +21,6 @@ from gradaudit.monitor.memory_limit import default_limit
 from gradaudit.monitor.ranks import Ranks, is_distributed
 from gradaudit.monitor.schedule import Plan, Schedule
 from gradaudit.monitor.step_audit import audit_backward
-from gradaudit.monitor.untrained import UntrainedCheck
-from gradaudit.monitor.weights import WeightCheck
 from gradaudit.tape import internals
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.randomness import RandomState
@@ -46,17 +43,11 @@ class Loop:
         self.sizes: list[int] = []  # of the parameters
         self._schedule, self._max_memory = Schedule(every), max_memory
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._gradients, self._weights = GradientCheck(journal), WeightCheck(journal)
-        self._idle, self._untrained = (
-            IdleRowCheck(inventory, journal),
-            UntrainedCheck(inventory, journal),
-        )
+        self._checks = CheapChecks(inventory, journal)
         self._recording: LiveRecording | None = None
-        self._call_hook = ExitStack()
-        self._compiles = False
+        self._graph_left = False  # the recording is kept for a later backward
+        self._looked_away = self._joined_midway = False
         self._audits = self._nodes_so_far = 0
-        self._finite_loss = True
-        self._affordable = True
 
     @contextmanager
     def guarded(self, on_audit: bool = False) -> Iterator[None]:
@@ -90,26 +81,20 @@ class Loop:
     def _plan_step(self) -> None:
         with self.guarded():
             self._join_ranks()
-            counts = {self._counts.get(o, 0) for o in self.inventory.optimizers} | {self.steps}
+            counts = {self._count(o) for o in self.inventory.optimizers} | {self.steps}
             plans = [
                 self._schedule.plan(n, self.ranks is not None)
                 for n in sorted(counts)
                 if n >= self.steps - 1
             ]
+            self._joined_midway = len(self.inventory.optimizers) > 1 and self._looked_away
             self.plan = Plan(any(p.check for p in plans), any(p.audit for p in plans))
             self._audits = 0
-            self._call_hook.close()
-            self._idle.forget()
             if self.plan.check:
                 self.inventory.refresh()
-                self._affordable = self._copies_fit()
-                if not self._compiles:  # a global hook would make compiled code recompile
-                    self._call_hook.enter_context(
-                        register_module_forward_hook(self._saw_call, with_kwargs=True)
-                    )
-            if not (self.plan.check and self._affordable):
-                self._gradients.forget()
-                self._weights.forget()
+                self._checks.turn_on(self._limit(), self._saw_call, self.steps)
+            else:
+                self._checks.turn_off()
 
     def meet(self, optimizer: Optimizer) -> None:
         """With no model given, a new optimizer is the first sign that training is near."""
@@ -121,16 +106,17 @@ class Loop:
 
     def listen(self) -> None:
         within_quota = self._audits < _AUDITS_PER_STEP or self._schedule.every is not None
-        if (
-            self.plan.audit
-            and within_quota
-            and self._recording is None
-            and not internals.in_backward()
-        ):
-            with self.guarded(on_audit=True):
+        if internals.in_backward():
+            return
+        self._looked_away = not (self.plan.audit and (within_quota or self._graph_left))
+        if self._looked_away:
+            self.discard_recording()
+            return
+        with self.guarded(on_audit=True):
+            if self._recording is None:
                 sharded = self.ranks is not None or is_distributed()
                 self._recording = LiveRecording(self.inventory.name_of, self._limit(), sharded)
-                self._recording.start()
+            self._recording.start()
 
     def stop_listening(self) -> None:
         if self._recording is not None:
@@ -145,11 +131,7 @@ class Loop:
     def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         if self.busy:
             return
-        if not self._compiles:
-            self._compiles = True
-            self._call_hook.close()
-            self._idle.forget()
-            self.journal.note("idle-rows cannot see the tokens of a run with compiled code")
+        self._checks.met_compiled_code()
         if self._recording is not None:
             with self.guarded(on_audit=True):
                 self._recording.enter_compiled(function, args, kwargs)
@@ -165,9 +147,10 @@ class Loop:
         seeds: Sequence[Tensor | None],
         run: Callable[[], None],
         restricted: Any = None,
+        retained: bool = False,
     ) -> None:
         """``restricted`` is backward's ``inputs=``, which leaves the rest of the graph unrun."""
-        recording, checking = self._recording, self.plan.check and self._affordable
+        recording, checking = self._recording, self._checks.following
         self.stop_listening()
         nodes = internals.next_sequence() - self._nodes_so_far
         self._schedule.saw_graph(nodes, self.steps, self.plan.audit)
@@ -175,13 +158,13 @@ class Loop:
             self.journal.leave("a backward that is called from compiled code", self.steps)
             recording = None
         if recording is not None and restricted is not None:
-            recording.restrict_to(restricted)
+            recording.restrict_to([*map(self.inventory.name_of, internals.tree_leaves(restricted))])
         if checking:
             with self.guarded(), internals.analysing():
-                self._finite_loss = all(bool(local(root).isfinite().all()) for root in roots)
                 self._join_ranks()
                 self._find_models(roots)
-                self._gradients.before_backward(self.inventory.parameters)
+                self._checks.before_backward(roots)
+        self._graph_left = False
         try:
             with ExitStack() as stack:
                 if recording is not None:
@@ -190,8 +173,11 @@ class Loop:
                         stack.enter_context(recording.backward())
                 run()
             self._after_backward(recording, checking)
+            if recording is not None and self.inventory.optimizers:
+                self._graph_left = bool(recording.safely(recording.reopen_if_needed, retained))
         finally:
-            self.discard_recording()
+            if not self._graph_left:
+                self.discard_recording()
             self._nodes_so_far = internals.next_sequence()
         if self.inventory.optimizers:
             self.listen()
@@ -201,74 +187,72 @@ class Loop:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if not internals.in_backward():
+            self._pause_for(optimizer)
+        if self.plan.check:
+            with self.guarded(), internals.analysing():
+                self._checks.before_update(optimizer, self._count(optimizer), self.ranks)
+
+    def _pause_for(self, optimizer: Optimizer) -> None:
+        """Keep the tape only if another optimizer has yet to take its turn on it."""
+        count = self._count(optimizer)
+        others = (o for o in self.inventory.optimizers if o is not optimizer)
+        waiting = any(self._count(other) <= count for other in others)
+        if self._recording is not None and self._graph_left and waiting:
+            self._recording.stop()
+            self._recording.safely(self._recording.retire, self.inventory.named(optimizer))
+        else:
             self.discard_recording()
-        if not self.plan.check:
-            return
-        with self.guarded(), internals.analysing():
-            step, parameters = self._counts.get(optimizer, 0), self.inventory.named(optimizer)
-            self._untrained.before_update(optimizer, step)
-            if not self._affordable:
-                return
-            self._weights.compare(parameters, step, self._idle.self_normalising)
-            found_inf = getattr(optimizer, "found_inf", None)  # a scaler's fused step skips itself
-            if not internals.in_backward() and (found_inf is None or not found_inf):
-                self._gradients.before_update(parameters, step, self.ranks, self._finite_loss)
+
+    def stock_step(self, optimizer: Optimizer, entering: bool) -> None:
+        if self._checks.following:
+            with self.guarded(), internals.analysing():
+                self._checks.stock_step(optimizer, self._count(optimizer), entering)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        step = self._counts.get(optimizer, 0)
+        step = self._count(optimizer)
         self._counts[optimizer], self.steps = step + 1, max(self.steps, step + 1)
-        if self.plan.check and self._affordable:
+        if self._checks.following:
             with self.guarded(), internals.analysing():
-                parameters = self.inventory.named(optimizer)
-                if not getattr(optimizer, "found_inf", False):
-                    self._weights.after_update(optimizer, parameters, step)
+                self._checks.after_update(optimizer, step)
                 if self.ranks is not None:
                     self.ranks.poll()
-        self._schedule.audit_next = self._idle.wants_audit and self.ranks is None
+        self._schedule.audit_next = self._checks.idle.wants_audit and self.ranks is None
         self._plan_step()
-        if self.plan.check and self._affordable:
+        if self._checks.following:
             with self.guarded(), internals.analysing():
-                parameters = self.inventory.named(optimizer)
-                self._gradients.after_update(parameters)
-                self._weights.remember(parameters)
+                self._checks.remember(optimizer)
 
     def clipping(self, parameters: list[Tensor]) -> None:
-        if self.plan.check and not self.busy:
+        if self._checks.following and not self.busy:
             with self.guarded():
-                self._gradients.clipped([self.inventory.name_of(p) for p in parameters])
+                self._checks.gradients.clipped([self.inventory.name_of(p) for p in parameters])
 
     def intent_border(self, entering: bool) -> None:
-        """Edits before an ``intended`` block are not its own, and those inside it are."""
-        if self.busy or not (self.plan.check and self._affordable) or internals.in_backward():
+        if self.busy or not self._checks.following or internals.in_backward():
             return
         if Origin.here().outside("torch.nn.modules.module") is None:  # not a mark inside a layer
             with self.guarded(), internals.unobserved():
                 for optimizer in self.inventory.optimizers:
-                    step, parameters = (
-                        self._counts.get(optimizer, 0),
-                        self.inventory.named(optimizer),
-                    )
-                    self._weights.compare(parameters, step, self._idle.self_normalising)
-                    self._gradients.excuse_edits(parameters, step, inside=not entering)
+                    self._checks.intent_border(optimizer, self._count(optimizer), entering)
 
     def finish(self) -> None:
         self.discard_recording()
-        self._call_hook.close()
         self.plan = Plan()
         with self.guarded():
-            self._idle.at_end()
-            self._untrained.at_end()
-        self._gradients.forget()
-        self._weights.forget()
+            self._checks.at_end()
+
+    def _count(self, optimizer: Optimizer) -> int:
+        return self._counts.get(optimizer, 0)
 
     def _after_backward(self, recording: LiveRecording | None, checking: bool) -> None:
         audit: Examination | None = None
-        if self.plan.audit:
+        if self.plan.check:
             with self.guarded():  # only now has FSDP put its sharded parameters back
                 self.inventory.refresh()
                 self.sizes = [p.numel() for p in self.inventory.parameters.values()]
         step = self._step_of(recording)
-        if recording is not None:
+        # Sampling may begin between two optimizers' turns, when a graph is already half built.
+        if recording is not None and not (self._joined_midway and recording.tape.unrecorded):
             devices = (parameter.device for parameter in self.inventory.parameters.values())
             with (
                 self.guarded(on_audit=True),
@@ -282,13 +266,7 @@ class Loop:
                 self._schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
         if checking:
             with self.guarded(), internals.analysing():
-                weights = audit.tape.weights.items() if audit else ()
-                delivered = {n: w.applied for n, w in weights if w.applied is not None and w.tapped}
-                alone = self.ranks is None  # else .grad also holds the other ranks' rows
-                added = self._gradients.after_backward(
-                    self.inventory.parameters, Origin.here(), delivered if alone else {}
-                )
-                self._idle.after_backward(added if alone else delivered, audit, step)
+                self._checks.after_backward(audit, step, alone=self.ranks is None)
 
     def _join_ranks(self) -> None:
         if self.ranks is None and is_distributed():
@@ -301,7 +279,7 @@ class Loop:
         if recording is not None and len(optimizers) > 1:
             used = recording.tape.weights.keys()
             optimizers = [o for o in optimizers if not used.isdisjoint(self.inventory.named(o))]
-        counts = [self._counts.get(optimizer, 0) for optimizer in optimizers]
+        counts = [self._count(optimizer) for optimizer in optimizers]
         return min((n for n in counts if n >= self.steps - 1), default=self.steps)
 
     def _find_models(self, roots: Sequence[Tensor]) -> None:
@@ -314,16 +292,7 @@ class Loop:
         training = torch.is_grad_enabled() and not internals.in_backward()
         if training and not self.busy and may_select_rows(module):
             with self.guarded(), internals.unobserved():
-                self._idle.saw_call(module, args, kwargs)
-
-    def _copies_fit(self) -> bool:
-        size = sum(local(p).nbytes for p in self.inventory.parameters.values())
-        if 3 * size <= self._limit():
-            return True
-        self.journal.leave(
-            "gradients and weights between steps: copies would pass max_memory", self.steps
-        )
-        return False
+                self._checks.idle.saw_call(module, args, kwargs)
 
     def _limit(self) -> int:
         return self._max_memory or default_limit(

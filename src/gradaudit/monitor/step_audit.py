@@ -32,6 +32,7 @@ def audit_backward(
     if not math.isfinite(tape.total):
         journal.leave("a step whose loss is not finite", step)
         return None
+    _restrict_to_its_optimizers(recording, inventory)
     examination = Examination(tape, journal.acceptance).run()
     shadow = Shadow(recording, examination, inventory).examine(journal, step)
     for finished in filter(None, (examination, shadow)):
@@ -54,6 +55,17 @@ def audit_backward(
     ledger.record(examination.terms, tape, adaptive, step)
     journal.covered("audit", step)
     return examination
+
+
+def _restrict_to_its_optimizers(recording: LiveRecording, inventory: Inventory) -> None:
+    """A critic's loss depends on the generator's weights, but is not meant to move them."""
+    weights = recording.tape.weights
+    reached = {name for name, weight in weights.items() if weight.applied is not None}
+    groups = [inventory.named(optimizer).keys() for optimizer in inventory.optimizers]
+    meant = {name for group in groups if not reached.isdisjoint(group) for name in group}
+    if meant and weights.keys() - meant - reached:
+        recording.restrict_to(meant | reached)
+        recording.tape.link()
 
 
 def _scaler_overflowed(tape: Tape) -> bool:

@@ -140,15 +140,16 @@ class Tape:
         for op in self.ops:
             for value in op.inputs:
                 value.consumers = []
+            if op.block is not None:
+                op.block.ops = []
         for op in self.live:
             for value in op.inputs:
                 if value.name and value is not self.weights[value.name] and op.followed:
                     self.unrecorded.add(value.name)  # it was rewritten between two uses
             for value in dict.fromkeys(op.inputs):
                 value.consumers.append(op)
-            if op.block is not None:
-                for block in op.block.lineage():
-                    block.ops.append(op)
+            for block in op.block.lineage() if op.block else ():
+                block.ops.append(op)
 
 
 def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:

@@ -1,7 +1,7 @@
 """From tensors, which alias and mutate, to values, which do neither."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -92,6 +92,10 @@ class Memory:
         )
         self.places[value] = (region, region.generation)
         region.values.append(value)
+
+    def held(self) -> Iterator[Value]:
+        """The values of tensors that still exist."""
+        return (b.value for b in self._bindings.values() if b.tensor() is not None)
 
     def rename(self, tensor: Tensor, old: Value, new: Value) -> None:
         """Let a new value stand for the same contents."""

@@ -125,6 +125,8 @@ class Recorder:
         if tensor.requires_grad and tensor.is_leaf:
             self.meet_leaf(tensor)
         value = self.memory.current(tensor)
+        if self.rebases_weights and value.active and _is_updated_parameter(tensor, value):
+            value = self._rebase(tensor)
         if contents and self.memory.changed_unseen(tensor, value):
             value = self._raw_write(tensor, value)
         if not differentiable or not value.continuous:
@@ -185,6 +187,14 @@ class Recorder:
         for value in op.outputs:
             value.op, value.active = op, active and value.continuous
         self.tape.ops.append(op)
+
+    def _rebase(self, parameter: Tensor) -> Value:
+        """A moving average or a target network holds state, however it was last computed."""
+        if self.name_of(parameter) is None or not parameter.requires_grad:
+            return self.memory.adopt(parameter, borrow=False)
+        del self.leaves[id(parameter)]
+        self.meet_leaf(parameter)
+        return self.memory.current(parameter)
 
     def _raw_write(self, tensor: Tensor, old: Value) -> Value:
         """Something wrote here without going through torch: NumPy, or a kernel's pointer."""
@@ -249,6 +259,10 @@ class Recorder:
                 value = value.op.inputs[0]  # autograd's own, from saving an output
         self.edges[node, tensor.output_nr] = value
         return value
+
+
+def _is_updated_parameter(tensor: Tensor, value: Value) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf and value.name is None
 
 
 def _node_of(tensor: Tensor) -> Node | None:

@@ -129,7 +129,7 @@ class Recording:
         # A parameter that only a raw pointer read has not been met yet.
         for leaf in internals.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
             recorder.meet_leaf(leaf)
-        self._shared_casts = unshare_casts(self.tape)
+        self._shared_casts |= unshare_casts(self.tape)
         self.tape.link()
         used = [
             node
