@@ -9,18 +9,22 @@ from functools import partial
 import gradaudit
 from benchmarks.workloads import cost_in_passes, small_cnn, small_llama
 
-WORKLOADS = {
-    "Llama": small_llama,
-    "CNN": small_cnn,
-    "Llama, 2 layers, batch 2": partial(small_llama, layers=2, batch=2),
-    "Llama, 20 layers, batch 2": partial(small_llama, layers=20, batch=2),
-    "Llama, 2 layers, batch 20": partial(small_llama, layers=2, batch=20),
-}
+
+def workloads(device):
+    yield "Llama", small_llama
+    yield "CNN", small_cnn
+    llama = small_llama
+    if device != "cpu":  # the small ones leave a GPU waiting for Python
+        llama = partial(small_llama, width=1024, length=1024)
+        yield "larger Llama", llama
+        yield "larger CNN", partial(small_cnn, batch=512, width=256)
+    for layers, batch in ((2, 2), (20, 2), (2, 20)):
+        yield f"Llama, {layers} layers, batch {batch}", partial(llama, layers=layers, batch=batch)
 
 
 def main(device="cpu"):
     print("| Model | One pass (ms) | Audit (passes) |\n|---|---|---|")
-    for name, build in WORKLOADS.items():
+    for name, build in workloads(device):
         loss_fn, model = build(device=device)
         audit = partial(gradaudit.assert_consistent, loss_fn, model)
         passes, one_pass = cost_in_passes(audit, loss_fn, model)

@@ -1,6 +1,7 @@
 """One fault of each kind beyond the ported cases, with its rule, line and weights."""
 
 import itertools
+import pickle
 
 import numpy
 import pytest
@@ -30,6 +31,22 @@ def through_numpy(h):
 
 def through_list(h):
     return torch.tensor(h.square().tolist()).mean()  # cause
+
+
+def through_the_legacy_constructor(h):
+    return torch.Tensor([h.square().mean(), h.abs().mean()]).to(h.device).mean()  # cause
+
+
+def through_a_pickle(h):
+    return pickle.loads(pickle.dumps(h.detach())).square().mean()  # cause
+
+
+def through_a_new_parameter(h):
+    return torch.nn.Parameter(h).square().mean()  # cause
+
+
+def through_an_operator_without_a_derivative(h):
+    return torch.linspace(h.min(), h.max(), 5).square().mean()  # cause
 
 
 def through_data(h):
@@ -92,6 +109,10 @@ FAULTS = {
     through_item_as_scale: "detached",
     through_numpy: "detached",
     through_list: "detached",
+    through_the_legacy_constructor: "detached",
+    through_a_pickle: "detached",
+    through_a_new_parameter: "detached",
+    through_an_operator_without_a_derivative: "detached",
     through_data: "detached",
     under_no_grad: "detached",
     under_inference_mode: "detached",
@@ -133,6 +154,31 @@ def test_fault(fault):
 @pytest.mark.parametrize("fault", [through_item, through_data, under_no_grad, clipping_hook])
 def test_fault_in_bfloat16(fault):
     assert is_marked(only_error(gradaudit.audit(*build(fault, torch.bfloat16)), FAULTS[fault]))
+
+
+def test_float8():
+    def stored(h):
+        return 100 * h.to(torch.float8_e5m2).float().square().mean()
+
+    def straight_through(h):
+        return (h + (h.to(torch.float8_e4m3fn).float() - h).detach()).square().mean()
+
+    def underflowing(h):
+        return 1e-4 * h.to(torch.float8_e4m3fn).float().square().mean()  # cause
+
+    def erased(h):
+        return (1e-5 * h).to(torch.float8_e4m3fn).float().sum()  # cause
+
+    assert is_marked(only_error(gradaudit.audit(*build(erased)), "phantom-gradient"))
+    assert_clean(gradaudit.audit(*build(stored)))
+    assert_clean(gradaudit.audit(*build(straight_through)))
+    assert is_marked(only_error(gradaudit.audit(*build(underflowing)), "precision-loss"))
+
+
+def test_our_own_failure_is_inconclusive(monkeypatch):
+    monkeypatch.setattr("gradaudit.checks.examination.rederive", lambda tape: 1 / 0)
+    report = gradaudit.audit(*build(torch.mean))
+    assert report.verdict == "inconclusive" and "ZeroDivisionError" in report.unchecked[0]
 
 
 def test_a_faint_term_that_alone_moves_some_rows():

@@ -6,6 +6,7 @@ whether any constant moves with them.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from gradaudit.checks.sweep import Sweep
 from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay
+from gradaudit.tape.tensors import dense
 
 _MOST_PARAMETERS_TRIED_ALONE = 16
 _MOST_LINES_TRIED = 8
@@ -230,8 +232,21 @@ class BlindSpots:
         numbers = {n for n in python_numbers(change.op) if isinstance(n, float)}
         for value in change.tensors:
             numbers.update(value.recorded.flatten()[:64].tolist())
-        equal = [e for e in earlier if e.value.shape.numel() and _first(e.value) in numbers - {0.0}]
-        return equal or earlier
+        unseen = [e for e in self._dead_ends if e.serial <= change.op.serial]
+        for reads in (earlier, unseen):
+            if equal := [e for e in reads if _first(e.value) in numbers - {0.0}]:
+                return equal
+        return earlier or unseen
+
+    @cached_property
+    def _dead_ends(self) -> list[Escape]:
+        """Values that nothing on the tape uses. Some reads, like pickling, leave no other mark."""
+        used = {value for op in self._tape.ops for value in op.inputs} | self._tape.seeds.keys()
+        return [
+            Escape(op.outputs[0], op.origin, op.serial)
+            for op in self._tape.ops
+            if op.outputs and op.outputs[0].active and used.isdisjoint(op.outputs)
+        ]
 
     def _nearest(self, escapes: list[Escape], culprits: set[str] | None) -> list[Escape]:
         """The reads on the last line that can account for all the culprits."""
@@ -246,4 +261,4 @@ class BlindSpots:
 
 
 def _first(value: Value) -> Any:
-    return contents(value).flatten()[0].item()
+    return dense(contents(value)).flatten()[0].item() if value.shape.numel() else None

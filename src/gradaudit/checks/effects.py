@@ -93,7 +93,7 @@ def _effects(
         errors = cause.errors(point)
         own = {v.op.block for v in errors if v.op is not None and v.op.kind is not Kind.EXIT}
         sweep = Sweep(point, errors, stops=breaks.__contains__, relayed=relayed - own)
-        sweeps.append(sweep.weights(tape.live))
+        sweeps.append(sweep.weights(tape.ops))
     for results in zip(*sweeps, strict=True):
         name = results[0][0]
         if results[0][1] is None:

@@ -81,7 +81,11 @@ def examine_loss(
             acceptance,
             recall=partial(loss.recall, tape),
             outside=lambda running: more_causes(tape) + BlindSpots(loss, tape).causes(running),
-        ).run()
+        )
+        try:
+            examination.run()
+        except Exception as error:  # the user's own code has already run, so this is ours
+            examination.leave(f"gradaudit failed: {type(error).__name__}: {error}"[:300])
     order = {name: position for position, name in enumerate(loss.parameters)}
     for finding in examination.findings:
         finding.parameters.sort(key=order.__getitem__)

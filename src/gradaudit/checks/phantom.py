@@ -21,6 +21,7 @@ from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay, run
+from gradaudit.tape.tensors import computable
 
 # How many operations to follow one representable step through, in search of a cancellation.
 _HORIZON = 256
@@ -62,15 +63,15 @@ def phantom_causes(found: Rederivation, departures: Collection[Value]) -> list[C
 
 
 def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
-    recorded = contents(stuck.value)
-    step = _toward_zero(recorded) - recorded
+    stored = contents(stuck.value)
+    recorded, neighbour = computable(stored), computable(_toward_zero(stored))
+    step = neighbour - recorded
     swallowed = stuck.mask & (stuck.predicted.abs() > 64 * step.abs())
     if swallowed.any():  # absorbed and cancelled within the one operation
         return [_Jump(stuck.value, swallowed, stuck.predicted.abs()[swallowed])]
     half = stuck.mask & (draw(recorded, 0) > 0)
-    values = {
-        stuck.value: torch.where(half if half.any() else stuck.mask, recorded + step, recorded)
-    }
+    moved = torch.where(half if half.any() else stuck.mask, neighbour, recorded)
+    values = {stuck.value: moved.to(stored.dtype)}
     queue = [(op.index, op) for op in stuck.value.consumers]
     queued, budget = {op for _, op in queue}, _HORIZON
     jumps: list[_Jump] = []
@@ -108,7 +109,7 @@ def _still_large(tensor: Tensor, changed: Tensor, stuck: Tensor, op: Op) -> bool
     """Whether a later step could still cancel what absorbed the operand."""
     return (
         traits_of(op.func).pointwise
-        or bool(tensor[changed].abs().median() >= stuck.abs().median() / 64)
+        or bool(computable(tensor)[changed].abs().median() >= stuck.abs().median() / 64)
         or traits_of(op.func).name == "_to_copy"
     )
 
@@ -127,6 +128,9 @@ def _loom(
 
 
 def _toward_zero(tensor: Tensor) -> Tensor:
+    if tensor.itemsize == 1:  # float8 has no nextafter
+        bits = tensor.view(torch.uint8)
+        return torch.where(bits & 0x7F == 0, bits + 1, bits - 1).view(tensor.dtype)
     return torch.nextafter(tensor, (tensor == 0).to(tensor.dtype))
 
 
@@ -142,7 +146,7 @@ def _not_following(tape: Tape, jumps: list[_Jump]) -> set[int]:
     for op, _, outputs in shaken_replay(tape):
         for value, tensor in zip(op.outputs, outputs, strict=False):
             for jump in waiting.pop(value, ()):
-                moved = (tensor[jump.mask] - contents(value)[jump.mask]).abs()
+                moved = (computable(tensor) - computable(contents(value)))[jump.mask].abs()
                 if (jump.size > 2 * moved).float().mean() > 0.5:
                     rigid.add(id(jump))
         if not waiting:
@@ -231,7 +235,7 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, tape: Tape) 
 
 def _is_masked_row(stuck: Stuck) -> bool:
     value = stuck.value
-    if not value.shape or not (contents(value)[stuck.mask] <= -1e4).all():
+    if not value.shape or not (computable(contents(value))[stuck.mask] <= -1e4).all():
         return False
     for _ in range(4):  # through casts and views
         if any(traits_of(op.func).name in _SOFTMAXES for op in value.consumers):

@@ -9,7 +9,7 @@ from gradaudit.checks.noise import eps, finite, rows
 from gradaudit.checks.sweep import Sweep, applied_at, feeders, local_sweep, neighbourhood, zeros
 from gradaudit.tape.graph import Kind, Op, Tape, Value
 from gradaudit.tape.point import Point
-from gradaudit.tape.replay import Precision, ReplayError
+from gradaudit.tape.replay import Precision, ReplayError, identity
 from gradaudit.tape.tensors import same_bits
 
 
@@ -59,6 +59,9 @@ def rederive(tape: Tape) -> Rederivation:
     result.breaks = [
         op for op, held in sweep.withheld.items() if any(g.any() for g in held.values())
     ]
+    for op in result.breaks:
+        if op.func is identity:  # autograd may have no derivative for what came before it
+            result.gradients = sweep.withheld[op] | result.gradients
     result.failed, result.unknown = sweep.failed, sweep.unknown
     return result
 

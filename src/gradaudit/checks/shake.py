@@ -12,6 +12,7 @@ from gradaudit.tape.graph import Kind, Op, Tape, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.pullback import pushforward
 from gradaudit.tape.replay import Precision, ReplayError, contents, replay, run
+from gradaudit.tape.tensors import computable
 
 _SHAKE = 0.25  # of a tensor's RMS
 _SMALLEST_RMS = 0.02
@@ -107,7 +108,7 @@ def _probe(
     name = traits_of(op.func).name
     carries = gradient != 0
     mask &= carries
-    if traits_of(op.func).pointwise and _any(mask) and recorded.any():
+    if traits_of(op.func).pointwise and _any(mask) and computable(recorded).any():
         mask &= recorded != 0  # masked out, or underflown among healthy neighbours
     if not _any(mask):
         return None
@@ -181,7 +182,7 @@ def _keep_moving(op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
         return [_shaken(v) if v.active else contents(v) for v in op.outputs]
     if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
         for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
-            if _is_judged(value) and tensor.sum().isnan():
+            if _is_judged(value) and computable(tensor).sum().isnan():
                 outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
     return outputs
 

@@ -10,6 +10,7 @@ from gradaudit.tape.graph import Block, Kind, Op, Value
 from gradaudit.tape.point import Gradients, Point
 from gradaudit.tape.pullback import NoDerivativeError, pullback
 from gradaudit.tape.replay import Precision, ReplayError
+from gradaudit.tape.tensors import computable
 
 
 class Sweep:
@@ -43,6 +44,7 @@ class Sweep:
     def add(self, value: Value, gradient: Tensor, rearranged: bool = False) -> None:
         if not value.active:
             return
+        gradient = computable(gradient)
         if not rearranged and not self._anchored(value):
             gradient = finite(gradient)  # 0 * inf must not spread to its neighbours
         gradient = self.point.rounded(gradient, value)
@@ -59,7 +61,7 @@ class Sweep:
         if parts is None:
             return None
         total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
-        return total.to(self.point.precision.dtype(value.dtype))
+        return computable(total.to(self.point.precision.dtype(value.dtype)))
 
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
         """Yield each active value with the sum of what its consumers passed back."""
@@ -162,4 +164,5 @@ def feeders(value: Value) -> list[Op]:
 
 
 def zeros(value: Value, point: Point) -> Tensor:
-    return torch.zeros(value.shape, dtype=point.precision.dtype(value.dtype), device=value.device)
+    dtype = point.precision.dtype(value.dtype)
+    return computable(torch.zeros(value.shape, dtype=dtype, device=value.device))

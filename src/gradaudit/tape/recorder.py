@@ -225,6 +225,8 @@ class Recorder:
     def _tie_to_autograd(self, tensor: Tensor, value: Value) -> Value:
         node = _node_of(tensor)
         if node is None:
+            if id(tensor) not in self.parameters and value.active and value.requires_grad:
+                return self.derive(Kind.DETACH, tensor, [value], followed=False)  # a new leaf
             known = self.parameters.get(id(tensor), (None, value))[1]
             if known is not value and self.rebases_weights:
                 del self.leaves[id(tensor)]

@@ -19,7 +19,7 @@ from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.recorder import NameOf, Recorder
 from gradaudit.tape.shared_casts import unshare_casts
-from gradaudit.tape.tensors import dense
+from gradaudit.tape.tensors import computable, dense
 
 T = TypeVar("T")
 
@@ -184,7 +184,7 @@ class Recording:
 
     def _keep(self, value: Value, gradient: Tensor | None) -> None:
         if gradient is not None:
-            copy = self.recorder.memory.copy(dense(gradient))
+            copy = computable(self.recorder.memory.copy(dense(gradient)))
             value.applied = copy if value.applied is None else value.applied + copy
 
     @contextmanager

@@ -38,6 +38,11 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
+def computable(tensor: Tensor) -> Tensor:
+    """float8 has no arithmetic, and bfloat16 holds all of its values."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Exact equality, under which NaN equals itself."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
