@@ -74,7 +74,7 @@ def test_unrelated_input(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["1\r\n5\r\n22", "[[1, 5], [22, -100]]", "token_id\n1\n\n5.0\n22 # eos", '"1";"5"\t22,']
+    "text", ["1\r\n5\r\n22", "[[1, 5], [22, -100]]", "Token ID\n1\n\n5.0\n22 # eos", '"1";"5"\t22,']
 )
 def test_lists_of_ids(tmp_path, text, encoding):
     (tmp_path / "ids").write_bytes(text.encode(encoding))

@@ -55,6 +55,13 @@ def test_the_documented_schema_is_the_real_one():
     assert json.loads((ROOT / "docs" / "report.schema.json").read_text()) == schema()
 
 
+def test_a_name_that_the_terminal_cannot_encode(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "r.json").write_text(Report(unchecked=["café"]).to_json(), encoding="utf-8")
+    result = command("report", "r.json", cwd=tmp_path)
+    assert result.returncode == 3 and "caf\\xe9" in result.stdout
+
+
 def test_a_report_is_never_written_over_its_source(tmp_path):
     (tmp_path / "r.json").write_text(Report().to_json())
     assert command("report", "r.json", "--html", "r.json", cwd=tmp_path).returncode == 2

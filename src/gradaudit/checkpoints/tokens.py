@@ -15,6 +15,7 @@ from gradaudit.findings.text_files import open_text
 
 _IGNORED_LABEL = -100
 _SEPARATORS = re.compile(r"[\s,;\[\]\"\x1a\ufeff]+")
+_HEADING = re.compile(r'"?[^\W\d]+([ -][^\W\d]+)*"?')
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]+(\.0{1,2})?")
 _SAMPLE_CHAT = [{"role": role, "content": ""} for role in ("system", "user", "assistant", "user")]
 
@@ -79,7 +80,7 @@ def _read_ids(path: Path) -> set[int]:
     with open_text(path, errors="replace") as file:
         for number, line in enumerate(file, start=1):
             words = [word for word in _SEPARATORS.split(line.partition("#")[0]) if word]
-            if not ids and len(words) == 1 and words[0].isidentifier():
+            if not ids and _HEADING.fullmatch(line.strip()):
                 continue  # the heading of a single column
             for word in words:
                 if not _WHOLE_NUMBER.fullmatch(word) or (int(float(word)) < 0 and word != "-100"):

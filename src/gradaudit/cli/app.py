@@ -1,6 +1,8 @@
 """The commands and their options."""
 
+import sys
 from importlib.metadata import version
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +37,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
@@ -43,6 +46,9 @@ def _root(
 
     Exit status: 0 consistent, 1 mismatch, 2 usage or tool error, 3 inconclusive.
     """
+    # A name that the terminal cannot encode must not cost the report. A script keeps its stream.
+    if context.invoked_subcommand != "run" and isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

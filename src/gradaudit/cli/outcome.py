@@ -43,8 +43,10 @@ class Outputs:
             taken.add(path.resolve())
 
     def deliver(self, report: Report) -> None:
-        show(report, Console(highlight=False))
-        self.save(report)
+        try:
+            show(report, Console(highlight=False))
+        finally:  # even if a pipe was closed
+            self.save(report)
 
     def save(self, report: Report, rank: int | None = None) -> None:
         if self.json is not None:

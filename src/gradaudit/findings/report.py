@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 from gradaudit.findings.finding import Finding, Location, Severity
 
@@ -47,7 +48,7 @@ class Movement:
 
     name: str
     shape: tuple[int, ...]
-    status: str  # moved, same, added, removed or reshaped
+    status: Literal["moved", "same", "added", "removed", "reshaped"]
     change: float | None = None  # the norm of the difference
     relative: float | None = None  # over the norm of the tensor
     rows_moved: int = 0

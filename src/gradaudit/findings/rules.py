@@ -126,7 +126,7 @@ RULES = {
             "An honest penalty reaches all rows. A watch reports that as a warning.",
             "In a diff, the list of used tokens is incomplete.",
         ),
-        ("Watch the training run: its ledger names the term that reaches these rows.", _ACCEPT),
+        ("The ledger of a watched run names the term that reaches these rows.", _ACCEPT),
     ),
     "compiler-changed": Rule(
         "Compiled and eager gradients differ beyond rounding.",
