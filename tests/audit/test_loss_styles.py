@@ -59,6 +59,20 @@ class Product(torch.autograd.Function):
         return upstream @ weight.T, x.T @ upstream
 
 
+class PassThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.mark_non_differentiable(scale)
+        return x, scale
+
+    @staticmethod
+    def backward(ctx, upstream, _):
+        return upstream, None
+
+
+pass_through = PassThrough.apply  # bound before any audit begins
+
+
 class GradientInForward(torch.autograd.Function):
     """As fused losses do, to spare the memory of their logits."""
 
@@ -143,6 +157,7 @@ STYLES = {
     "reentrant": lambda h, layer: checkpoint(lambda x: F.dropout(layer(x)), h, use_reentrant=True),
     "numpy_function": lambda h, layer: NumpySine.apply(layer(h)),
     "gradient_in_forward": lambda h, layer: layer(h) * GradientInForward.apply(h, layer.weight),
+    "inputs_returned": lambda h, layer: torch.mul(*pass_through(layer(h), torch.rand(8))) + h,
     "in_place_function": lambda h, layer: InPlaceDouble.apply(layer(h)),
     "custom_op": lambda h, layer: cube(layer(h)),
     "compiled": lambda h, layer: torch.compile(layer, backend="aot_eager", fullgraph=True)(h),

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import Node
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
@@ -61,29 +60,6 @@ def analysing() -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         yield
-
-
-@contextmanager
-def intercepted_functions(handler: Callable[..., Any]) -> Iterator[None]:
-    """Send every ``Function.apply`` to ``handler(cls, apply, args, kwargs)``.
-
-    The patch sits beneath ``Function.apply``, so it also sees an ``apply`` bound long before.
-    """
-    base: Any = _SingleLevelFunction
-    previous = base.__dict__.get("apply")
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        beneath = previous.__get__(None, cls) if previous else super(base, cls).apply
-        return handler(cls, beneath, args, kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if previous is None:
-            del base.apply
-        else:
-            base.apply = previous
 
 
 @contextmanager

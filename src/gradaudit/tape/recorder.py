@@ -43,6 +43,7 @@ class Recorder:
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
         self.originals: dict[int, Tensor] = {}  # snapshots of parameters that already exist
         self.on_value: Callable[[Tensor, Value], None] | None = None
+        self.aliases: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
         self.name_of = name_of
         # In a training loop, a write to a weight is an update and not a part of the loss.
         self.rebases_weights = False
@@ -106,6 +107,8 @@ class Recorder:
         for tensor in returned:
             if traits.view and traits.name != "lift_fresh":
                 op.outputs.append(self.memory.viewed(tensor))
+                if self.aliases is not None:
+                    self.aliases.append((call.tensors[0], tensor))
             else:
                 op.outputs.append(self.memory.created(tensor, traits.uninitialised))
         read = [t for t in call.tensors if not call.ignores(t) or traits.name in ("copy", "fill")]

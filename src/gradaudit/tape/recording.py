@@ -13,6 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradaudit.findings import intent
 from gradaudit.tape import internals
+from gradaudit.tape.blocks import OpenCall
+from gradaudit.tape.function_calls import Aliases, overheard_functions
 from gradaudit.tape.graph import Block, Kind, Tape, Value, differentiating_block
 from gradaudit.tape.listeners import CallListener, OperatorListener
 from gradaudit.tape.operators import traits_of
@@ -70,7 +72,7 @@ class Recording:
     def forward(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._stance())
-            stack.enter_context(internals.intercepted_functions(self._apply_function))
+            stack.enter_context(overheard_functions(self))
             stack.enter_context(self._hearing_intent())
             stack.enter_context(internals.beneath_other_modes(*self._modes))
             self.listening = True
@@ -105,6 +107,26 @@ class Recording:
         for held in (recorder.edges, recorder.blocks.nodes, recorder.exposed, recorder.older_nodes):
             held.clear()
         self.tape.ops, self.tape.live = [], []
+
+    def function_begins(
+        self, cls: Any, args: tuple[Any, ...], grad_enabled: bool
+    ) -> OpenCall | None:
+        if not self.listening or threading.get_ident() != self._thread:
+            return None
+        call = self.aside(self.recorder.blocks.open, cls, args, grad_enabled)
+        if call is not None:
+            call.autocast = internals.autocast_now()
+        return call
+
+    def aliases_from_now(self) -> Aliases:
+        self.recorder.aliases = []
+        return self.recorder.aliases
+
+    def function_ends(self, token: OpenCall, result: Any, returned: bool) -> None:
+        self.recorder.aliases = None
+        if returned:
+            self.aside(self.recorder.blocks.close, token, result)
+        self.recorder.blocks.leave(token)
 
     def _stance(self) -> AbstractContextManager[object]:
         # Compiled code that meets a dispatch mode would stay uncompiled for good.
@@ -199,18 +221,3 @@ class Recording:
             yield
         finally:
             intent.stop_listening(mark_running_block)
-
-    def _apply_function(self, cls: Any, apply: Any, args: Any, kwargs: Any) -> Any:
-        if not self.listening or threading.get_ident() != self._thread:
-            return apply(*args, **kwargs)
-        blocks = self.recorder.blocks
-        call = self.aside(blocks.open, cls, args, torch.is_grad_enabled())
-        if call is None:
-            return apply(*args, **kwargs)
-        call.autocast = internals.autocast_now()
-        try:
-            result = apply(*args, **kwargs)
-            self.aside(blocks.close, call, result)
-        finally:
-            blocks.leave(call)
-        return result
