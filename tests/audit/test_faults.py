@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -173,6 +174,34 @@ def test_float8():
     assert_clean(gradaudit.audit(*build(stored)))
     assert_clean(gradaudit.audit(*build(straight_through)))
     assert is_marked(only_error(gradaudit.audit(*build(underflowing)), "precision-loss"))
+
+
+def test_work_in_another_thread_is_inconclusive():
+    def threaded(h):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(h.tanh).result().mean()
+
+    report = gradaudit.audit(*build(threaded))
+    assert report.verdict == "inconclusive" and "another thread" in report.unchecked[0]
+
+
+def test_a_subgraph_is_inconclusive():
+    def branching(h):
+        return torch.cond(h.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (h,)).mean()
+
+    assert gradaudit.audit(*build(branching)).verdict == "inconclusive"
+
+
+def test_max_norm_is_a_mismatch_only_where_it_shortens_a_row():
+    table = torch.nn.Embedding(4, 3, max_norm=10.0)
+
+    def loss_fn():
+        return table(torch.tensor([0, 1, 1])).sin().sum()
+
+    assert_clean(gradaudit.audit(loss_fn, table))
+    table.weight.data[1] = 20
+    finding = only_error(gradaudit.audit(loss_fn, table), "detached")
+    assert finding.regions == {"weight": [((1, 2), (0, 3))]}
 
 
 def test_our_own_failure_is_inconclusive(monkeypatch):

@@ -33,7 +33,7 @@ def changes_between(tape: Tape, other: Tape) -> Iterator[Change]:
         tensors = {
             ours: theirs.data
             for ours, theirs in zip(op.inputs, twin.inputs, strict=True)
-            if ours.op is None and theirs.op is None
+            if ours.op is None and theirs.op is None and ours not in tape.foreign
             if ours.data is not None and theirs.data is not None
             if not _same(ours.data, theirs.data)
         }

@@ -57,7 +57,7 @@ class Examination:
         if self.tape.unrecorded:
             self.leave(
                 f"the gradient of {', '.join(sorted(self.tape.unrecorded)[:3])}: part of its graph "
-                "was built before the recording began, or from earlier weights"
+                "was built before the recording began, in another thread or from earlier weights"
             )
         return self
 

@@ -42,9 +42,14 @@ class Loss:
             self.recording, recording.refuses_collectives = recording, self.solitary
             serial = count()
             recording.recorder.on_value = lambda _, v: self._serials.update({v: next(serial)})
-            loss, terms = self._forward(recording)
-            require_finite(terms)
-            self._backward(recording, loss)
+            try:
+                loss, terms = self._forward(recording)
+                require_finite(terms)
+                self._backward(recording, loss)
+            except Exception as error:
+                if not internals.came_from_a_subgraph(error):
+                    raise
+                raise RecordingError(f"a subgraph fails in eager mode: {error!r}") from error
         return _tape_of(recording)
 
     def release(self) -> None:

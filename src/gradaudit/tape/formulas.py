@@ -73,6 +73,17 @@ def _dropout(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     return [gradient * contents(op.outputs[1]) / (1 - chance)]
 
 
+def _renormalised_rows(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    """Autograd has no formula for an embedding's ``max_norm``."""
+    limit, order = op.args[2:4]
+    rows = contents(op.inputs[1]).unique()
+    with torch.enable_grad():
+        chosen = point.value(op.inputs[0])[rows].detach().requires_grad_()
+        (through,) = torch.autograd.grad(chosen.renorm(order, 0, limit), chosen, gradient[rows])
+    moved = (contents(op.inputs[0])[rows] != contents(op.outputs[0])[rows]).any(1, keepdim=True)
+    return [gradient.index_put((rows,), through.where(moved, gradient[rows])), None]
+
+
 # These spare running the costly forward again.
 
 
@@ -134,6 +145,7 @@ RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
     "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
     "native_dropout": _dropout,
+    "embedding_renorm": _renormalised_rows,
     "mm": _product,
     "bmm": _product,
     "addmm": _product,

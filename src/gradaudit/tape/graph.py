@@ -127,6 +127,7 @@ class Tape:
     seeds: dict[Value, Tensor] = field(default_factory=dict)  # what backward was started with
     term_names: dict[Value, str] = field(default_factory=dict)
     unrecorded: set[str] = field(default_factory=set)  # reached by a graph older than the tape
+    foreign: set[Value] = field(default_factory=set)  # the values at which such graphs end
     total: float = 0.0  # the value of the loss
     raw_writes: bool = False
     live: list[Op] = field(default_factory=list)  # what the loss or an escaped value depends on

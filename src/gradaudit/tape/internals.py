@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from traceback import walk_tb
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
@@ -118,6 +120,16 @@ def storage_id(tensor: Tensor) -> int:
 
 def node_sequence(node: Node) -> int:
     return int(node._sequence_nr())
+
+
+def came_from_a_subgraph(error: Exception) -> bool:
+    """``torch.cond`` and its kin compile on the inside, which a recording turns off."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.startswith("torch._higher_order_ops") for module in modules)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def version(tensor: Tensor) -> int:

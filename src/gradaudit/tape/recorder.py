@@ -255,8 +255,11 @@ class Recorder:
             return value  # autograd is saving the output of a Function that has not returned yet
         if any(internals.node_sequence(node) in span for span in self.unseen_sequences):
             return self.blocks.close_unseen(node, tensor, value)
-        if internals.node_sequence(node) < self._first_sequence and not value.active:
+        # Each thread counts its own nodes, so another's work shows only by having no operation.
+        elsewhere = value.op is None and _BUILT_IN_NODE.search(node.name())
+        if (elsewhere or internals.node_sequence(node) < self._first_sequence) and not value.active:
             self.older_nodes[value] = node
+            self.tape.foreign.add(value)
         elif not value.requires_grad and not _BUILT_IN_NODE.search(node.name()):
             value = self.blocks.close_compiled(node, tensor, value)
         else:

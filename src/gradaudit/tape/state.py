@@ -96,7 +96,8 @@ class SavedState:
 
 
 def _put_back(tensor: Tensor, original: Tensor) -> None:
-    if tensor.shape == original.shape and not tensor.is_meta and not same_bits(tensor, original):
+    holds_values = not (tensor.is_meta or internals.is_fake(tensor))
+    if holds_values and tensor.shape == original.shape and not same_bits(tensor, original):
         overwrite(tensor, original)
 
 
