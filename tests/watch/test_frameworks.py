@@ -1,10 +1,12 @@
+import tomllib
+
 import pytest
 import torch
 import transformers as hf
 
 from tests.fixtures.honest_models import tiny_llama, tiny_mixtral, word_tokenizer
 from tests.fixtures.training import assert_harmless, nothing, seeded_toy, task_loss, watched
-from tests.support import assert_clean, only_error
+from tests.support import ROOT, assert_clean, blocks, only_error
 
 QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
 
@@ -110,8 +112,5 @@ def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
 
     finding = only_error(report_with(None), "detached")
     assert finding.location.file.endswith("grpo_trainer.py") and "detach" in finding.location.source
-    assert_clean(
-        report_with(
-            [{"rule": "detached", "module": "trl.trainer.grpo_trainer", "reason": "policy ratio"}]
-        )
-    )
+    (documented,) = (b.text for b in blocks(ROOT / "docs" / "watch.md") if b.language == "toml")
+    assert_clean(report_with(tomllib.loads(documented)["tool"]["gradaudit"]["accept"]))
