@@ -5,6 +5,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradaudit
 
@@ -90,3 +91,39 @@ def test_a_compiled_model_still_compiles_afterwards():
     assert "eager" in report.coverage.notes[0]
     model(x)
     assert len(graphs) == 1
+
+
+class DomainSpy(TorchDispatchMode):
+    """A GPU would not survive these calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = self.outside = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket is torch.ops.aten.binary_cross_entropy:
+            self.calls += 1
+            self.outside += not ((args[0] >= 0) & (args[0] <= 1)).all()
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda w: w.abs() / 20])
+def test_no_kernel_is_given_a_probability_outside_its_domain(squash):
+    w = torch.tensor([-20.0, -3.0, 0.5, 6.0, 20.0], requires_grad=True)
+    targets = torch.tensor([0.0, 1, 0, 1, 1])
+    with DomainSpy() as spy:
+        gradaudit.audit(lambda: torch.nn.functional.binary_cross_entropy(squash(w), targets), [w])
+    assert spy.calls > 2 and spy.outside == 0
+
+
+def test_memory_that_was_only_lent_is_not_written_to_afterwards():
+    w, memory = torch.ones(3, requires_grad=True), bytearray(b"abc")
+
+    def loss_fn():
+        memory[:] = b"abc"
+        total = torch.frombuffer(memory, dtype=torch.uint8).sum().item()
+        memory[:] = b"new"  # as if it had been freed and given to someone else
+        return (total * w).sum()
+
+    assert gradaudit.audit(loss_fn, [w]).verdict == "consistent"
+    assert memory == b"new"

@@ -66,6 +66,7 @@ class Loss:
         """The tape of a forward pass with weights moved by a share of their typical size."""
         with self._state.borrowed(snapshots) as recording, self._user_context():
             recording.recorder.originals, recording.tampered_line = {}, tampered_line
+            recording.probing = True
             for name, signs in direction.items():
                 weight = self.parameters[name].data
                 reach = step * max(rms(weight), _SMALLEST_SCALE)
@@ -91,7 +92,7 @@ class Loss:
             swaps = {self._serials[v]: tensor for v, tensor in given.items() if v.name is None}
             with self._state.borrowed() as recording, self._user_context():
                 serial = count()
-                recording.recorder.originals = {}
+                recording.recorder.originals, recording.probing = {}, True
                 recording.recorder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
                 for value, tensor in given.items():
                     if value.name is not None:

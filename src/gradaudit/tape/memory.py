@@ -36,6 +36,8 @@ class Region:
     external: bool = False
     borrowed: bool = False
     uninitialised: bool = False
+    # Memory that torch does not own may be freed along with the tensor that showed it to us.
+    lender: "weakref.ref[Tensor] | None" = None
     tangled: bool = False  # written through views: autograd's nodes no longer match our values
 
 
@@ -58,7 +60,7 @@ class Memory:
         self._regions: dict[int, Region] = {}
         self._bindings: dict[int, _Binding] = {}
         self.places: dict[Value, tuple[Region, int]] = {}
-        self.originals: list[tuple[Tensor, Tensor]] = []  # outside tensors and their old contents
+        self._originals: list[tuple[Region, Tensor, Tensor]] = []
         self.bytes = 0
         self.borrows = True  # off where a storage may be freed under us, as by FSDP
 
@@ -73,7 +75,7 @@ class Memory:
             region.mirror = None
             for value in region.values:
                 value.data = None
-        for table in (self.originals, self._regions, self._bindings, self.places):
+        for table in (self._originals, self._regions, self._bindings, self.places):
             table.clear()
 
     def region(self, tensor: Tensor) -> Region:
@@ -92,6 +94,12 @@ class Memory:
         )
         self.places[value] = (region, region.generation)
         region.values.append(value)
+
+    def originals(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Outside tensors with their old contents, latest first."""
+        for region, tensor, contents in reversed(self._originals):
+            if region.lender is None or region.lender() is not None:
+                yield tensor, contents
 
     def held(self) -> Iterator[Value]:
         """The values of tensors that still exist."""
@@ -124,13 +132,15 @@ class Memory:
     def adopt(self, tensor: Tensor, borrow: bool, data: Tensor | None = None) -> Value:
         """Meet a tensor that no recorded operation made."""
         region = self.region(tensor)
+        if not region.layers and is_plain(tensor) and not tensor.untyped_storage().resizable():
+            region.lender = weakref.ref(tensor)
         region.external = region.external or not region.layers
         region.uninitialised = False
         if borrow:
             region.borrowed, data = True, tensor.detach()
         elif data is None:
             data = self.copy(tensor)
-            self.originals.append((tensor.detach(), data))
+            self._originals.append((region, tensor.detach(), data))
         value = Value.like(tensor, data)
         self._add_layer(tensor, value, region)
         return value
@@ -159,7 +169,7 @@ class Memory:
                 value.data = None if value.data is None else self.copy(value.data)
             region.borrowed = False
         if region.external:
-            self.originals.append((tensor.detach(), self.copy(tensor)))
+            self._originals.append((region, tensor.detach(), self.copy(tensor)))
 
     def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
         region = self.region(tensor)

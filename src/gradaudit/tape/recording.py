@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradaudit.findings import intent
 from gradaudit.tape import internals
 from gradaudit.tape.blocks import OpenCall
+from gradaudit.tape.domains import require_domain
 from gradaudit.tape.function_calls import Aliases, overheard_functions
 from gradaudit.tape.graph import Block, Kind, Tape, Value, differentiating_block
 from gradaudit.tape.listeners import CallListener, OperatorListener
@@ -39,6 +40,7 @@ class Recording:
         self.listening = False
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
         self.refuses_collectives = False
+        self.probing = False  # the weights or values are ours, not the user's
         self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
         self._running_block: Block | None = None
@@ -66,6 +68,8 @@ class Recording:
         """Whether to record an operator that is about to run."""
         if self.refuses_collectives and traits_of(func).communicates:
             raise RuntimeError("it communicates, and the other ranks are not waiting for that")
+        if self.probing:
+            require_domain(traits_of(func), args)
         return self.listening
 
     @contextmanager

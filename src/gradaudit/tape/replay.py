@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradaudit.tape.domains import require_domain, require_known_indices
 from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import traits_of
 
@@ -85,6 +86,8 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
 
     args = [fill(argument) for argument in op.args]
     kwargs = {name: fill(argument) for name, argument in op.kwargs.items()}
+    require_domain(traits, args)
+    require_known_indices(op, traits, inputs)
     if precision and traits.name in ("_softmax", "_log_softmax"):
         args[2] = False  # half_to_float
     with op.random.revisited() if op.random else nullcontext():

@@ -75,7 +75,7 @@ class SavedState:
             self._buffers += [(b, b.data) for b in module.buffers(recurse=False)]
 
     def _undo(self, recording: Recording) -> None:
-        for tensor, original in reversed(recording.recorder.memory.originals):
+        for tensor, original in recording.recorder.memory.originals():
             _put_back(tensor, original)
         for tables in self._modules.values():
             for table, entries in tables:
