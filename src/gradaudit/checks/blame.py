@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from gradaudit.checks.cause import Cause
+from gradaudit.checks.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.checks.idioms import idiom_of_backward
 from gradaudit.checks.noise import Difference, finite, norm, points
 from gradaudit.checks.precision import precision_cause
@@ -15,8 +15,6 @@ from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.point import Point
 from gradaudit.tape.replay import Precision
-
-_WRONG = "the gradient of {weights} is not the derivative of the loss"
 
 
 class AsRecorded(Point):
@@ -35,7 +33,7 @@ def explain(value: Value, found: Rederivation) -> Cause | None:
     ops = neighbourhood(feeders(value))
     rule, origin, label = suspect_among(value, ops)
     summary = (
-        _WRONG
+        NOT_THE_DERIVATIVE
         if rule == "wrong-backward"
         else "the loss depends on {weights} in a way that autograd does not see"
     )

@@ -10,6 +10,8 @@ from gradaudit.tape.graph import Op, Value
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.point import Point
 
+NOT_THE_DERIVATIVE = "the gradient of {weights} is not the derivative of the loss"
+
 
 @dataclass(eq=False)
 class Cause:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.checks.noise import finite
-from gradaudit.tape.graph import Kind, Op, Tape, Value
+from gradaudit.tape.graph import Kind, Op, Tape, Value, in_opaque_block
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.tensors import same_bits
 
@@ -45,7 +45,7 @@ def changes_between(tape: Tape, other: Tape) -> Iterator[Change]:
 def is_real(change: Change) -> bool:
     """Whether only real numbers changed, outside the Functions that were measured whole."""
     op = change.op
-    if op.block is not None and any(block.opaque for block in op.block.lineage()):
+    if in_opaque_block(op):
         return False
     change.tensors = {
         v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape

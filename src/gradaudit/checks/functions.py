@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradaudit.checks.black_box import BlackBox, is_continuous
 from gradaudit.checks.blame import describe
-from gradaudit.checks.cause import Cause
+from gradaudit.checks.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.checks.idioms import idiom_of_backward
 from gradaudit.checks.measure import Subject, judge
 from gradaudit.checks.noise import Difference, block_rounding, dot, draw, finite, norm, points, rows
@@ -64,7 +64,7 @@ class FunctionJudge:
         cause = Cause(
             "wrong-backward",
             block.origin,
-            "the gradient of {weights} is not the derivative of the loss",
+            NOT_THE_DERIVATIVE,
             f"the backward of {block.name} is not the derivative of its forward",
             block.ops,
             partial(self._errors, smooth),

@@ -10,7 +10,7 @@ from gradaudit.checks.inputs import Parameters, trainable
 from gradaudit.checks.reach import whole_tensors
 from gradaudit.checks.subject import Loss, RecordingError
 from gradaudit.findings.acceptance import Acceptance, AcceptEntries
-from gradaudit.findings.errors import UsageError
+from gradaudit.findings.errors import UsageError, own_failure
 from gradaudit.findings.finding import Severity
 from gradaudit.findings.report import Coverage, Report, Verdict
 from gradaudit.tape import internals
@@ -85,7 +85,7 @@ def examine_loss(
         try:
             examination.run()
         except Exception as error:  # the user's own code has already run, so this is ours
-            examination.leave(f"gradaudit failed: {type(error).__name__}: {error}"[:300])
+            examination.leave(own_failure(error))
     order = {name: position for position, name in enumerate(loss.parameters)}
     for finding in examination.findings:
         finding.parameters.sort(key=order.__getitem__)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from gradaudit.checks.black_box import BlackBox, Direction, Measurement, Outcome
 from gradaudit.checks.breaks import DETACHED
-from gradaudit.checks.cause import Cause
+from gradaudit.checks.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.checks.noise import draw, finite, norm, points, rounding_of
 from gradaudit.checks.rederive import Rederivation
 from gradaudit.checks.sweep import Sweep
-from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
+from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, in_opaque_block
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.point import Gradients, Point
@@ -53,7 +53,7 @@ class Subject:
 def needs_measuring(op: Op, found: Rederivation) -> bool:
     if op.kind not in (Kind.COMPUTE, Kind.SEALED):
         return False
-    if op.block is not None and any(block.opaque for block in op.block.lineage()):
+    if in_opaque_block(op):
         return False
     traits = traits_of(op.func)
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
@@ -141,7 +141,7 @@ def judge(box: BlackBox, subject: Subject, tape: Tape) -> Cause | None:
     return Cause(
         "wrong-backward",
         subject.origin,
-        "the gradient of {weights} is not the derivative of the loss",
+        NOT_THE_DERIVATIVE,
         f"the backward of {subject.name} disagrees with its own value",
         subject.ops,
         lambda point: marks,

@@ -19,7 +19,7 @@ from gradaudit.monitor.live_recording import CompiledCall, LiveRecording
 from gradaudit.tape import internals
 from gradaudit.tape.graph import Kind, Tape, Value
 from gradaudit.tape.interception import substituted
-from gradaudit.tape.operators import traits_of
+from gradaudit.tape.operators import has_dropout, traits_of
 from gradaudit.tape.replay import Precision
 
 # A compiler rounds the whole forward pass differently, so this is wider than an audit's margin.
@@ -137,7 +137,7 @@ def _draws(func: Any, args: tuple[Any, ...]) -> bool:
     """Attention kernels are marked as random even when their dropout is zero."""
     traits = traits_of(func)
     if "attention" in traits.name:
-        return any(isinstance(a, float) and 0 < a < 1 for a in args)
+        return has_dropout(args)
     return traits.builtin
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.checks.examination import Examination
+from gradaudit.findings.errors import own_failure
 from gradaudit.monitor.cheap_checks import CheapChecks
 from gradaudit.monitor.idle_rows import may_select_rows
 from gradaudit.monitor.inventory import Inventory
@@ -56,9 +57,7 @@ class Loop:
         try:
             yield
         except Exception as error:
-            self.journal.leave(
-                f"gradaudit failed: {type(error).__name__}: {error}"[:300], self.steps
-            )
+            self.journal.leave(own_failure(error), self.steps)
         finally:
             self.busy = was_busy
             self._schedule.spent(time.perf_counter() - start, on_audit)

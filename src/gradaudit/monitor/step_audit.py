@@ -10,7 +10,7 @@ from gradaudit.monitor.inventory import Inventory
 from gradaudit.monitor.journal import Journal
 from gradaudit.monitor.ledger import Ledger
 from gradaudit.monitor.live_recording import LiveRecording
-from gradaudit.tape.graph import Op, Tape
+from gradaudit.tape.graph import Op, Tape, in_opaque_block
 from gradaudit.tape.memory import TapeTooLargeError
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay import contents
@@ -80,7 +80,7 @@ def _numbers_that_came_back(tape: Tape) -> Iterator[str]:
         for number in contents(escape.value).flatten()[:16].tolist():
             sources[number] = escape
     for op in tape.live if sources else ():
-        if op.block is not None and any(block.opaque for block in op.block.lineage()):
+        if in_opaque_block(op):
             continue
         earlier = [escape for escape in tape.escapes if escape.serial <= op.serial]
         for number in _ragged_constants(op) if earlier else ():

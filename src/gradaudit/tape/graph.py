@@ -173,6 +173,11 @@ def differentiating_block(op: Op) -> Block | None:
     return next((block for block in op.block.lineage() if block.has_node), None)
 
 
+def in_opaque_block(op: Op) -> bool:
+    """Whether it lies within a Function that is judged as a whole."""
+    return op.block is not None and any(block.opaque for block in op.block.lineage())
+
+
 def _mark_followed(op: Op) -> None:
     owner = differentiating_block(op)
     if op.kind in (Kind.ENTER, Kind.EXIT) or owner is None:

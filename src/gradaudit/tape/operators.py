@@ -118,3 +118,8 @@ def _from_schema(func: Any) -> Traits:
         written=written,
         out_names=tuple(argument.name for argument in arguments if argument.is_out),
     )
+
+
+def has_dropout(args: tuple[Any, ...]) -> bool:
+    """Whether the arguments of a seeded operator hold a chance between 0 and 1."""
+    return any(isinstance(argument, float) and 0 < argument < 1 for argument in args)

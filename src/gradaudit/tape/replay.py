@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit.tape.domains import require_domain, require_known_indices
 from gradaudit.tape.graph import Kind, Op, Slot, Value
-from gradaudit.tape.operators import traits_of
+from gradaudit.tape.operators import has_dropout, traits_of
 
 
 class Precision(IntEnum):
@@ -112,10 +112,9 @@ def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
 def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     """What to try, best first: not every operator has a kernel for every dtype."""
     traits = traits_of(op.func)
-    if op.random is not None and traits.builtin and op.inputs[0].device.type != "cpu":
-        dropout = any(isinstance(a, float) and 0 < a < 1 for a in op.args)
-        if dropout:  # an accelerator's draws depend on the dtype
-            return [Precision.RECORDED]
+    seeded = op.random is not None and traits.builtin
+    if seeded and op.inputs[0].device.type != "cpu" and has_dropout(op.args):
+        return [Precision.RECORDED]  # an accelerator's draws depend on the dtype
     if traits.textbook or (traits.builtin and op.outputs[0].device.type == "cpu"):
         return widest.and_narrower()
     return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
