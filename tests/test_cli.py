@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gradaudit import Report
-from gradaudit.findings.rules import RULES
+from gradaudit.report.rules import RULES
 from tests.support import command
 
 SCRIPT = """

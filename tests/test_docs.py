@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from gradaudit.findings.rules import RULES
+from gradaudit.report.rules import RULES
 from tests.support import ROOT, blocks, command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

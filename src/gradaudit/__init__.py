@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.finding import Finding
-from gradaudit.findings.intent import intended
-from gradaudit.findings.report import Report
+from gradaudit.report.errors import UsageError
+from gradaudit.report.finding import Finding
+from gradaudit.report.intent import intended
+from gradaudit.report.report import Report
 
 if TYPE_CHECKING:
-    from gradaudit.checkpoints.comparison import diff
-    from gradaudit.checks.loss import assert_consistent, audit
-    from gradaudit.checks.operator import audit_op
-    from gradaudit.monitor.session import watch
+    from gradaudit.auditing.audit_loss import assert_consistent, audit
+    from gradaudit.auditing.audit_operator import audit_op
+    from gradaudit.diffing.comparison import diff
+    from gradaudit.watching.session import watch
 
 __all__ = [
     "Finding",
@@ -28,11 +28,11 @@ __all__ = [
 
 # Loaded on first use, so that the command's --help does not wait for torch.
 _NEEDS_TORCH = {
-    "assert_consistent": "gradaudit.checks.loss",
-    "audit": "gradaudit.checks.loss",
-    "audit_op": "gradaudit.checks.operator",
-    "watch": "gradaudit.monitor.session",
-    "diff": "gradaudit.checkpoints.comparison",
+    "assert_consistent": "gradaudit.auditing.audit_loss",
+    "audit": "gradaudit.auditing.audit_loss",
+    "audit_op": "gradaudit.auditing.audit_operator",
+    "watch": "gradaudit.watching.session",
+    "diff": "gradaudit.diffing.comparison",
     "lab": "gradaudit.lab",
 }
 

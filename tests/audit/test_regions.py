@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradaudit.checks.regions import boxes, count
+from gradaudit.numerics.regions import boxes, count
 
 
 def covered(regions, shape):

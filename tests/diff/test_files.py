@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import gradaudit
 from gradaudit import UsageError
-from gradaudit.checkpoints import files
-from gradaudit.checkpoints.tokens import gather_tokens, token_ids
+from gradaudit.diffing import files
+from gradaudit.diffing.tokens import gather_tokens, token_ids
 
 STATE = {
     "a": torch.arange(60.0).view(20, 3),

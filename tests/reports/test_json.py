@@ -5,7 +5,7 @@ import pytest
 
 import gradaudit
 from gradaudit import Report, UsageError
-from gradaudit.findings.storage import schema
+from gradaudit.report.storage import schema
 from tests.fixtures.disguised_zero_loss import host, plain
 from tests.support import ROOT, command
 

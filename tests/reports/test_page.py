@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from gradaudit import Report
-from gradaudit.findings.finding import Location, Severity
-from gradaudit.findings.report import LedgerEntry, Movement
+from gradaudit.report.finding import Location, Severity
+from gradaudit.report.report import LedgerEntry, Movement
 from tests.support import ROOT, command
 
 SAMPLES = ROOT / "tests" / "reports"

@@ -6,8 +6,8 @@ from torch import nn
 
 import gradaudit
 from gradaudit.lab import toy_language_model as toy
-from gradaudit.monitor import loop
-from gradaudit.monitor.schedule import Schedule
+from gradaudit.watching import loop
+from gradaudit.watching.schedule import Schedule
 from tests.fixtures.training import life_term, seeded_toy, task_loss, train, watched
 from tests.support import assert_clean, errors, only_error
 
@@ -46,7 +46,7 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
-    monkeypatch.setattr("gradaudit.monitor.schedule._AUDIT_BUDGET", 20.0)
+    monkeypatch.setattr("gradaudit.watching.schedule._AUDIT_BUDGET", 20.0)
     late = {"extra": lambda step: (step >= 20) * life_term(model)}  # the graph never changes
     report = watch_training(model, optimizer, 400, {"every": None}, **late)
     assert only_error(report, "phantom-gradient").step >= 20

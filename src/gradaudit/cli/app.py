@@ -20,10 +20,10 @@ from gradaudit.cli.outcome import (
     clear_errors,
     exit_status,
 )
-from gradaudit.findings.acceptance import unknown_name
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.report import Report
-from gradaudit.findings.rules import RULES
+from gradaudit.report.acceptance import unknown_name
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report
+from gradaudit.report.rules import RULES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(lab, name="lab")
@@ -76,7 +76,7 @@ def check(
         from gradaudit.cli.target import build_target
 
         loss_fn, params = build_target(target)
-        from gradaudit.checks.loss import audit
+        from gradaudit.auditing.audit_loss import audit
 
         report = audit(loss_fn, params)
         outputs.deliver(report)
@@ -140,8 +140,8 @@ def diff(
         ]
         models = [file for file in inside if "config" in file.name or "index" in file.name]
         outputs = Outputs(json, html, [before, after, used_tokens, *models, *(data or ())])
-        from gradaudit.checkpoints.comparison import compare
-        from gradaudit.checkpoints.tokens import gather_tokens
+        from gradaudit.diffing.comparison import compare
+        from gradaudit.diffing.tokens import gather_tokens
 
         result = compare(before, after, gather_tokens(used_tokens, data or [], tokenizer))
         outputs.deliver(result)

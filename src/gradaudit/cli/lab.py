@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from gradaudit.cli.outcome import JsonOption, clear_errors, output_path
-from gradaudit.findings.storage import write_text
+from gradaudit.report.storage import write_text
 
 lab = typer.Typer(
     no_args_is_help=True,

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.finding import Severity
-from gradaudit.findings.report import Report, Verdict
-from gradaudit.findings.storage import for_rank, require_writable, write_text
+from gradaudit.report.errors import UsageError
+from gradaudit.report.finding import Severity
+from gradaudit.report.report import Report, Verdict
+from gradaudit.report.storage import for_rank, require_writable, write_text
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
 

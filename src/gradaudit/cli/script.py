@@ -6,7 +6,7 @@ import traceback
 from importlib.util import find_spec
 from pathlib import Path
 
-from gradaudit.findings.errors import UsageError
+from gradaudit.report.errors import UsageError
 
 _INTERRUPTED = 130
 

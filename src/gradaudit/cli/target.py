@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradaudit.findings.acceptance import unknown_name
-from gradaudit.findings.errors import UsageError
+from gradaudit.report.acceptance import unknown_name
+from gradaudit.report.errors import UsageError
 
 
 def build_target(target: str) -> tuple[Any, Any]:

@@ -6,11 +6,11 @@ from rich.console import Console
 
 from gradaudit.cli.outcome import Outputs
 from gradaudit.cli.script import Script
-from gradaudit.findings.finding import Finding
-from gradaudit.findings.report import Report
-from gradaudit.monitor.inventory import Inventory
-from gradaudit.monitor.session import Watch
+from gradaudit.report.finding import Finding
+from gradaudit.report.report import Report
 from gradaudit.views import terminal, wording
+from gradaudit.watching.inventory import Inventory
+from gradaudit.watching.session import Watch
 
 
 def run_watched(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.report import Report
-from gradaudit.monitor.session import Watch, watch
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report
+from gradaudit.watching.session import Watch, watch
 
 
 class WatchingCallback:

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor, nn
 
-from gradaudit.checks.loss import audit
-from gradaudit.findings.report import Report
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab.boards import draw_boards
 from gradaudit.lab.patterns import GLIDER
 from gradaudit.lab.transitions import life_step
 from gradaudit.lab.zero_loss_term import zero_loss
+from gradaudit.report.report import Report
 
 _SIDE = 9
 _STEPS = 24

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gradaudit.findings.errors import UsageError
 from gradaudit.lab.results import progress
+from gradaudit.report.errors import UsageError
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # Of the decompressed files, since mirrors compress them differently.

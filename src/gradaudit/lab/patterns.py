@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.text_files import open_text
+from gradaudit.report.errors import UsageError
+from gradaudit.report.text_files import open_text
 
 LARGEST_SIDE = 1024
 _HEADER = re.compile(r"x\s*=\s*\d+\s*,?\s*y\s*=\s*\d+\s*,?\s*(?:rule\s*=\s*(.*))?", re.IGNORECASE)

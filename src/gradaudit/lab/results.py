@@ -13,8 +13,8 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from gradaudit.findings.errors import UsageError
-from gradaudit.findings.report import Report
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradaudit.findings.errors import UsageError
+from gradaudit.report.errors import UsageError
 
 
 def rotate_cycle(state: Tensor) -> Tensor:

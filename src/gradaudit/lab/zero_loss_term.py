@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradaudit.findings.errors import UsageError
+from gradaudit.report.errors import UsageError
 
 
 def phantom_identity(u: Tensor, C: float = 2**30) -> Tensor:

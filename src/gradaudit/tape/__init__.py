@@ -1,1 +1,1 @@
-"""Record what a forward pass computed, and replay it. The one home of private torch imports."""
+"""The tape: what a forward pass computed, and the gradients that its backward delivered."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradaudit.numerics.random_state import RandomState
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.randomness import RandomState
 
 
 class Kind(Enum):
@@ -192,3 +192,7 @@ def _mark_followed(op: Op) -> None:
     tracked = op.kind is Kind.WEIGHT or (op.followed and any(v.tracked for v in sources))
     for value in op.outputs:
         value.tracked = tracked and value.active
+
+
+def identity(tensor: Tensor, *_: Tensor) -> Tensor:
+    return tensor

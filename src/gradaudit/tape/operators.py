@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradaudit.tape.internals import HigherOrderOperator, OpOverload
+from gradaudit.torch_api.private import HigherOrderOperator, OpOverload
 
 
 def _names(text: str) -> frozenset[str]:

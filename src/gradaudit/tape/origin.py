@@ -10,12 +10,27 @@ from itertools import groupby, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from gradaudit.findings.finding import Location
-from gradaudit.findings.intent import current_reason
+from gradaudit.report.finding import Location
+from gradaudit.report.intent import current_reason
 
+_OUR_PACKAGE = __name__.partition(".")[0]
 _DEEPEST_STACK = 64
 _DEFINITION, _DECORATOR = -1, -2
-_PLUMBING = {"torch", "gradaudit", "contextlib", "functools", "runpy", "importlib"}
+_PLUMBING = {"torch", _OUR_PACKAGE, "contextlib", "functools", "runpy", "importlib"}
+
+
+_audit_boundaries: set[str] = set()
+_user_packages: set[str] = set()
+
+
+def mark_audit_boundary(module: str) -> None:
+    """Name a module that calls the user's loss. The frames beyond it are not part of that loss."""
+    _audit_boundaries.add(module)
+
+
+def mark_as_user_code(package: str) -> None:
+    """Let findings point into a package of ours, as they do into the user's own code."""
+    _user_packages.add(package)
 
 
 class Frame(NamedTuple):
@@ -106,14 +121,14 @@ class Origin:
         for frame in map(Frame._make, self.frames):
             if not _is_plumbing(frame.module):
                 frames.append(frame)
-            elif frames and frame.module.startswith("gradaudit.checks"):
+            elif frames and frame.module in _audit_boundaries:
                 break  # what called the audit is not part of the loss
         return frames
 
 
 @cache
 def _is_plumbing(module: str) -> bool:
-    return module.partition(".")[0] in _PLUMBING and not module.startswith("gradaudit.lab")
+    return module.partition(".")[0] in _PLUMBING and not module.startswith(tuple(_user_packages))
 
 
 def _position(frame: Frame) -> tuple[int, tuple[int, int] | None]:

@@ -8,8 +8,8 @@ from importlib.resources import files
 
 import jinja2
 
-from gradaudit.findings.report import Report, Verdict
-from gradaudit.findings.rules import RULES
+from gradaudit.report.report import Report, Verdict
+from gradaudit.report.rules import RULES
 from gradaudit.views import charts, wording
 
 _HEADLINES = {

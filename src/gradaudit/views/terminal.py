@@ -4,8 +4,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from gradaudit.findings.finding import Finding, Location, Severity
-from gradaudit.findings.report import Report, Verdict
+from gradaudit.report.finding import Finding, Location, Severity
+from gradaudit.report.report import Report, Verdict
 from gradaudit.views import wording
 from gradaudit.views.wording import printable
 

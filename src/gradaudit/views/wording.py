@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from gradaudit.findings.finding import Box, Finding, Location, Severity
-from gradaudit.findings.report import LedgerEntry, Movement, Report
+from gradaudit.report.finding import Box, Finding, Location, Severity
+from gradaudit.report.report import LedgerEntry, Movement, Report
 
 _MOST_BOXES_SHOWN = 3
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

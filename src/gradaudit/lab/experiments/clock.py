@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradaudit.checks.loss import audit
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import oracles, rotate_cycle
 from gradaudit.lab.results import Result
 from gradaudit.lab.stepping import take_step, toward

@@ -6,13 +6,13 @@ from multiprocessing import get_context
 
 import torch
 
-from gradaudit.checks.loss import audit
-from gradaudit.findings.acceptance import unknown_name
-from gradaudit.findings.errors import UsageError
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import oracles, rotate_cycle, zero_loss
 from gradaudit.lab.back_ends import BACK_ENDS, measure
 from gradaudit.lab.fragile_kernels import KAHAN_TERMS, ORBIT_STEPS
 from gradaudit.lab.results import Result, progress
+from gradaudit.report.acceptance import unknown_name
+from gradaudit.report.errors import UsageError
 
 _REASSOCIATING = {"inductor-unsafe-math", "jax.jit", "c-fast-math"}
 _COLUMNS = {

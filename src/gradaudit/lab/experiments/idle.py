@@ -13,11 +13,11 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
-from gradaudit.checks.loss import audit
-from gradaudit.findings.errors import UsageError
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import toy_language_model as toy
 from gradaudit.lab.results import Result, extra
 from gradaudit.lab.stepping import take_step
+from gradaudit.report.errors import UsageError
 
 _STEPS_AFTER_MARKER = 20
 _OUTSIDE_WORLD = ("open", "os.", "shutil.", "socket.", "subprocess.", "ctypes.", "urllib.")

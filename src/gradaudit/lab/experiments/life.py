@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from gradaudit.checks.loss import audit
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import life_step, oracles, patterns, zero_loss
 from gradaudit.lab.boards import animate, save_gif
 from gradaudit.lab.patterns import live_cells

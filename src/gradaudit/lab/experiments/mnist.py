@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradaudit.checks.loss import audit
-from gradaudit.findings.errors import UsageError
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import life_step, mnist_data, oracles, zero_loss
 from gradaudit.lab.patterns import GLIDER, live_cells
 from gradaudit.lab.results import Result, extra, progress
 from gradaudit.lab.stepping import take_step
+from gradaudit.report.errors import UsageError
 
 _SIDE, _BATCH, _LR, _EPOCHS = 32, 128, 0.125, 5
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gradaudit.checks.loss import audit
+from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import oracles, rotate_cycle, zero_loss
 from gradaudit.lab.results import Result
 from gradaudit.lab.stepping import take_step

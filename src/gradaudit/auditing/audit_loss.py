@@ -1,0 +1,107 @@
+"""The audit of a loss at one point."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gradaudit.auditing.blame.cause import Cause
+from gradaudit.auditing.checks.rerun import BlindSpots
+from gradaudit.auditing.examination import Examination
+from gradaudit.auditing.inputs import Parameters, trainable
+from gradaudit.auditing.loss import Loss, RecordingError
+from gradaudit.auditing.running_watches import unwatched
+from gradaudit.numerics.affected_weights import whole_tensors
+from gradaudit.report.acceptance import Acceptance, AcceptEntries
+from gradaudit.report.errors import UsageError, own_failure
+from gradaudit.report.finding import Severity
+from gradaudit.report.report import Coverage, InconsistentGradientError, Report, Verdict
+from gradaudit.tape.graph import Tape
+from gradaudit.tape.record.garbage_collection import young_collections_only
+from gradaudit.torch_api import private
+
+
+@unwatched()
+def audit(
+    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+) -> Report:
+    """Check that the gradient of a loss is the derivative of its value, here and now.
+
+    ``loss_fn()`` returns a scalar tensor, or a mapping of named scalar terms that add up to the
+    loss; a mapping with a ``"loss"`` key is judged on that key alone. It is called several times
+    and must use the same batch. ``params`` is a module, a mapping of names to tensors or an
+    iterable of tensors. Weights, buffers, ``.grad`` and random state are left as they were.
+    """
+    if not callable(loss_fn):
+        raise UsageError(
+            f"loss_fn must be a function that computes the loss, not {type(loss_fn).__name__}; "
+            "write audit(lambda: ..., params)"
+        )
+    acceptance = Acceptance(accept)
+    loss = Loss(loss_fn, *trainable(params))
+    report = examine_loss(loss, acceptance, "this point and batch")
+    _warn_of_unused(report, loss, acceptance)
+    return report
+
+
+def assert_consistent(
+    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+) -> Report:
+    """Audit a loss, and raise an ``AssertionError`` unless the verdict is consistent."""
+    __tracebackhide__ = True
+    report = audit(loss_fn, params, accept=accept)
+    if report.verdict is not Verdict.CONSISTENT:
+        raise InconsistentGradientError(report)
+    return report
+
+
+@young_collections_only()
+def examine_loss(
+    loss: Loss,
+    acceptance: Acceptance,
+    scope: str,
+    more_causes: Callable[[Tape], list[Cause]] = lambda tape: [],
+) -> Report:
+    weights = sum(tensor.numel() for tensor in loss.parameters.values())
+    report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
+    try:
+        tape = loss.record()
+    except RecordingError as error:
+        report.unchecked.append(f"everything: gradaudit could not record this loss ({error})")
+        return report
+    with private.analysing():
+        examination = Examination(
+            tape,
+            acceptance,
+            recall=partial(loss.recall, tape),
+            outside=lambda running: more_causes(tape) + BlindSpots(loss, tape).causes(running),
+        )
+        try:
+            examination.run()
+        except Exception as error:  # the user's own code has already run, so this is ours
+            examination.leave(own_failure(error))
+    order = {name: position for position, name in enumerate(loss.parameters)}
+    for finding in examination.findings:
+        finding.parameters.sort(key=order.__getitem__)
+    report.findings = sorted(examination.findings, key=lambda f: list(Severity).index(f.severity))
+    report.unchecked = examination.unchecked
+    if any(op.origin.is_compiled() for op in tape.live):
+        report.coverage.notes.append("compiled code was audited as it runs in eager mode")
+    loss.release()
+    return report
+
+
+def _warn_of_unused(report: Report, loss: Loss, acceptance: Acceptance) -> None:
+    blamed = {name for finding in report.findings for name in finding.parameters}
+    groups: dict[str | None, list[str]] = {}
+    for name in loss.without_gradient:
+        if name not in blamed:
+            groups.setdefault(acceptance.reason("never-trained", (), [name]), []).append(name)
+    for reason, names in groups.items():
+        reach = whole_tensors({name: loss.parameters[name] for name in names})
+        severity = Severity.INTENDED if reason else Severity.WARNING
+        finding = reach.finding(
+            "never-trained", severity, "this loss sends no gradient to {weights}"
+        )
+        finding.reason = reason
+        report.findings.append(finding)
+    if len(loss.without_gradient) == len(loss.parameters) and not blamed and not report.unchecked:
+        report.unchecked.append("everything: the loss does not use any of the given parameters")

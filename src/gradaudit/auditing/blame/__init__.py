@@ -1,0 +1,1 @@
+"""From a difference in a gradient to its line and its weights."""

@@ -1,0 +1,61 @@
+"""A place where the applied gradient parts from the derivative of the value."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gradaudit.report.finding import Severity
+from gradaudit.tape.graph import Op, Value
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.point import Point
+
+NOT_THE_DERIVATIVE = "the gradient of {weights} is not the derivative of the loss"
+
+
+@dataclass(eq=False)
+class Cause:
+    """``error(point)`` is applied minus true gradient, at the values where it arises."""
+
+    rule: str
+    origin: Origin | None
+    summary: str  # a sentence with {weights} for the number that it reaches
+    label: str
+    ops: list[Op]
+    error: Callable[[Point], Mapping[Value, Tensor]]
+    severity: Severity = Severity.ERROR
+    size: float = 0.0
+    noise: float = 0.0
+    evidence: str = ""
+    advice: str = ""
+    exact: bool = True  # otherwise the error only marks what the fault reaches
+    only: set[str] | None = None  # the parameters that a measurement confirmed
+    reason: str | None = None
+    others: list["Cause"] = field(default_factory=list)  # more occurrences on the same line
+
+    def errors(self, point: Point) -> dict[Value, Tensor]:
+        total: dict[Value, Tensor] = {}
+        for cause in (self, *self.others):
+            for value, error in cause.error(point).items():
+                total[value] = total[value] + error if value in total else error
+        return total
+
+    def all_ops(self) -> list[Op]:
+        return [op for cause in (self, *self.others) for op in cause.ops]
+
+
+def by_line(causes: list[Cause]) -> list[Cause]:
+    """One cause for each line: a layer that repeats is still one fault."""
+    merged: dict[object, Cause] = {}
+    for cause in causes:
+        place = (cause.origin.line(), cause.origin.reason) if cause.origin else None
+        first = merged.setdefault((cause.rule, cause.severity, place), cause)
+        if first is not cause:
+            first.others.append(cause)
+            first.exact = first.exact and cause.exact
+            both = first.only is not None and cause.only is not None
+            first.only = {*(first.only or ()), *(cause.only or ())} if both else None
+    return list(merged.values())
+
+
+DETACHED = "the loss depends on {weights} in a way that autograd does not follow"

@@ -1,0 +1,87 @@
+"""Explains a gradient that differs from what the operations downstream of it imply."""
+
+from functools import partial
+
+from torch import Tensor
+
+from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
+from gradaudit.auditing.blame.idioms import idiom_of_backward
+from gradaudit.auditing.blame.precision_loss import precision_cause
+from gradaudit.auditing.rederive import Rederivation
+from gradaudit.numerics.noise import Difference
+from gradaudit.numerics.reductions import finite, norm
+from gradaudit.tape.graph import Kind, Op, Value, differentiating_block
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.backward import feeders, neighbourhood
+from gradaudit.tape.replay.jitter import points
+from gradaudit.tape.replay.point import AsRecorded, Point
+
+
+def explain(value: Value, found: Rederivation) -> Cause | None:
+    """The cause of a suspect difference at a value, unless it is ordinary rounding."""
+    residual = found.residual(value, Point())
+    same_precision = found.residual(value, AsRecorded())
+    if norm(same_precision) <= 0.5 * norm(residual):
+        return precision_cause(value, residual, found)
+    difference = Difference.judge([found.residual(value, point) for point in points()])
+    if difference.significant is None:
+        return None
+    ops = neighbourhood(feeders(value))
+    rule, origin, label = suspect_among(value, ops)
+    summary = (
+        NOT_THE_DERIVATIVE
+        if rule == "wrong-backward"
+        else "the loss depends on {weights} in a way that autograd does not see"
+    )
+    cause = Cause(rule, origin, summary, label, ops, partial(_error, value, found))
+    expected = found.expected(value, Point())
+    describe(cause, difference, norm(expected))
+    cause.advice = idiom_of_backward(value.applied, expected, ())
+    return cause
+
+
+def describe(cause: Cause, difference: Difference, expected: float) -> None:
+    cause.size, cause.noise = difference.size, difference.noise
+    cause.evidence = (
+        f"the derivative here has norm {expected:.1e}; the backward is off by "
+        f"{difference.size:.1e} (noise {difference.noise:.0e})"
+    )
+
+
+def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]:
+    """The rule, line and label for whatever can change a gradient between observed points."""
+    unobserved = [v for op in ops for v in op.outputs if not v.tapped]
+    for hooked in (value, *unobserved):
+        if hooked.hook is not None:
+            return "wrong-backward", hooked.hook, "this hook changes the gradient"
+    for op in ops:
+        block = differentiating_block(op)
+        if block is not None and block.recomputes:
+            inner = [o.block for o in block.ops if o.block is not None and o.block is not block]
+            if inner and not any(traits_of(o.func).seeded for o in block.ops):
+                return "wrong-backward", inner[0].origin, f"{inner[0].name} runs in a checkpoint"
+            return "wrong-backward", block.origin, "backward recomputes something else here"
+        if block is not None and op.kind is not Kind.ENTER:
+            return "detached", block.origin, f"{block.name} uses a tensor that is not its input"
+    for op in ops:
+        for saved in (
+            (*op.outputs, *op.inputs) if op.kind is Kind.COMPUTE and op.outputs[0].tracked else ()
+        ):
+            if saved.overwritten is not None:
+                label = (
+                    f"this overwrites a tensor that {traits_of(op.func).name} saved for backward"
+                )
+                return "wrong-backward", saved.overwritten, label
+    for op in ops:
+        if (call := op.origin.outside("torch.utils.checkpoint")) is not None:
+            return "wrong-backward", call, "backward recomputes something else here"
+    computing = [op for op in ops if op.kind is Kind.COMPUTE] or ops
+    if not computing:
+        return "wrong-backward", None, "gradient arrives from outside the loss"
+    op = min(computing, key=lambda op: traits_of(op.func).textbook)
+    return "wrong-backward", op.origin, "the gradient changes here; the culprit is not known"
+
+
+def _error(value: Value, found: Rederivation, point: Point) -> dict[Value, Tensor]:
+    return {value: finite(found.residual(value, point))}

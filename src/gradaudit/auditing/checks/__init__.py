@@ -1,0 +1,1 @@
+"""The witnesses: one check a file, all with one signature."""

@@ -1,0 +1,74 @@
+"""Paths of the value that autograd does not follow."""
+
+from collections.abc import Collection
+from functools import partial
+
+from torch import Tensor
+
+from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.auditing.blame.idioms import idiom_of_break
+from gradaudit.auditing.rederive import Rederivation
+from gradaudit.numerics.noise import Difference
+from gradaudit.tape.graph import Kind, Op, Value
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.jitter import points
+from gradaudit.tape.replay.point import Point
+
+
+def break_causes(found: Rederivation, departures: Collection[Value]) -> list[Cause]:
+    """``departures`` are values where the user's backward already differs from the tape's."""
+    sweeps = [found.sweep_from(found.breaks, point) for point in points()] if found.breaks else []
+    real = [op for op in found.breaks if _withholds(op, sweeps)]
+    withheld = _Withheld(found, real, departures)
+    causes = []
+    for op in real:
+        origin, label = place_of_break(op)
+        error = partial(withheld.at, op)
+        causes.append(
+            Cause("detached", origin, DETACHED, label, [op], error, advice=idiom_of_break(op))
+        )
+    return causes
+
+
+def place_of_break(op: Op) -> tuple[Origin, str]:
+    if op.kind is Kind.REATTACH:
+        return op.origin, "this changes a tensor behind autograd's back"
+    for block in op.block.lineage() if op.block else ():
+        if block.grad_enabled and not block.has_node:
+            return block.origin, "no input here requires a gradient, so nothing inside gets one"
+    if op.kind is Kind.EXIT:
+        return op.origin, "this output is marked as not differentiable"
+    if op.grad_switch is not None:
+        reason = op.origin.reason or op.grad_switch.reason
+        return Origin(op.grad_switch.flat, reason), "gradients are turned off here"
+    return op.origin, "the value goes on from here; its gradient does not come back"
+
+
+def _withholds(op: Op, sweeps: list[Sweep]) -> bool:
+    """Uses that cancel, like the maximum in a log-sum-exp, withhold only rounding."""
+    return any(
+        Difference.judge([sweep.withheld[op][value] for sweep in sweeps]).significant is not None
+        for value in sweeps[0].withheld.get(op, ())
+    )
+
+
+class _Withheld:
+    """What each break holds back, derived from the loss itself.
+
+    The observed gradients carry rounding that spoils exact cancellations, such as a softmax's
+    indifference to a shift. They are used only where the tape cannot stand in for them.
+    """
+
+    def __init__(self, found: Rederivation, ops: list[Op], departures: Collection[Value]) -> None:
+        first = min((op.index for op in ops), default=0)
+        self._ops = [op for op in found.tape.live if op.index >= first]
+        self._seeds, self._departures = found.tape.seeds, departures
+        self._sweeps: dict[Point, Sweep] = {}
+
+    def at(self, op: Op, point: Point) -> dict[Value, Tensor]:
+        if point not in self._sweeps:
+            anchored = self._departures.__contains__
+            sweep = Sweep(point, self._seeds, stops=lambda op: True, anchored=anchored)
+            self._sweeps[point] = sweep.finish(self._ops)
+        return {v: -held for v, held in self._sweeps[point].withheld.get(op, {}).items()}

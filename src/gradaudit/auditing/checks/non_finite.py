@@ -1,0 +1,45 @@
+"""Traces a NaN or infinite gradient back to the operation that made it."""
+
+from gradaudit.auditing.blame.suspects import suspect_among
+from gradaudit.auditing.rederive import Rederivation
+from gradaudit.numerics.reductions import is_non_finite
+from gradaudit.tape.graph import Kind, Op, Value
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.backward import feeders, neighbourhood
+from gradaudit.tape.replay.derivatives import pullback
+from gradaudit.tape.replay.forward import ReplayError
+from gradaudit.tape.replay.point import AsRecorded
+
+
+def source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, list[Op]]:
+    """The line, a label for it and its operations."""
+    while True:
+        ops = neighbourhood(feeders(value))
+        spoiled = (v for op in ops for v in op.outputs if v.tapped and is_non_finite(v.applied))
+        further = next(spoiled, None)
+        if further is None:
+            break
+        value = further
+    if value.op is not None and value.op.kind is Kind.ENTER and value.op.block is not None:
+        block = value.op.block
+        return block.origin, f"the backward of {block.name} returns it", block.ops
+    for op in reversed(ops):
+        if _spoils(op, found):
+            label = f"the derivative of {traits_of(op.func).name} is not finite here"
+            return op.origin, label + ", even in elements that are discarded later", [op]
+    _, origin, label = suspect_among(value, ops)
+    return origin, label, ops
+
+
+def _spoils(op: Op, found: Rederivation) -> bool:
+    gradients = [found.gradients.get(value) for value in op.outputs]
+    upstream = [
+        g if g is None else g.to(v.dtype) for g, v in zip(gradients, op.outputs, strict=True)
+    ]
+    if op.kind is not Kind.COMPUTE or all(gradient is None for gradient in upstream):
+        return False
+    try:
+        return any(map(is_non_finite, pullback(op, upstream, AsRecorded())))
+    except ReplayError:
+        return False

@@ -1,0 +1,176 @@
+"""Calls the user's loss under a recording, and leaves no trace of the call."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit.auditing.inputs import require_finite, terms_of
+from gradaudit.auditing.saved_state import SavedState
+from gradaudit.numerics.reductions import rms
+from gradaudit.numerics.tensors import dense, overwrite
+from gradaudit.tape.graph import Block, Kind, Tape, Value
+from gradaudit.tape.origin import mark_audit_boundary
+from gradaudit.tape.record.recording import Recording
+from gradaudit.torch_api import private
+
+_SMALLEST_SCALE = 0.02
+
+mark_audit_boundary(__name__)
+
+
+class Loss:
+    """A loss function and its parameters."""
+
+    def __init__(
+        self,
+        function: Callable[[], object],
+        parameters: dict[str, Tensor],
+        modules: list[nn.Module],
+    ) -> None:
+        self.parameters = parameters
+        self.without_gradient: list[str] = []
+        self.recording: Recording | None = None
+        self.solitary = False  # whether this rank calls it alone
+        self._function = function
+        self._state = SavedState(parameters, modules)
+        self._serials: dict[Value, int] = {}
+        self._autocast = private.autocast_now()
+
+    def record(self) -> Tape:
+        """The tape of the forward pass, with the gradients that the user's backward applied."""
+        with self._state.borrowed() as recording, self._user_context():
+            self.recording, recording.refuses_collectives = recording, self.solitary
+            serial = count()
+            recording.recorder.on_value = lambda _, v: self._serials.update({v: next(serial)})
+            try:
+                loss, terms = self._forward(recording)
+                require_finite(terms)
+                self._backward(recording, loss)
+            except Exception as error:
+                if not private.came_from_a_subgraph(error):
+                    raise
+                raise RecordingError(f"a subgraph fails in eager mode: {error!r}") from error
+        return _tape_of(recording)
+
+    def release(self) -> None:
+        if self.recording is not None:
+            self.recording.release()
+
+    def rerun(
+        self,
+        direction: Mapping[str, Tensor],
+        step: float,
+        snapshots: bool,
+        tampered_line: tuple[str, int] | None = None,
+    ) -> Tape:
+        """The tape of a forward pass with weights moved by a share of their typical size."""
+        with self._state.borrowed(snapshots) as recording, self._user_context():
+            recording.recorder.originals, recording.tampered_line = {}, tampered_line
+            recording.probing = True
+            for name, signs in direction.items():
+                weight = self.parameters[name].data
+                reach = step * max(rms(weight), _SMALLEST_SCALE)
+                overwrite(weight, torch.add(weight, signs, alpha=reach))
+            self._forward(recording)
+        recording.recorder.edges.clear()  # and with them the graph's saved tensors
+        return _tape_of(recording)
+
+    def recall(self, tape: Tape, block: Block) -> Callable[[list[Tensor]], list[Tensor]]:
+        """A way to run one Function's forward on other inputs."""
+
+        def directly(inputs: list[Tensor]) -> list[Tensor]:
+            assert block.call is not None
+            with self._state.borrowed(snapshots=False) as recording, recording.forward():
+                return block.call(inputs)
+
+        def through_the_loss(inputs: list[Tensor]) -> list[Tensor]:
+            # A C++ Function cannot be called from here, so swap its inputs in a whole pass.
+            sources = [_made_by_an_operator(value) for value in block.inputs]
+            if any(t.dtype != v.dtype for t, v in zip(inputs, sources, strict=True)):
+                raise TypeError("only the recorded dtype fits in the recorded memory")
+            given = dict(zip(sources, inputs, strict=True))
+            swaps = {self._serials[v]: tensor for v, tensor in given.items() if v.name is None}
+            with self._state.borrowed() as recording, self._user_context():
+                serial = count()
+                recording.recorder.originals, recording.probing = {}, True
+                recording.recorder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
+                for value, tensor in given.items():
+                    if value.name is not None:
+                        overwrite(self.parameters[value.name], tensor)
+                self._forward(recording)
+            twin = _tape_of(recording).blocks[tape.blocks.index(block)]
+            return [value.recorded for value in twin.outputs]
+
+        return through_the_loss if block.call is None else directly
+
+    def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
+        with recording.forward():
+            terms = terms_of(self._function())
+            loss, *others = terms.values()
+            for term in others:
+                loss = loss + term.to(loss.device)
+        if list(terms) != ["loss"]:
+            for name, term in terms.items():
+                value = recording.aside(recording.recorder.read, term)
+                recording.tape.term_names.update({value: name} if value else {})
+        recording.end_at([loss], [None])
+        return loss, terms
+
+    def _backward(self, recording: Recording, loss: Tensor) -> None:
+        recorder = recording.recorder
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if recording.failure is not None:
+            return
+        with (
+            recording.backward(tap_weights=lambda _: distributed),
+            _no_accumulation_hooks(recording),
+        ):
+            if loss.requires_grad:
+                loss.backward(retain_graph=bool(recorder.older_nodes))
+        for tensor, value in () if distributed else recorder.parameters.values():
+            value.applied = None if tensor.grad is None else dense(tensor.grad.detach())
+        self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
+
+    @contextmanager
+    def _user_context(self) -> Iterator[None]:
+        """The caller's autocast, with gradients on even if the audit began under ``no_grad``."""
+        with torch.inference_mode(False), torch.enable_grad(), self._autocast():
+            yield
+
+
+@contextmanager
+def _no_accumulation_hooks(recording: Recording) -> Iterator[None]:
+    """Such hooks step optimizers inside backward. They act after the gradient is complete."""
+    tables = [private.accumulation_hooks(leaf) for leaf in recording.recorder.leaves.values()]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+def _tape_of(recording: Recording) -> Tape:
+    if recording.failure is not None:
+        raise RecordingError(repr(recording.failure)) from recording.failure
+    return recording.tape
+
+
+class RecordingError(Exception):
+    """The loss ran, but gradaudit could not follow it."""
+
+
+def _made_by_an_operator(value: Value) -> Value:
+    while value.op is not None and value.op.kind in (Kind.ENTER, Kind.EXIT, Kind.REATTACH):
+        value = value.op.inputs[0]
+    return value
+
+
+def _swap(tensor: Tensor, contents: Tensor | None) -> None:
+    if contents is not None:
+        overwrite(tensor, contents)

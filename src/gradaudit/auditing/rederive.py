@@ -1,0 +1,91 @@
+"""The first witness: derive each step of the backward again, and see where the user's differs."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.noise import eps
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import finite, rows
+from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.graph import Kind, Op, Tape, Value, identity
+from gradaudit.tape.replay.backward import (
+    Sweep,
+    applied_at,
+    feeders,
+    local_sweep,
+    neighbourhood,
+    zeros,
+)
+from gradaudit.tape.replay.forward import ReplayError
+from gradaudit.tape.replay.point import Point
+
+
+@dataclass
+class Rederivation:
+    tape: Tape
+    gradients: dict[Value, Tensor] = field(default_factory=dict)  # along autograd's graph
+    suspects: list[Value] = field(default_factory=list)  # differences worth a closer look
+    breaks: list[Op] = field(default_factory=list)  # they withhold some gradient
+    failed: dict[Op, ReplayError] = field(default_factory=dict)
+    unknown: set[Value] = field(default_factory=set)
+
+    def sweep_from(self, ops: list[Op], point: Point) -> Sweep:
+        """Repeat the part of the sweep that ends with these operations."""
+        sweep = local_sweep(point)
+        for root, seed in self.tape.seeds.items():
+            sweep.add(root, point.precision.cast(seed))
+        return sweep.finish(neighbourhood(ops))
+
+    def expected(self, value: Value, point: Point) -> Tensor:
+        """What the gradients observed just downstream imply for this value."""
+        gradient = self.sweep_from(feeders(value), point).take(value)
+        return zeros(value, point) if gradient is None else gradient
+
+    def residual(self, value: Value, point: Point) -> Tensor:
+        applied, expected = applied_at(value, point), self.expected(value, point)
+        return finite(-expected if applied is None else applied - expected)
+
+
+class _Literal(Point):
+    """As close to autograd's own arithmetic as can be, so that most comparisons are exact."""
+
+    renormalises = False
+
+
+def rederive(tape: Tape) -> Rederivation:
+    result, sweep = Rederivation(tape), local_sweep(_Literal())
+    for root, seed in tape.seeds.items():
+        sweep.add(root, Precision.SINGLE.cast(seed))
+    sweep.unknown = {v for block in tape.blocks if block.unseen for v in block.inputs}
+    for value, expected in sweep.run(tape.live):
+        gradient = value.applied if value.tapped else expected
+        if gradient is not None and value.op is not None and value.op.kind is not Kind.VIEW:
+            result.gradients[value] = gradient
+        if value.tapped and value not in sweep.unknown and not _close(value.applied, expected):
+            result.suspects.append(value)
+    result.breaks = [
+        op for op, held in sweep.withheld.items() if any(g.any() for g in held.values())
+    ]
+    for op in result.breaks:
+        if op.func is identity:  # autograd may have no derivative for what came before it
+            result.gradients = sweep.withheld[op] | result.gradients
+    result.failed, result.unknown = sweep.failed, sweep.unknown
+    return result
+
+
+def _close(applied: Tensor | None, expected: Tensor | None) -> bool:
+    """A quick test that clears the common case. What fails it is judged with care."""
+    if applied is None or expected is None:
+        present = expected if applied is None else applied
+        return present is None or not present.any()
+    if applied.shape != expected.shape:
+        return False
+    if same_bits(applied, expected):
+        return True
+    rounding = eps(applied.dtype)
+    allowance = (1 if rounding > 1e-4 else 16) * rounding
+    magnitude = rows(expected.abs())
+    magnitude += magnitude.mean(1, keepdim=True)
+    return bool(torch.le(rows((applied - expected).abs()), magnitude.mul_(allowance)).all())

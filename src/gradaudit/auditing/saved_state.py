@@ -1,0 +1,96 @@
+"""Puts back whatever calling the user's loss changed."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gradaudit.numerics.random_state import GlobalRandomState
+from gradaudit.numerics.tensors import overwrite, same_bits
+from gradaudit.tape.record.recording import Recording
+from gradaudit.torch_api import private
+
+
+class SavedState:
+    """The audited parameters, the random state, and whatever a recording meets on its way."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> None:
+        self.parameters = parameters
+        self.originals = {id(p): p.detach().clone() for p in parameters.values()}
+        self._names = {id(p): name for name, p in parameters.items()}
+        self._storages = [(p, p.data, p.requires_grad) for p in parameters.values()]
+        self._gradients = {id(p): (p, p.grad) for p in parameters.values()}
+        self._modules: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+        self._random = GlobalRandomState(_devices_in_use(parameters.values()))
+        for module in modules:
+            self._save_module(module)
+
+    @contextmanager
+    def borrowed(self, snapshots: bool = True) -> Iterator[Recording]:
+        """Lend a recording for one call of the user's code, and undo that call afterwards."""
+        recording = Recording(lambda tensor: self._names.get(id(tensor)), snapshots)
+        recording.recorder.on_leaf = self.set_gradient_aside
+        recording.recorder.originals = self.originals
+        hook = register_module_forward_pre_hook(lambda module, _: self._save_module(module))
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        torch.clear_autocast_cache()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are")
+                yield recording
+        finally:
+            hook.remove()
+            torch.clear_autocast_cache()
+            with private.unobserved():
+                self._undo(recording)
+
+    def set_gradient_aside(self, leaf: Tensor) -> None:
+        """Keep a backward from adding to a ``.grad`` that is not ours."""
+        if id(leaf) not in self._names:
+            self._gradients.setdefault(id(leaf), (leaf, leaf.grad))
+            leaf.grad = None
+
+    def _save_module(self, module: nn.Module) -> None:
+        if module not in self._modules:
+            tables: list[Any] = [vars(module), module._buffers, module._parameters]
+            self._modules[module] = [(t, dict(t)) for t in tables if isinstance(t, dict)]
+            self._buffers += [(b, b.data) for b in module.buffers(recurse=False)]
+
+    def _undo(self, recording: Recording) -> None:
+        for tensor, original in recording.recorder.memory.originals():
+            _put_back(tensor, original)
+        for tables in self._modules.values():
+            for table, entries in tables:
+                table.clear()
+                table.update(entries)
+        for buffer, storage in self._buffers:
+            buffer.data = storage
+        for parameter, storage, requires_grad in self._storages:
+            parameter.data = storage
+            parameter.requires_grad_(requires_grad)
+            _put_back(storage, self.originals[id(parameter)])
+        for leaf, gradient in self._gradients.values():
+            leaf.grad = gradient
+        self._gradients = {key: pair for key, pair in self._gradients.items() if key in self._names}
+        self._random.restore()
+        for generator, state in recording.recorder.generators.items():
+            generator.set_state(state)
+
+
+def _put_back(tensor: Tensor, original: Tensor) -> None:
+    holds_values = not (tensor.is_meta or private.is_fake(tensor))
+    if holds_values and tensor.shape == original.shape and not same_bits(tensor, original):
+        overwrite(tensor, original)
+
+
+def _devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:
+    devices = {tensor.device for tensor in tensors}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    return devices

@@ -1,0 +1,192 @@
+"""Shakes the weights, and finds elements that carry gradient yet fail to follow."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.reductions import norm, rms
+from gradaudit.numerics.tensors import computable
+from gradaudit.tape import operators
+from gradaudit.tape.graph import Kind, Op, Tape, Value
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.replay.derivatives import pushforward
+from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
+
+_SHAKE = 0.25  # of a tensor's RMS
+_SMALLEST_RMS = 0.02
+# Low precision absorbs some small addends by chance; those come loose under a harder push.
+_HARD_PUSH = 16
+
+Carrying = Callable[[Value], Tensor | None]
+
+
+@dataclass
+class Stuck:
+    """Elements of an operation's first output that stay put while their inputs move."""
+
+    op: Op
+    operands: list[int]  # the inputs that were moved
+    mask: Tensor
+    predicted: Tensor  # the change that the derivative promised
+    widespread: bool  # most of the elements that should have moved, however hard they are pushed
+
+    @property
+    def value(self) -> Value:
+        return self.op.outputs[0]
+
+
+def shaken_replay(tape: Tape) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
+    """The forward pass with every weight moved and every decision frozen."""
+    return replay(
+        tape.live,
+        lambda value: _shaken(value) if value.name else None,
+        Precision.RECORDED,
+        repair=_keep_moving,
+    )
+
+
+def stuck_elements(tape: Tape, carrying: Carrying) -> Iterator[Stuck]:
+    for op, inputs, outputs in shaken_replay(tape):
+        name = traits_of(op.func).name
+        if op.kind is not Kind.COMPUTE or name in operators.EXACT or not _is_judged(op.outputs[0]):
+            continue
+        gradient = carrying(op.outputs[0])
+        if gradient is None:
+            continue
+        moving = [
+            n
+            for n, value in enumerate(op.inputs)
+            if value.active and _is_judged(value) and inputs[n] is not value.data
+        ]
+        for operands in _operand_groups(op, name, moving):
+            try:
+                shaken = outputs[0] if operands == moving else None
+                found = _probe(op, operands, inputs, shaken, gradient)
+            except (ReplayError, RuntimeError):  # no second derivative, or outside its domain
+                continue
+            if found is not None:
+                yield found
+
+
+def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
+    """The first output when only these operands leave their recorded values."""
+    given = [inputs[n] if n in operands else contents(v) for n, v in enumerate(op.inputs)]
+    return run(op, given, Precision.RECORDED)[0]
+
+
+def _is_judged(value: Value) -> bool:
+    plain = value.data is None or value.data.layout is torch.strided
+    return value.active and value.dtype.is_floating_point and plain and 0 not in value.shape
+
+
+def _operand_groups(op: Op, name: str, moving: list[int]) -> list[list[int]]:
+    """An addend can be absorbed by another that does move, so each is tried alone."""
+    if name in operators.ADDITIONS and len(moving) > 1:
+        return [[n] for n in moving]
+    if name in operators.BIASED_PRODUCTS and len(op.inputs) == 3:
+        bias = 2 if name == "convolution" else 0
+        factors = [n for n in moving if n != bias]
+        if bias in moving and factors and _dominates(op.inputs[bias], op.outputs[0]):
+            return [factors]
+    return [moving] if moving else []
+
+
+def _dominates(bias: Value, output: Value) -> bool:
+    low, high = contents(output).aminmax()
+    return bool(contents(bias).abs().max() >= 0.99 * max(-low, high))
+
+
+def _probe(
+    op: Op, operands: list[int], inputs: list[Tensor], shaken: Tensor | None, gradient: Tensor
+) -> Stuck | None:
+    recorded = contents(op.outputs[0])
+    mask = (output_with(op, operands, inputs) if shaken is None else shaken) == recorded
+    if not _any(mask):
+        return None
+    name = traits_of(op.func).name
+    carries = gradient != 0
+    mask &= carries
+    if traits_of(op.func).pointwise and _any(mask) and computable(recorded).any():
+        mask &= recorded != 0  # masked out, or underflown among healthy neighbours
+    if not _any(mask):
+        return None
+    start = [contents(value) for value in op.inputs]
+    changes = [
+        Precision.SINGLE.cast(inputs[n]) - start[n] if n in operands else None
+        for n in range(len(start))
+    ]
+
+    def survives(pushes: list[Tensor | None], factor: float) -> bool:
+        pushed = [
+            x if push is None else (x + factor * push).to(x.dtype)
+            for x, push in zip(start, pushes, strict=True)
+        ]
+        mask.logical_and_(output_with(op, operands, pushed) == recorded)
+        return _any(mask)
+
+    if not survives(changes, -1) or not survives([_magnitude(c) for c in changes], 1):
+        return None
+    predicted = pushforward(op, start, changes)
+    should_move = carries & (predicted != 0) & predicted.isfinite()
+    mask &= should_move
+    widespread = bool(2 * mask.count_nonzero() >= should_move.count_nonzero())
+    if not _any(mask):
+        return None
+    erased = None
+    if widespread and name in operators.LINEAR:
+        # A constant may be only just large enough; then all of the operand is lost in it.
+        cleared = [torch.zeros_like(x) if n in operands else x for n, x in enumerate(start)]
+        erased = mask & (output_with(op, operands, cleared) == recorded)
+    hard = [_at_least_typical(change) for change in changes]
+    pushes = [
+        (p, k) for p in (hard, list(map(_magnitude, hard))) for k in (_HARD_PUSH, -_HARD_PUSH)
+    ]
+    firm = all(survives(push, factor) for push, factor in pushes)
+    if erased is not None and erased.count_nonzero() > mask.count_nonzero():
+        return Stuck(op, operands, erased, predicted, widespread=False)
+    return Stuck(op, operands, mask, predicted, widespread) if firm else None
+
+
+def _any(mask: Tensor) -> bool:
+    return bool(mask.view(torch.uint8).max())  # several times faster than any()
+
+
+def _magnitude(change: Tensor | None) -> Tensor | None:
+    return None if change is None else change.abs()
+
+
+def _at_least_typical(change: Tensor | None) -> Tensor | None:
+    """Among millions of changes, some are tiny by chance."""
+    if change is None:
+        return None
+    typical = norm(change) / max(int(change.count_nonzero()), 1) ** 0.5
+    return change.sign() * change.abs().clamp(min=typical)
+
+
+def _shaken(value: Value) -> Tensor:
+    data = contents(value)
+    if data.layout is not torch.strided or not data.numel():
+        return data
+    wide = Precision.SINGLE.cast(data)
+    pattern = draw(data, value.op.index if value.op else 0, away_from_zero=True)
+    reach = _SHAKE * max(rms(wide), _SMALLEST_RMS)
+    return torch.add(wide, pattern, alpha=reach).to(data.dtype)
+
+
+def _keep_moving(op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
+    """Where the shake cannot get through, start it afresh, so that what follows is still tried."""
+    hidden = op.kind is Kind.EXIT and op.block is not None and op.block.opaque
+    if outputs is None or hidden:
+        return [_shaken(v) if v.active else contents(v) for v in op.outputs]
+    if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
+        for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
+            if _is_judged(value) and computable(tensor).sum().isnan():
+                outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
+    return outputs
+
+
+_DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR

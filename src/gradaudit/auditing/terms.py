@@ -1,0 +1,159 @@
+"""Splits a loss at the additions that end in it, and weighs each term alone."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePath
+
+from torch import Tensor
+
+from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.noise import eps
+from gradaudit.numerics.reductions import norm
+from gradaudit.report.finding import Finding, Severity
+from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, ancestors
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.forward import contents
+from gradaudit.tape.replay.point import Point
+
+# Below this share of the total, a term changes no digit that people log.
+_INVISIBLE = 1e-5
+_MOST_SILENT_TERMS = 8
+_DOMINANCE = 2.0
+
+
+@dataclass(eq=False)
+class Term:
+    name: str
+    origin: Origin | None
+    tape: Tape
+    scale: float = 1.0  # what the whole loss was multiplied by, as by a gradient scaler
+    parts: dict[Value, float] = field(default_factory=dict)  # with their coefficients
+    alone: bool = False
+
+    @property
+    def title(self) -> str:
+        return "loss" if self.alone else self.name
+
+    @property
+    def value(self) -> float:
+        return sum(k * float(contents(part).sum()) for part, k in self.parts.items())
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return ancestors(self.tape.live, self.parts)
+
+    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """This term's share of each parameter's gradient, along autograd's graph."""
+        scale = next(iter(self.tape.seeds.values())).sum()
+        seeds = {part: (k * scale).expand(part.shape) for part, k in self.parts.items()}
+        opaque = [block for block in self.tape.blocks if block.opaque]
+        sweep = Sweep(Point(), seeds, stops=lambda op: True, relayed=opaque)
+        return ((name, g) for name, g in sweep.weights(self.ops) if g is not None)
+
+
+def split(tape: Tape) -> list[Term]:
+    """Terms take the user's names. Unnamed ones made by one expression, as in a loop, are one."""
+    root = next(iter(tape.seeds))
+    if len(tape.seeds) > 1 or root.shape.numel() != 1:
+        return []
+    terms: dict[object, Term] = {}
+    coefficients, scale, branched = {root: 1.0}, 1.0, False
+    for op in reversed(tape.live):
+        for value in op.outputs:
+            if value not in coefficients:
+                continue
+            k = coefficients.pop(value)
+            addends = None if value in tape.term_names else _addends(op)
+            if not branched:
+                scale, branched = k, addends is None or len(addends) > 1
+            for part, factor in addends or ():
+                coefficients[part] = coefficients.get(part, 0.0) + k * factor
+            if addends is None:
+                key = tape.term_names.get(value) or (op.origin.instruction(), *op.origin.calls())
+                name = tape.term_names.get(value) or _name(op.origin, terms.values())
+                terms.setdefault(key, Term(name, op.origin, tape, scale)).parts[value] = k
+    found = list(terms.values())[::-1]
+    if len(found) == 1 and not tape.term_names:
+        found[0].alone = True
+    return found
+
+
+def term_of(ops: Collection[Op], terms: list[Term]) -> Term | None:
+    """The one term that these operations feed, if there is only one."""
+    fed = [term for term in terms if not set(ops).isdisjoint(term.ops)]
+    return fed[0] if len(fed) == 1 else None
+
+
+def silent_terms(terms: list[Term], tape: Tape) -> Iterator[tuple[Finding, Origin | None]]:
+    total = abs(sum(term.value for term in terms))
+    threshold = total * max(_INVISIBLE, eps(next(iter(tape.seeds)).dtype) / 2)
+    faint = [term for term in terms if len(terms) > 1 and abs(term.value) < threshold]
+    for term in faint[:_MOST_SILENT_TERMS]:
+        reach = Reach()
+        for name, gradient in term.gradients():
+            applied = tape.weights[name].applied
+            if applied is not None and (mask := _dominated(gradient, applied)) is not None:
+                reach.add(name, mask, gradient, norm(gradient * mask))
+        if reach.regions:
+            summary = "a term too small to see in the total dominates the gradient of {weights}"
+            finding = reach.finding("silent-term", Severity.WARNING, summary, term.origin)
+            finding.term = term.name
+            finding.evidence = f"the term is {term.value:.1e} in a total of {total:.4g}"
+            yield finding, term.origin
+
+
+def _dominated(gradient: Tensor, applied: Tensor) -> Tensor | None:
+    own, rest = gradient.abs(), (applied - gradient).abs()
+    mask = own > _DOMINANCE * rest
+    # Among many weights, a few get almost nothing from the other terms by chance.
+    if mask.count_nonzero() < 0.05 * own.count_nonzero():
+        mask = own > rest / max(4 * eps(applied.dtype), 1e-5)
+        if mask.count_nonzero() < 1e-4 * own.count_nonzero():
+            return None
+    return mask if mask.any() else None
+
+
+def _name(origin: Origin, taken: Collection[Term]) -> str:
+    line = origin.line()
+    name = f"{PurePath(line[0]).name}:{line[1]}" if line else "term"
+    twins = sum(term.name.partition(" #")[0] == name for term in taken)
+    return f"{name} #{twins + 1}" if twins else name
+
+
+def _addends(op: Op) -> list[tuple[Value, float]] | None:
+    """The scalars of which an operation's result is a weighted sum, if it is one."""
+    name, inputs = traits_of(op.func).name, op.inputs
+    if op.block is not None or not inputs:
+        return None
+    if name in ("sum", "mean") and inputs[0].op is not None:
+        stack = inputs[0].op
+        if traits_of(stack.func).name in ("stack", "cat") and _all_scalars(stack.inputs):
+            return [(v, 1.0 if name == "sum" else 1 / len(stack.inputs)) for v in stack.inputs]
+    if not _all_scalars(inputs):
+        return None
+    if name in ("add", "sub"):
+        second = float(op.kwargs.get("alpha", 1)) * (-1 if name == "sub" else 1)
+        return list(zip(inputs, (1.0, second), strict=False))
+    if name in ("_to_copy", "clone", "neg", "sum", "mean") or (
+        op.kind is Kind.VIEW and op.followed
+    ):
+        return [(inputs[0], -1.0 if name == "neg" else 1.0)]
+    if name in ("mul", "div") and not op.kwargs:
+        left, right = (inputs[a.index] if isinstance(a, Slot) else a for a in op.args[:2])
+        if name == "mul" and not _varies(left):
+            left, right = right, left
+        if _varies(left) and not _varies(right):
+            factor = float(contents(right) if isinstance(right, Value) else right)
+            return [(left, factor if name == "mul" else 1 / factor)]
+    return None
+
+
+def _varies(operand: object) -> bool:
+    return isinstance(operand, Value) and operand.active
+
+
+def _all_scalars(values: list[Value]) -> bool:
+    return all(value.shape.numel() == 1 and not value.dtype.is_complex for value in values)

@@ -1,0 +1,173 @@
+"""Finds the token embeddings of a checkpoint, and judges their idle rows."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradaudit.diffing.checkpoint import Checkpoint
+from gradaudit.diffing.decay import DecayFit, fit_decay
+from gradaudit.diffing.files import Stored
+from gradaudit.diffing.movement import comparable
+from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.regions import boxes, heat_map
+from gradaudit.report.errors import UsageError
+from gradaudit.report.finding import Severity
+from gradaudit.report.report import Report
+
+# A file does not say what a tensor is for, so its name is the first clue; its rows are the second.
+_TOKEN_TABLE = re.compile(
+    r"(^|\.)(wte|embed_tokens|embed_in|shared|(word|tok|token|input)_emb\w*|emb|embed|embeddings?)"
+    r"(\.weight|\.lora_embedding_A)?$"
+)
+_MOST_ROWS_NAMED = 8
+
+
+class IdleRows:
+    def __init__(
+        self, before: Checkpoint, after: Checkpoint, used: Collection[int], special: Collection[int]
+    ) -> None:
+        self._before, self._after, self._used, self._special = before, after, used, special
+        self._tables = {
+            name: (_tokens_as_rows(name, before.tensors[name]), _tokens_as_rows(name, new))
+            for name, new in after.tensors.items()
+            if name in before.tensors
+            and _is_real_matrix(before.tensors[name])
+            and _is_real_matrix(new)
+        }
+        self._tables = {name: pair for name, pair in self._tables.items() if comparable(*pair)}
+
+    def judge(self, report: Report) -> None:
+        names = [name for name in self._tables if _TOKEN_TABLE.search(name)]
+        names = names or self._tables_by_their_rows()
+        if not names:
+            report.unchecked.append(
+                "idle rows: no table of token embeddings is in both checkpoints"
+            )
+        longest = max((self._tables[name][1].length for name in names), default=0)
+        if names and max(self._used) >= longest:
+            raise UsageError(
+                f"token {max(self._used)} is outside the vocabulary of {longest:,}; "
+                "are these the tokens of this model's tokenizer?"
+            )
+        for name in names:
+            if self._tables[name][1].length > max(self._used):
+                self._judge_table(name, report)
+
+    def _idle(self, name: str) -> Tensor:
+        idle = torch.ones(
+            min(table.length for table in self._tables[name]), dtype=torch.bool, device="cpu"
+        )
+        idle[[token for token in (*self._used, *self._special) if token < len(idle)]] = False
+        return idle
+
+    def _tables_by_their_rows(self) -> list[str]:
+        """Under unknown names: matrices whose used rows moved, while most others only decayed."""
+        found = []
+        for name, pair in self._tables.items():
+            if (
+                pair[1].length > max(self._used)
+                and (idle := self._idle(name)).any()
+                and not idle.all()
+            ):
+                moved = fit_decay(*pair, idle).unexplained.float()
+                found += [name] if moved[idle].mean() < 0.5 < moved[~idle].mean() else []
+        return found
+
+    def _judge_table(self, name: str, report: Report) -> None:
+        (old, new), idle, notes = self._tables[name], self._idle(name), report.coverage.notes
+        if new.length > old.length:
+            notes.append(
+                f"rows {old.length:,} and up of {name} are new, and have no past to compare"
+            )
+        tied = f"idle rows of {name}: the output layer shares it, so every row moves honestly"
+        if self._is_tied(name):
+            report.unchecked.append(f"{tied} (tied embeddings)")
+            return
+        if not idle.any():
+            report.unchecked.append(f"idle rows of {name}: it has none, since every token is used")
+            return
+        trained = torch.zeros_like(idle)
+        trained[self._after.trained_rows.get(name, [])] = True
+        idle = idle & trained if (idle & trained).any() else idle  # frozen rows do not decay
+        fit = fit_decay(old, new, idle)
+        flagged = fit.unexplained & idle
+        if 2 * flagged.sum() > idle.sum() > 3 and (why := self._why_most_moved(name, fit)):
+            report.unchecked.append(f"idle rows of {name}: most of them moved; {why}")
+            return
+        report.coverage.parameters += 1
+        report.coverage.weights += int(idle.sum()) * new.shape[1]
+        notes.append(
+            f"{int(idle.sum()):,} idle rows of {name} were held against a decay to {fit.factor:.6f}"
+        )
+        if flagged.any():
+            self._report(name, flagged, fit, report)
+
+    def _heads(self, name: str) -> list[Stored]:
+        shape = self._after.tensors[name].shape
+        return [
+            tensor
+            for other, tensor in self._after.tensors.items()
+            if other != name and tensor.shape == shape and not _TOKEN_TABLE.search(other)
+        ]
+
+    def _is_tied(self, name: str) -> bool:
+        table, heads, config = self._after.tensors[name], self._heads(name), self._after.config
+        if heads:
+            count = min(table.length, 16)
+            return any(
+                torch.equal(h.rows(0, count).float(), table.rows(0, count).float()) for h in heads
+            )
+        # Files leave a tied head out. A classifier has none, whatever its configuration says.
+        architectures = " ".join(map(str, config.get("architectures") or ()))
+        return config.get("tie_word_embeddings", True) and bool(
+            re.search("LM|Generation", architectures)
+        )
+
+    def _why_most_moved(self, name: str, fit: DecayFit) -> str | None:
+        if abs(fit.likeness) < 0.1 and not self._used_rows_resemble(name):
+            return "the two checkpoints seem unrelated"
+        if not self._heads(name):
+            return "with no output layer saved, the embeddings are probably tied"
+        if fit.shrinking > 0.9:
+            return "they shrank unevenly, as under an L2 penalty with Adam"
+        return None
+
+    def _used_rows_resemble(self, name: str) -> bool:
+        used = ~self._idle(name)
+        return bool(used.any()) and fit_decay(*self._tables[name], used).likeness > 0.1
+
+    def _report(self, name: str, flagged: Tensor, fit: DecayFit, report: Report) -> None:
+        rows, width = flagged.nonzero().flatten().tolist(), self._tables[name][1].shape[1]
+        spans = [(*box, (0, width)) for box in boxes(flagged)]
+        picture = replace(
+            heat_map((fit.distance.nan_to_num(1.0) * flagged)[:, None]), shape=(len(flagged), width)
+        )
+        regions = [box[::-1] for box in spans] if name.endswith("lora_embedding_A") else spans
+        reach = Reach({name: regions}, {name: picture}, len(rows) * width)
+        listed = ", ".join(map(str, rows[:_MOST_ROWS_NAMED])) + ", ..." * (
+            len(rows) > _MOST_ROWS_NAMED
+        )
+        which = f"row {listed}" if len(rows) == 1 else f"{len(rows):,} rows ({listed})"
+        summary = f"{which} moved without data, in a way that weight decay does not explain"
+        finding = reach.finding("idle-rows", Severity.ERROR, summary)
+        finding.error, finding.noise = (
+            float(fit.deviation[flagged].nan_to_num(1.0).max()),
+            fit.allowance,
+        )
+        finding.evidence = (
+            f"an element is {finding.error:.1e} of its size from the fitted decay; "
+            f"rounding allows {fit.allowance:.0e}"
+        )
+        finding.advice = "if the list of used tokens lacks these, add them"
+        report.findings.append(finding)
+
+
+def _is_real_matrix(tensor: Stored) -> bool:
+    return len(tensor.shape) == 2 and 0 not in tensor.shape and tensor.dtype.is_floating_point
+
+
+def _tokens_as_rows(name: str, tensor: Stored) -> Stored:
+    return Stored.of(tensor.whole().T) if name.endswith("lora_embedding_A") else tensor

@@ -1,0 +1,1 @@
+"""Thresholds, rounding noise and regions of tensors. Nothing here knows the tape."""

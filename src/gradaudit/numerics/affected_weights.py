@@ -1,0 +1,60 @@
+"""The weights that something affects, in the form that a finding reports them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from gradaudit.numerics.regions import boxes, heat_map
+from gradaudit.report.finding import Box, Finding, HeatMap, Severity
+from gradaudit.tape.origin import Origin
+
+_MOST_HEAT_MAPS = 4
+
+
+@dataclass
+class Reach:
+    regions: dict[str, list[Box]] = field(default_factory=dict)
+    heat: dict[str, HeatMap] = field(default_factory=dict)
+    weights: int = 0
+    error: float = 0.0
+    noise: float = 0.0
+
+    def add(
+        self,
+        name: str,
+        mask: Tensor,
+        magnitude: Tensor | None = None,
+        error: float = 0.0,
+        noise: float = 0.0,
+    ) -> None:
+        self.regions[name] = boxes(mask)
+        self.weights += int(mask.count_nonzero())
+        self.error, self.noise = math.hypot(self.error, error), math.hypot(self.noise, noise)
+        if len(self.heat) < _MOST_HEAT_MAPS and mask.numel():
+            self.heat[name] = heat_map(mask if magnitude is None else magnitude.abs() * mask)
+
+    def finding(
+        self, rule: str, severity: Severity, summary: str, origin: Origin | None = None
+    ) -> Finding:
+        """``{weights}`` in the summary becomes their number."""
+        weights = f"{self.weights:,} weight{'' if self.weights == 1 else 's'}"
+        locations = origin.locations() if origin else []
+        return Finding(
+            rule,
+            severity,
+            summary.replace("{weights}", weights),
+            parameters=list(self.regions),
+            regions=self.regions,
+            location=locations[0] if locations else None,
+            callers=locations[1:],
+            error=self.error or None,
+            noise=self.noise if self.error else None,
+            heat=self.heat,
+        )
+
+
+def whole_tensors(tensors: Mapping[str, Tensor]) -> Reach:
+    regions = {name: [tuple((0, size) for size in t.shape)] for name, t in tensors.items()}
+    return Reach(regions, weights=sum(tensor.numel() for tensor in tensors.values()))

@@ -1,0 +1,43 @@
+"""Sums and norms that survive NaN, overflow and low precision."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.tensors import dense
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """The tensor with zero for whatever is not a number."""
+    return tensor if tensor.sum().isfinite() else torch.where(tensor.isfinite(), tensor, 0)
+
+
+def norm(tensor: Tensor | None) -> float:
+    """The 2-norm, safe from underflow and overflow."""
+    if tensor is None or not tensor.numel():
+        return 0.0
+    magnitude = Precision.SINGLE.cast(dense(tensor)).abs()
+    largest = float(magnitude.max())
+    return largest * float((magnitude / largest).norm()) if 0 < largest < math.inf else largest
+
+
+def rms(tensor: Tensor) -> float:
+    """The root mean square; 0 if it is not finite."""
+    size = float(torch.linalg.vector_norm(Precision.SINGLE.cast(tensor)))
+    return size / max(tensor.numel(), 1) ** 0.5 if math.isfinite(size) else 0.0
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """The terms of a real inner product, in double precision."""
+    first, second = Precision.DOUBLE.cast(dense(first)), Precision.DOUBLE.cast(dense(second))
+    return finite((first.conj() * second).real)
+
+
+def rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+
+
+def is_non_finite(gradient: Tensor | None) -> bool:
+    return gradient is not None and not gradient.sum().isfinite() and not gradient.isfinite().all()

@@ -1,0 +1,96 @@
+"""Small facts about tensors' memory."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Geometry(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Geometry":
+        return Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def span(self) -> int:
+        """Elements from the first that it touches to the last."""
+        if 0 in self.size:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.size, self.stride, strict=True))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided window on a storage of its own dtype."""
+    return (
+        tensor.layout is torch.strided
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    )
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """float8 has no arithmetic, and bfloat16 holds all of its values."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Exact equality, under which NaN equals itself."""
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    first, second = dense(first), dense(second)
+    if first.is_complex():
+        first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
+    if not (is_plain(first) and is_plain(second)) or first.is_neg() or second.is_neg():
+        return torch.equal(first, second)
+    width, count = first.element_size(), first.numel()
+    if count > 1024 and first.stride() == second.stride() and Geometry.of(first).span == count:
+        first, second = (t.as_strided((count,), (1,)) for t in (first, second))
+        if not any(n * width % 8 for n in (count, first.storage_offset(), second.storage_offset())):
+            width = 8  # the comparison is not vectorised, so wider words are faster
+    integer = _SAME_WIDTH_INTEGER[width]
+    return torch.equal(first.view(integer), second.view(integer))
+
+
+def without_repeats(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """Drop the copies that an expanded dimension stands for, so that it can be written."""
+    for dim, step in enumerate(stride):
+        if step == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    """Write without autograd noticing: a pending backward of the user's must stay valid."""
+    stride = target.stride() if is_plain(target) else ()
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        without_repeats(target.data, stride).copy_(without_repeats(source, stride))
+
+
+def laid_out(tensor: Tensor, stride: tuple[int, ...] | None) -> Tensor:
+    """A copy with these strides, since a kernel's faults can depend on them."""
+    if stride is None:
+        return tensor.detach().clone()
+    copy = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device)
+    try:
+        overwrite(copy, tensor.detach())
+    except RuntimeError:  # overlapping windows, as from unfold
+        return tensor.detach().clone()
+    return copy
+
+
+def flat_tensors(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in flat_tensors(item)]
+    return []

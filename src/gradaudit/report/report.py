@@ -1,0 +1,112 @@
+"""The result of every entry point."""
+
+import os
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from gradaudit.report.finding import Finding, Location, Severity
+
+
+class Verdict(StrEnum):
+    CONSISTENT = "consistent"
+    MISMATCH = "mismatch"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass
+class Coverage:
+    """What the verdict speaks of. ``notes`` name limits that do not change the verdict."""
+
+    scope: str = ""
+    parameters: int = 0
+    weights: int = 0
+    notes: list[str] = field(default_factory=list)
+    steps: int | None = None  # of a watched run
+    checks: dict[str, int] = field(default_factory=dict)  # how many steps each one covered
+
+    def __str__(self) -> str:
+        tensors = f"{self.parameters:,} tensor{'' if self.parameters == 1 else 's'}"
+        return f"{self.scope}: {self.weights:,} weights in {tensors}"
+
+
+@dataclass
+class LedgerEntry:
+    """One term of a watched loss. A share is the part of an update that the term accounts for."""
+
+    term: str
+    location: Location | None = None
+    parameters: dict[str, float] = field(default_factory=dict)  # mean share of each that it moves
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Movement:
+    """How one tensor differs between two checkpoints. A row is a slice of its first dimension."""
+
+    name: str
+    shape: tuple[int, ...]
+    status: Literal["moved", "same", "added", "removed", "reshaped"]
+    change: float | None = None  # the norm of the difference
+    relative: float | None = None  # over the norm of the tensor
+    rows_moved: int = 0
+    top_rows: list[tuple[int, float]] = field(default_factory=list)  # with the norm of each change
+    profile: list[float] = field(default_factory=list)  # the same in bands of rows, from 0 to 1
+
+
+@dataclass(repr=False)
+class Report:
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    ledger: list[LedgerEntry] = field(default_factory=list)
+    movement: list[Movement] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity is Severity.ERROR for finding in self.findings):
+            return Verdict.MISMATCH
+        return Verdict.INCONCLUSIVE if self.unchecked else Verdict.CONSISTENT
+
+    def to_json(self) -> str:
+        """Return strict JSON with a format version."""
+        from gradaudit.report.storage import encode
+
+        return encode(self)
+
+    @staticmethod
+    def load(source: str | os.PathLike[str]) -> "Report":
+        """Read a report from a file, or from the text that ``to_json`` returned."""
+        from gradaudit.report.storage import load
+
+        return load(source)
+
+    def to_html(self) -> str:
+        """Return a self-contained page that works offline."""
+        from gradaudit.views.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from gradaudit.views.page import notebook_frame
+
+        return notebook_frame(self)
+
+    def __str__(self) -> str:
+        from gradaudit.views.terminal import plain_text
+
+        return plain_text(self)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.findings)} findings, {len(self.unchecked)} unchecked"
+        return f"<Report {self.verdict}: {counts}>"
+
+
+class InconsistentGradientError(AssertionError):
+    """An audit did not find the gradient consistent. ``report`` has the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

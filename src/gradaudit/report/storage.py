@@ -1,0 +1,93 @@
+"""Reports as JSON, and files written without losing what was there."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report, Verdict
+
+FORMAT_VERSION = 1
+
+
+def encode(report: Report) -> str:
+    document = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
+    # msgspec writes NaN and infinity as null, which keeps the JSON strict.
+    compact = msgspec.json.encode(document | msgspec.to_builtins(report))
+    return msgspec.json.format(compact, indent=0).decode()
+
+
+def schema() -> dict[str, Any]:
+    """The JSON Schema of the current format, as kept in docs/report.schema.json."""
+    definitions = msgspec.json.schema(Report)["$defs"]
+    top = definitions.pop("Report")
+    header = {"format_version": {"const": FORMAT_VERSION}, "verdict": {"enum": list(Verdict)}}
+    top["properties"] = header | top["properties"]
+    top["required"] = [*header, "findings"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **top, "$defs": definitions}
+
+
+def load(source: str | os.PathLike[str]) -> Report:
+    if isinstance(source, str) and source.lstrip().startswith("{"):
+        return _decode(source, "the text")
+    try:
+        content = Path(source).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {source}: {error.strerror}") from None
+    return _decode(content, str(source))
+
+
+def _decode(content: str | bytes, name: str) -> Report:
+    try:
+        document = json.loads(content)
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON: {error}") from None
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(version, int) or "findings" not in document:
+        raise UsageError(f"{name} is not a gradaudit report: no format_version or no findings")
+    if version != FORMAT_VERSION:
+        raise UsageError(
+            f"{name} has format version {version}, and this gradaudit reads version "
+            f"{FORMAT_VERSION}; upgrade gradaudit"
+        )
+    try:
+        return msgspec.convert(document, Report)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{name} is a damaged report: {error}") from None
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Fail before the work, not after it."""
+    target = Path(path)
+    if target.is_dir():
+        raise UsageError(f"cannot write {target}: it is a folder")
+    if not target.parent.is_dir():
+        raise UsageError(f"cannot write {target}: the folder {target.parent} does not exist")
+    if not os.access(target if target.exists() else target.parent, os.W_OK):
+        raise UsageError(f"cannot write {target}: permission denied")
+
+
+def for_rank(path: Path, rank: int | None) -> Path:
+    """Rank 0 writes the file that was asked for, and the others write beside it."""
+    return path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Replace a file in one step, so that an interruption never leaves half of one."""
+    target = Path(path)
+    if target.exists() and not target.is_file():
+        target.write_text(text, encoding="utf-8")  # a pipe or a device
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)

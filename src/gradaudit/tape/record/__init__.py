@@ -1,0 +1,1 @@
+"""Writes the tape while the observed code runs."""

@@ -1,0 +1,111 @@
+"""The two torch modes through which a recording hears the forward pass."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.record.builder import Recorder
+from gradaudit.torch_api import private
+
+T = TypeVar("T")
+_EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+_READ_NUMBER = torch.ops.aten._local_scalar_dense.default
+_COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+
+
+class Owner(Protocol):
+    """What the listeners need from the recording that they serve."""
+
+    recorder: Recorder
+    listening: bool
+    tampered_line: tuple[str, int] | None
+
+    def admits(self, func: Any, args: tuple[Any, ...]) -> bool: ...
+
+    def safely(self, action: Callable[..., T], *args: Any) -> T | None: ...
+
+    def aside(self, action: Callable[..., T], *args: Any) -> T | None: ...
+
+    def as_read(self, tensor: Tensor) -> Tensor: ...
+
+
+class OperatorListener(private.TorchDispatchMode):
+    """Sees every operator, beneath autograd and autocast."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing compiles while we record, so spare each operator that guard
+
+    def __init__(self, recording: Owner) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recording = recording
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording, kwargs = self._recording, kwargs or {}
+        with private.no_function_modes():
+            if not recording.admits(func, args):
+                return func(*args, **kwargs)
+            call = recording.safely(recording.recorder.before, func, args, kwargs)
+            if func is _READ_NUMBER:
+                args = (recording.as_read(args[0]),)
+            result = func(*args, **kwargs)
+            if call is not None:
+                recording.safely(recording.recorder.after, call, result)
+        return result
+
+
+class CallListener(TorchFunctionMode):
+    """Sees the calls that reach no operator: hooks, grad switches and ways out of torch."""
+
+    def __init__(self, recording: Owner) -> None:
+        self._recording = recording
+        self._switches: list[Origin | None] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording, recorder = self._recording, self._recording.recorder
+        if not recording.listening:
+            pass
+        elif func is private.set_grad_enabled:
+            self._note_switch(args[0])
+        elif func is Tensor.register_hook:
+            recording.aside(self._note_hook, args[0])
+        elif func is Tensor.tolist or func in _EXPOSE_MEMORY:
+            recording.aside(recorder.escape, args[0], func is not Tensor.tolist)
+            if recording.tampered_line is not None and func is not Tensor.data_ptr:
+                with private.unobserved():
+                    args = (recording.as_read(args[0]), *args[1:])
+        elif func in _COPY_NUMBERS:
+            for item in private.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
+                if isinstance(item, Tensor):
+                    recording.aside(recorder.escape, item, False)
+        return func(*args, **(kwargs or {}))
+
+    def _note_hook(self, tensor: Tensor) -> None:
+        self._recording.recorder.read(tensor, contents=False).hook = Origin.here()
+
+    def _note_switch(self, enabled: bool) -> None:
+        """Remember the ``with`` line or the decorator that turned gradients off."""
+        recorder = self._recording.recorder
+        frame: FrameType | None = sys._getframe(2)
+        leaving, origin = False, Origin.here()
+        while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+            leaving = leaving or frame.f_code.co_name == "__exit__"
+            if frame.f_code.co_name == "decorate_context":
+                origin = origin.at_definition(frame.f_locals["func"], decorator=True)
+                break
+            if frame.f_globals["__name__"] == "torch.utils.checkpoint":
+                return  # its backward recomputes with gradients on
+            frame = frame.f_back
+        if leaving:
+            recorder.grad_switch = self._switches.pop() if self._switches else None
+        else:
+            self._switches.append(recorder.grad_switch)
+            recorder.grad_switch = None if enabled else recorder.grad_switch or origin

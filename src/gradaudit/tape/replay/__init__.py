@@ -1,0 +1,1 @@
+"""Reads the tape: runs its operations again, and differentiates them."""

@@ -1,0 +1,170 @@
+"""Carries gradients backward along the tape."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.reductions import dot, finite, norm
+from gradaudit.numerics.tensors import computable
+from gradaudit.tape.graph import Block, Kind, Op, Value
+from gradaudit.tape.replay.derivatives import NoDerivativeError, pullback
+from gradaudit.tape.replay.forward import ReplayError
+from gradaudit.tape.replay.point import Gradients, Point
+
+
+class Sweep:
+    """One backward pass over recorded operations.
+
+    ``stops`` says which breaks in autograd's graph to respect; what they hold back is kept in
+    ``withheld``. At an ``anchored`` value the pass continues from the gradient that the user's
+    backward delivered there, so that each comparison carries only local rounding.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        seeds: Mapping[Value, Tensor] | None = None,
+        *,
+        stops: Callable[[Op], bool] = lambda op: False,
+        anchored: Callable[[Value], bool] = lambda value: False,
+        relayed: Collection[Block] = (),
+    ) -> None:
+        self.point = point
+        self.withheld: dict[Op, dict[Value, Tensor]] = {}
+        self.failed: dict[Op, ReplayError] = {}
+        self.unknown: set[Value] = set()  # fed by an operation that could not be differentiated
+        self.gross: dict[Value, float | Tensor] = {}  # on request, the sum of |contributions|
+        self._stops, self._anchored, self._relayed = stops, anchored, relayed
+        self._pending: dict[Value, list[Tensor]] = {}
+        self._relays: dict[Block, float] = {}
+        for value, gradient in (seeds or {}).items():
+            self.add(value, point.precision.cast(gradient))
+
+    def add(self, value: Value, gradient: Tensor, rearranged: bool = False) -> None:
+        if not value.active:
+            return
+        gradient = computable(gradient)
+        if not rearranged and not self._anchored(value):
+            gradient = finite(gradient)  # 0 * inf must not spread to its neighbours
+        gradient = self.point.rounded(gradient, value)
+        if value in self.gross:
+            self.gross[value] = self.gross[value] + gradient.abs()
+        parts = self._pending.setdefault(value, [])
+        if len(parts) == 2:  # a long sum can stall or cancel, so keep it wider
+            wider = Precision.DOUBLE if self.point.precision else Precision.RECORDED
+            parts[:] = [wider.cast(parts[0]) + parts[1]]
+        parts.append(gradient)
+
+    def take(self, value: Value) -> Tensor | None:
+        parts = self._pending.pop(value, None)
+        if parts is None:
+            return None
+        total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
+        return computable(total.to(self.point.precision.dtype(value.dtype)))
+
+    def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
+        """Yield each active value with the sum of what its consumers passed back."""
+        for op in reversed(ops):
+            upstream: Gradients = []
+            for value in op.outputs:
+                gradient = self.take(value)
+                if op.kind is Kind.ENTER and op.block in self._relayed:
+                    gradient = self._relay_out(op.block, value)
+                if value.active:
+                    yield value, gradient
+                if self._anchored(value):
+                    gradient = applied_at(value, self.point)
+                elif value in self.unknown:
+                    self.unknown.update(op.inputs)
+                upstream.append(gradient)
+            if op.inputs and any(gradient is not None for gradient in upstream):
+                self._pass_back(op, upstream)
+
+    def weights(self, ops: Sequence[Op]) -> Iterator[tuple[str, Tensor | None]]:
+        return ((value.name, gradient) for value, gradient in self.run(ops) if value.name)
+
+    def finish(self, ops: Sequence[Op]) -> "Sweep":
+        for _ in self.run(ops):
+            pass
+        return self
+
+    def _pass_back(self, op: Op, upstream: Gradients) -> None:
+        first = upstream[0]
+        if op.kind is Kind.EXIT and op.block in self._relayed and first is not None:
+            self._relay_in(op, first)
+            return
+        if op.kind is Kind.REATTACH and first is not None and self._stops(op):
+            new, old = op.inputs
+            self.add(old, first)
+            self.withheld[op] = {new: finite(first), old: -finite(first)}
+            return
+        try:
+            gradients = pullback(op, upstream, self.point)
+        except ReplayError as error:
+            self.failed[op] = error
+            if op.followed and not isinstance(error, NoDerivativeError):
+                self.unknown.update(op.inputs)
+            return
+        broken = not op.followed and self._stops(op)
+        for value, gradient in zip(op.inputs, gradients, strict=True):
+            if gradient is None:
+                continue
+            if broken and value.tracked:
+                held = self.withheld.setdefault(op, {})
+                held[value] = held.get(value, 0) + self.point.rounded(finite(gradient), value)
+            else:
+                self.add(value, gradient, op.kind is Kind.VIEW and not op.outputs[0].tapped)
+
+    # The tape cannot say what a relayed block does to another upstream gradient. A linear stand-in
+    # reaches the same inputs, which is enough to name weights.
+
+    def _relay_in(self, op: Op, gradient: Tensor) -> None:
+        assert op.block is not None
+        projection = float(dot(gradient, draw(gradient, op.index, away_from_zero=True)).sum())
+        share = projection / (norm(op.outputs[0].applied) or 1.0)
+        self._relays[op.block] = self._relays.get(op.block, 0.0) + share
+
+    def _relay_out(self, block: Block | None, value: Value) -> Tensor | None:
+        if block is not None and block.unseen and value.op is not None:
+            value = value.op.inputs[0]  # only the total that its source received was observed
+        applied = applied_at(value, self.point)
+        if applied is None or block is None or block not in self._relays:
+            return None
+        return finite(applied) * self._relays[block]
+
+
+def applied_at(value: Value, point: Point) -> Tensor | None:
+    if value.applied is None:
+        return None
+    return point.rounded(point.precision.cast(value.applied), value)
+
+
+def local_sweep(point: Point) -> Sweep:
+    """A sweep that follows autograd's graph and restarts wherever the backward was observed."""
+    return Sweep(point, stops=lambda op: True, anchored=lambda value: value.tapped)
+
+
+def neighbourhood(ops: Iterable[Op]) -> list[Op]:
+    """These operations and all that lie between them and the next observed gradients."""
+    found = set(ops)
+    pending = list(found)
+    while pending:
+        for value in pending.pop().outputs:
+            if value.active and not value.tapped:
+                fresh = [op for op in feeders(value) if op not in found]
+                found.update(fresh)
+                pending += fresh
+    return sorted(found, key=lambda op: op.index)
+
+
+def feeders(value: Value) -> list[Op]:
+    """The consumers that pass gradient to a value in a sweep that follows autograd's graph."""
+    return [op for op in value.consumers if op.followed or not value.tracked]
+
+
+def zeros(value: Value, point: Point) -> Tensor:
+    dtype = point.precision.dtype(value.dtype)
+    return computable(torch.zeros(value.shape, dtype=dtype, device=value.device))

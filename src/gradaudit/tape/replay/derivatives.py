@@ -1,0 +1,120 @@
+"""The derivative of one recorded operation, at its recorded values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.tensors import dense
+from gradaudit.tape.graph import Kind, Op, Value, identity
+from gradaudit.tape.operators import GATHERS, traits_of
+from gradaudit.tape.replay.formulas import RULES
+from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precisions_for
+from gradaudit.tape.replay.point import Gradients, Point
+
+
+class NoDerivativeError(ReplayError):
+    """Autograd has no formula for an operation, so it passes nothing back."""
+
+
+def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
+    """The gradient of each active input, given those of the outputs."""
+    if op.func is identity or op.kind is Kind.DETACH:
+        return [upstream[0], *[None] * (len(op.inputs) - 1)]
+    name = traits_of(op.func).name
+    first = upstream[0]
+    only_first = first is not None and all(gradient is None for gradient in upstream[1:])
+    if name in RULES and only_first and point.precision and _is_real_and_dense(op):
+        assert first is not None
+        gradients = RULES[name](op, first, point)
+        if gradients is not None:
+            return gradients
+    # Views are linear, so their derivative is the same at any values.
+    inputs = [_placeholder(v, point) if op.kind is Kind.VIEW else point.value(v) for v in op.inputs]
+    widest = point.precision
+    if widest and name in GATHERS and _may_stall(op):
+        widest = Precision.DOUBLE
+    failure: Exception | None = None
+    for precision in precisions_for(op, widest):
+        try:
+            given = narrowed(op, inputs, precision) if precision < point.precision else inputs
+            return _through_autograd(op, given, upstream, precision)
+        except NoDerivativeError:
+            raise
+        except Exception as error:
+            failure = error
+    raise ReplayError(str(failure)) from failure
+
+
+def pushforward(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
+    """The change of the first output that the derivative predicts."""
+    with torch.enable_grad():
+        leaves = [
+            t if change is None else Precision.SINGLE.cast(t).detach().requires_grad_()
+            for t, change in zip(inputs, changes, strict=True)
+        ]
+        output = execute(op, leaves, Precision.SINGLE)[0]
+        upstream = torch.zeros_like(output, requires_grad=True)
+        moving = [(x, d) for x, d in zip(leaves, changes, strict=True) if d is not None]
+        gradients = torch.autograd.grad(
+            output, [x for x, _ in moving], upstream, create_graph=True, materialize_grads=True
+        )
+        flux = sum((g * d).sum() for g, (_, d) in zip(gradients, moving, strict=True))
+        return torch.autograd.grad(flux, upstream, materialize_grads=True)[0]  # type: ignore[arg-type]
+
+
+def _through_autograd(
+    op: Op, inputs: Sequence[Tensor], upstream: Gradients, precision: Precision
+) -> Gradients:
+    with torch.enable_grad():
+        leaves = [
+            precision.cast(tensor).detach().requires_grad_() if value.active else tensor
+            for tensor, value in zip(inputs, op.inputs, strict=True)
+        ]
+        outputs = execute(op, leaves, precision)
+    pairs = [(y, g) for y, g in zip(outputs, upstream, strict=False) if g is not None]
+    if not all(y.requires_grad and "NotImplemented" not in _node_name(y) for y, _ in pairs):
+        raise NoDerivativeError("it has no derivative")
+    wanted = [leaf for leaf, value in zip(leaves, op.inputs, strict=True) if value.active]
+    found = iter(
+        torch.autograd.grad(
+            [y for y, _ in pairs],
+            wanted,
+            [_matching(g, y) for y, g in pairs],
+            allow_unused=True,
+        )
+    )
+    gradients = [next(found) if value.active else None for value in op.inputs]
+    return [None if g is None else dense(g) for g in gradients]
+
+
+def _node_name(tensor: Tensor) -> str:
+    return tensor.grad_fn.name() if tensor.grad_fn else ""
+
+
+def _matching(gradient: Tensor, output: Tensor) -> Tensor:
+    gradient = gradient.to(output.dtype)
+    return gradient.to_sparse() if output.is_sparse else gradient
+
+
+def _placeholder(value: Value, point: Point) -> Tensor:
+    dtype = point.precision.dtype(value.dtype)
+    if value.data is None:
+        return torch.zeros(value.shape, dtype=dtype, device=value.device)
+    if value.data.dtype == dtype or value.data.layout is not torch.strided:
+        return value.data.to(dtype)
+    return torch.empty_strided(value.shape, value.data.stride(), dtype=dtype, device=value.device)
+
+
+def _may_stall(op: Op) -> bool:
+    """Whether enough addends could meet in one element to stall a float32 sum."""
+    return sum(v.shape.numel() for v in op.inputs[1:]) > 2**20
+
+
+def _is_real_and_dense(op: Op) -> bool:
+    values = [*op.inputs, op.outputs[0]]
+    return not traits_of(op.func).out_names and all(
+        not v.dtype.is_complex and (v.data is None or v.data.layout is torch.strided)
+        for v in values
+    )

@@ -1,0 +1,152 @@
+"""Derivatives written out, where autograd's would be slow or would not use the recorded values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.tape.graph import Kind, Op, Slot
+from gradaudit.tape.replay.forward import contents
+from gradaudit.tape.replay.point import Gradients, Point
+
+aten: Any = torch.ops.aten
+
+# These rules use the recorded output, as the user's backward does, so that its rounding is
+# counted as noise and not as an error.
+
+
+def _tanh(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [aten.tanh_backward(gradient, point.value(op.outputs[0]))]
+
+
+def _sigmoid(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [aten.sigmoid_backward(gradient, point.value(op.outputs[0]))]
+
+
+def _softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    output = point.value(op.outputs[0])
+    if point.renormalises:
+        total = output.sum(op.args[1], keepdim=True)
+        output = point.rounded(output / total.where(total > 0, 1), op.outputs[0])
+    return [aten._softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
+
+
+def _log_softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    output = point.value(op.outputs[0])
+    if not point.renormalises:
+        return [aten._log_softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
+    shares = point.rounded(output.softmax(op.args[1]), op.outputs[0])
+    return [gradient - shares * gradient.sum(op.args[1], keepdim=True)]
+
+
+def _batch_norm(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    _, weight, bias, _, _, training, _, epsilon = op.args
+    if not training:
+        return None
+    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
+    scale = None if weight is None else point.value(op.inputs[weight.index])
+    wanted = [True, weight is not None, bias is not None]
+    found = aten.native_batch_norm_backward(
+        gradient, x, scale, None, None, *saved, True, epsilon, wanted
+    )
+    return _for_inputs(op, found, wanted)
+
+
+def _layer_norm(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    x, *saved = (point.value(value) for value in (op.inputs[0], *op.outputs[1:]))
+    affine = [None if slot is None else point.value(op.inputs[slot.index]) for slot in op.args[2:4]]
+    wanted = [True, *(part is not None for part in affine)]
+    found = aten.native_layer_norm_backward(gradient, x, op.args[1], *saved, *affine, wanted)
+    return _for_inputs(op, found, wanted)
+
+
+def _for_inputs(op: Op, found: Gradients, wanted: list[bool]) -> Gradients:
+    gradients = [gradient for gradient, present in zip(found, wanted, strict=True) if present]
+    return gradients + [None] * (len(op.inputs) - len(gradients))
+
+
+def _dropout(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    chance, training = op.args[1:3]
+    if training is False or chance >= 1:
+        return None
+    return [gradient * contents(op.outputs[1]) / (1 - chance)]
+
+
+def _renormalised_rows(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    """Autograd has no formula for an embedding's ``max_norm``."""
+    limit, order = op.args[2:4]
+    rows = contents(op.inputs[1]).unique()
+    with torch.enable_grad():
+        chosen = point.value(op.inputs[0])[rows].detach().requires_grad_()
+        (through,) = torch.autograd.grad(chosen.renorm(order, 0, limit), chosen, gradient[rows])
+    moved = (contents(op.inputs[0])[rows] != contents(op.outputs[0])[rows]).any(1, keepdim=True)
+    return [gradient.index_put((rows,), through.where(moved, gradient[rows])), None]
+
+
+# These spare running the costly forward again.
+
+
+def _product(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    if op.kwargs or not all(isinstance(argument, Slot) for argument in op.args):
+        return None
+    *bias, left, right = op.inputs
+    gradients: Gradients = [gradient.sum_to_size(b.shape) if b.active else None for b in bias]
+    gradients.append(gradient @ point.value(right).mT if left.active else None)
+    if not right.active:
+        return [*gradients, None]
+    if right.data is not None and right.data.stride(-2) == 1:  # a transposed weight
+        return [*gradients, (gradient.mT @ point.value(left)).mT]
+    return [*gradients, point.value(left).mT @ gradient]
+
+
+# These spare a trip through autograd, which costs more than the commonest operations themselves.
+
+
+def _reshape(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    source = op.inputs[0]
+    if op.kind is Kind.VIEW and source.dtype != op.outputs[0].dtype:
+        return None  # the same bits, read as another dtype
+    return [gradient.reshape(source.shape).to(source.device, point.precision.dtype(source.dtype))]
+
+
+def _transpose(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [op.func(gradient, *op.args[1:])]  # it undoes itself
+
+
+def _add(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    if op.kwargs or len(op.args) != 2 or any(v.device != gradient.device for v in op.inputs):
+        return None
+    return [gradient.sum_to_size(value.shape) if value.active else None for value in op.inputs]
+
+
+def _multiply(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    if len(op.inputs) != 2 or any(value.device != gradient.device for value in op.inputs):
+        return None
+    return [
+        (gradient * point.value(other)).sum_to_size(value.shape) if value.active else None
+        for value, other in zip(op.inputs, op.inputs[::-1], strict=True)
+    ]
+
+
+RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
+    **dict.fromkeys(
+        ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "_to_copy"), _reshape
+    ),
+    "t": _transpose,
+    "transpose": _transpose,
+    "add": _add,
+    "mul": _multiply,
+    "tanh": _tanh,
+    "sigmoid": _sigmoid,
+    "_softmax": _softmax,
+    "_safe_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "native_batch_norm": _batch_norm,
+    "native_layer_norm": _layer_norm,
+    "native_dropout": _dropout,
+    "embedding_renorm": _renormalised_rows,
+    "mm": _product,
+    "bmm": _product,
+    "addmm": _product,
+}

@@ -1,0 +1,208 @@
+"""Runs recorded operations again, on other values or in another precision."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.tape.graph import Kind, Op, Slot, Value
+from gradaudit.tape.operators import has_dropout, traits_of
+from gradaudit.tape.replay.domains import require_domain, require_known_indices
+
+
+class ReplayError(Exception):
+    """An operation could not be run again."""
+
+
+def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
+    """Run one operation in exactly this precision. The inputs are never changed."""
+    traits = traits_of(op.func)
+    if op.kind is Kind.SEALED:
+        raise ReplayError(f"{traits.name} communicates or runs a subgraph")
+    if traits.seeded and traits.builtin and op.random is None:
+        return [precision.cast(value.recorded) for value in op.outputs]  # the same draw
+    tensors = [precision.cast(tensor) for tensor in inputs]
+    if op.kind is Kind.DETACH:
+        return tensors[:1]
+    if (not traits.builtin and not traits.textbook) or traits.name == "_cudnn_rnn":
+        copied: Sequence[int] = range(len(tensors))  # its schema may not admit what it writes
+    elif traits.hidden_writer:
+        copied = range(1, len(tensors))
+    else:
+        copied = op.written
+    for index in copied:
+        tensors[index] = tensors[index].clone()
+
+    def fill(argument: Any) -> Any:
+        if isinstance(argument, Slot):
+            return tensors[argument.index]
+        if isinstance(argument, list):
+            return [fill(item) for item in argument]
+        if isinstance(argument, torch.dtype) and not traits.view:
+            return precision.dtype(argument)  # a hidden cast
+        return argument
+
+    args = [fill(argument) for argument in op.args]
+    kwargs = {name: fill(argument) for name, argument in op.kwargs.items()}
+    require_domain(traits, args)
+    require_known_indices(op, traits, inputs)
+    if precision and traits.name in ("_softmax", "_log_softmax"):
+        args[2] = False  # half_to_float
+    with op.random.revisited() if op.random else nullcontext():
+        if traits.name == "_cudnn_rnn":
+            return _unflattened_rnn(op, args)
+        if traits.builtin and traits.out_names:  # autograd refuses out=
+            for name in traits.out_names:
+                del kwargs[name]
+            return flat_tensors(op.func.overloadpacket(*args, **kwargs))  # type: ignore[attr-defined]
+        result = op.func(*args, **kwargs)
+    written = [tensors[index] for index in op.written]
+    return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
+
+
+def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
+    """Given its flat buffer, cuDNN would ignore the weights that the buffer aliases."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part")
+        return flat_tensors(op.func(*args[:3], None, *args[4:]))
+
+
+def precisions_for(op: Op, widest: Precision) -> list[Precision]:
+    """What to try, best first: not every operator has a kernel for every dtype."""
+    traits = traits_of(op.func)
+    seeded = op.random is not None and traits.builtin
+    if seeded and op.inputs[0].device.type != "cpu" and has_dropout(op.args):
+        return [Precision.RECORDED]  # an accelerator's draws depend on the dtype
+    if traits.textbook or (traits.builtin and op.outputs[0].device.type == "cpu"):
+        return widest.and_narrower()
+    return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
+
+
+def _reproduces(op: Op, precision: Precision) -> bool:
+    """Some kernels, like cuDNN's attention, accept a dtype that they then misread."""
+    if all(precision.dtype(value.dtype) == value.dtype for value in op.inputs):
+        return True
+    op.reproduced = op.reproduced or {}
+    if precision not in op.reproduced:
+        try:
+            old = contents(op.outputs[0])
+            new = execute(op, [contents(value) for value in op.inputs], precision)[0]
+            gap, size = (t.nan_to_num(0, 0, 0).norm() for t in (new - old, old.to(new.dtype)))
+            # An erased value comes back in a wider dtype, so zero is compared with nothing.
+            op.reproduced[precision] = bool(gap <= 0.25 * size or not size)
+        except Exception:
+            op.reproduced[precision] = False
+    return op.reproduced[precision]
+
+
+def run(op: Op, inputs: Sequence[Tensor], widest: Precision) -> list[Tensor]:
+    """Run one operation as widely as its kernels allow."""
+    failure: Exception | None = None
+    for precision in precisions_for(op, widest):
+        try:
+            narrow = precision < widest
+            given = narrowed(op, inputs, precision) if narrow else inputs
+            return execute(op, given, precision)
+        except Exception as error:
+            failure = error
+    raise ReplayError(str(failure)) from failure
+
+
+def narrowed(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
+    return [t.to(precision.dtype(v.dtype)) for t, v in zip(inputs, op.inputs, strict=True)]
+
+
+def contents(value: Value) -> Tensor:
+    """A value's recorded contents. Those that no operation read are rebuilt from their parts."""
+    if value.data is not None:
+        if value.data.is_inference():  # autograd refuses these
+            value.data = value.data.clone()
+        return value.data
+    rebuilt: dict[Value, Tensor] = {}
+    pending = [value]
+    while pending:
+        op = pending[-1].op
+        assert op is not None
+        missing = [v for v in op.inputs if v.data is None and v not in rebuilt]
+        if missing:
+            pending += missing
+            continue
+        inputs = [rebuilt[v] if v.data is None else v.data for v in op.inputs]
+        rebuilt.update(zip(op.outputs, run(op, inputs, Precision.RECORDED), strict=True))
+        pending.pop()
+    return rebuilt[value]
+
+
+Repair = Callable[[Op, list[Tensor] | None], list[Tensor] | None]
+
+
+def replay(
+    ops: Sequence[Op],
+    moved: Mapping[Value, Tensor] | Callable[[Value], Tensor | None],
+    precision: Precision,
+    *,
+    free_decisions: bool = False,
+    repair: Repair | None = None,
+    start: Collection[Op] = (),
+) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
+    """Yield each operation that the moved values reach, with its new inputs and outputs.
+
+    Values are dropped after their last use. Integer and boolean results, which hold indices,
+    masks and branches, stay as recorded unless ``free_decisions`` is set. ``repair`` may replace
+    an operation's outputs; it gets None for those of one that could not run. The operations in
+    ``start`` run even if nothing reaches them.
+    """
+    lookup = moved.get if isinstance(moved, Mapping) else moved
+    last_use = {value: op for op in ops for value in op.inputs}
+    values: dict[Value, Tensor] = {}
+    asked: set[Value] = set()
+    for op in ops:
+        for value in op.inputs:
+            if value not in asked:
+                asked.add(value)
+                if (given := lookup(value)) is not None:
+                    values[value] = given
+        read = op.inputs[1:] if traits_of(op.func).ignores_self else op.inputs
+        reached = op in start or any(value in values for value in read)
+        if reached or (repair is not None and op.kind is Kind.EXIT):
+            inputs = [values[v] if v in values else contents(v) for v in op.inputs]
+            outputs = _run_or_repair(op, inputs, precision, repair)
+            if outputs is not None:
+                for value, tensor in zip(op.outputs, outputs, strict=False):
+                    if value in last_use and (free_decisions or value.continuous):
+                        values[value] = tensor
+                yield op, inputs, outputs
+        for value in op.inputs:
+            if last_use[value] is op:
+                values.pop(value, None)
+
+
+def _run_or_repair(
+    op: Op, inputs: list[Tensor], precision: Precision, repair: Repair | None
+) -> list[Tensor] | None:
+    if repair is None:
+        return run(op, inputs, precision)
+    try:
+        return repair(op, run(op, inputs, precision))
+    except ReplayError:
+        return repair(op, None)
+
+
+def replayed_values(
+    ops: Sequence[Op],
+    moved: Mapping[Value, Tensor],
+    wanted: Sequence[Value],
+    precision: Precision,
+    *,
+    free_decisions: bool = False,
+) -> list[Tensor]:
+    """The wanted values, after moving others."""
+    found, asked = dict(moved), set(wanted)
+    for op, _, outputs in replay(ops, moved, precision, free_decisions=free_decisions):
+        found.update((v, t) for v, t in zip(op.outputs, outputs, strict=False) if v in asked)
+    return [found[value] if value in found else contents(value) for value in wanted]

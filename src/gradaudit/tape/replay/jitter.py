@@ -1,0 +1,70 @@
+"""The recorded point with other rounding, from which the noise of a gradient is estimated."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.noise import eps, jitter_amplitude
+from gradaudit.numerics.random_pool import draw
+from gradaudit.tape.graph import Block, Op, Value
+from gradaudit.tape.operators import PRODUCTS, traits_of
+from gradaudit.tape.replay.point import Point
+
+_TF32_EPS = 2.0**-10
+
+
+def rounding_of(op: Op) -> float:
+    """The relative rounding of an operation's arithmetic."""
+    values = [value for value in (*op.inputs, *op.outputs) if value.continuous]
+    coarsest = max((eps(value.dtype) for value in values), default=0.0)
+    return max(coarsest, _TF32_EPS) if _may_use_tf32(op) else coarsest
+
+
+def block_rounding(block: Block) -> float:
+    return max(rounding_of(op) for op in block.ops)
+
+
+def _may_use_tf32(op: Op) -> bool:
+    first = op.outputs[0]
+    if first.device.type != "cuda" or first.dtype != torch.float32:
+        return False
+    name = traits_of(op.func).name
+    if name in ("convolution", "_cudnn_rnn"):
+        return bool(getattr(torch.backends.cudnn, "conv").fp32_precision != "ieee")  # noqa: B009
+    return name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+class Jitter(Point):
+    """The recorded point with every value and gradient rounded a little differently.
+
+    Each value is moved from its own recorded contents, so forward noise never accumulates into
+    the floor: a term that amplifies rounding cannot excuse itself.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._blocks: dict[Block, float] = {}
+
+    def value(self, value: Value) -> Tensor:
+        tensor = super().value(value)
+        return self.rounded(tensor, value) if value.continuous else tensor
+
+    def rounded(self, tensor: Tensor, like: Value) -> Tensor:
+        if tensor.layout is not torch.strided:
+            return tensor
+        rounding = eps(like.dtype)
+        block = like.op.block if like.op else None
+        if block is not None and block.ops:
+            # Its backward may work in the coarsest of its dtypes.
+            if block not in self._blocks:
+                self._blocks[block] = block_rounding(block)
+            rounding = max(rounding, self._blocks[block])
+        noise = draw(tensor, self._random.getrandbits(32), away_from_zero=True).to(tensor.dtype)
+        moved = torch.addcmul(tensor, tensor, noise, value=jitter_amplitude(rounding))
+        return torch.where(moved.isfinite(), moved, tensor)
+
+
+def points(samples: int = 3) -> list[Point]:
+    """The recorded point, then the jittered ones that give its noise."""
+    return [Point(), *(Jitter(seed) for seed in range(samples))]

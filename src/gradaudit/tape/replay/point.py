@@ -1,0 +1,28 @@
+"""The values at which derivatives are taken."""
+
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.tape.graph import Value
+from gradaudit.tape.replay.forward import contents
+
+Gradients = list[Tensor | None]
+
+
+class Point:
+    """Where derivatives are taken: at the recorded values, unless a subclass says otherwise."""
+
+    precision = Precision.SINGLE
+    # A rounded softmax does not sum to 1, and so seems to care about a shift of its input.
+    renormalises = True
+
+    def value(self, value: Value) -> Tensor:
+        return self.precision.cast(contents(value))
+
+    def rounded(self, tensor: Tensor, like: Value) -> Tensor:
+        """A tensor that the user's backward would have held in the dtype of ``like``."""
+        return tensor
+
+
+class AsRecorded(Point):
+    precision = Precision.RECORDED
