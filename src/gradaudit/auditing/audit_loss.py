@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gradaudit.auditing.blame.cause import Cause
-from gradaudit.auditing.checks.rerun import BlindSpots
+from gradaudit.auditing.checks.rerun_loss import RerunCheck
 from gradaudit.auditing.examination import Examination
 from gradaudit.auditing.inputs import Parameters, trainable
 from gradaudit.auditing.loss import Loss, RecordingError
@@ -71,13 +71,13 @@ def examine_loss(
         examination = Examination(
             tape,
             acceptance,
-            recall=partial(loss.recall, tape),
-            outside=lambda running: more_causes(tape) + BlindSpots(loss, tape).causes(running),
+            rerun_function=partial(loss.rerun_function, tape),
+            outside=lambda running: more_causes(tape) + RerunCheck(loss, tape).causes(running),
         )
         try:
             examination.run()
         except Exception as error:  # the user's own code has already run, so this is ours
-            examination.leave(own_failure(error))
+            examination.mark_unchecked(own_failure(error))
     order = {name: position for position, name in enumerate(loss.parameters)}
     for finding in examination.findings:
         finding.parameters.sort(key=order.__getitem__)
@@ -96,9 +96,9 @@ def _warn_of_unused(report: Report, loss: Loss, acceptance: Acceptance) -> None:
         if name not in blamed:
             groups.setdefault(acceptance.reason("never-trained", (), [name]), []).append(name)
     for reason, names in groups.items():
-        reach = whole_tensors({name: loss.parameters[name] for name in names})
+        affected = whole_tensors({name: loss.parameters[name] for name in names})
         severity = Severity.INTENDED if reason else Severity.WARNING
-        finding = reach.finding(
+        finding = affected.finding(
             "never-trained", severity, "this loss sends no gradient to {weights}"
         )
         finding.reason = reason

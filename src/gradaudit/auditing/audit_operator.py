@@ -22,7 +22,7 @@ from gradaudit.tape.graph import Tape
 from gradaudit.torch_api import private
 
 
-class _Upstream(torch.autograd.Function):
+class _WeightedSum(torch.autograd.Function):
     """A weighted sum whose backward hands over the weights in a chosen memory layout."""
 
     @staticmethod
@@ -49,7 +49,7 @@ def audit_op(
     """
     if not callable(fn):
         raise UsageError(f"fn must be a function or a module, not {type(fn).__name__}")
-    acceptance, call = Acceptance(accept), _Call(fn, inputs, kwargs)
+    acceptance, call = Acceptance(accept), _OperatorUnderTest(fn, inputs, kwargs)
     scope = "these inputs, under random upstream gradients"
     reports = []
     for chosen, strided in call.trials():
@@ -59,7 +59,7 @@ def audit_op(
     return _merged(reports)
 
 
-class _Call:
+class _OperatorUnderTest:
     def __init__(
         self, fn: Callable[..., object], inputs: Sequence[object], kwargs: dict[str, object]
     ) -> None:
@@ -114,7 +114,7 @@ class _Call:
             if chosen in (None, index):
                 with private.unobserved():
                     weights = _weights(output, seed=2 * index + strided)
-                total = total + _Upstream.apply(output, weights, strided)  # type: ignore[no-untyped-call]
+                total = total + _WeightedSum.apply(output, weights, strided)  # type: ignore[no-untyped-call]
         return total  # type: ignore[no-any-return]
 
     def _stand_in(self, item: object) -> object:
@@ -142,7 +142,7 @@ class _Call:
                 causes.append(
                     Cause(
                         "wrong-backward",
-                        origin or next((block.origin for block in tape.blocks), None),
+                        origin or next((call.origin for call in tape.function_calls), None),
                         "the operator overwrites {weights} of its input without telling autograd",
                         "an earlier operation that saved this tensor will read the wrong numbers",
                         [],

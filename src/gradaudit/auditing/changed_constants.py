@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradaudit.numerics.reductions import finite
 from gradaudit.numerics.tensors import same_bits
-from gradaudit.tape.graph import Kind, Op, Tape, Value, in_opaque_block
+from gradaudit.tape.graph import Kind, Op, Tape, Value, in_black_box
 from gradaudit.tape.operators import traits_of
 
 
@@ -45,7 +45,7 @@ def changes_between(tape: Tape, other: Tape) -> Iterator[Change]:
 def is_real(change: Change) -> bool:
     """Whether only real numbers changed, outside the Functions that were measured whole."""
     op = change.op
-    if in_opaque_block(op):
+    if in_black_box(op):
         return False
     change.tensors = {
         v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape

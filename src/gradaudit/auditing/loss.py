@@ -11,7 +11,7 @@ from gradaudit.auditing.inputs import require_finite, terms_of
 from gradaudit.auditing.saved_state import SavedState
 from gradaudit.numerics.reductions import rms
 from gradaudit.numerics.tensors import dense, overwrite
-from gradaudit.tape.graph import Block, Kind, Tape, Value
+from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.origin import mark_audit_boundary
 from gradaudit.tape.record.recording import Recording
 from gradaudit.torch_api import private
@@ -44,7 +44,7 @@ class Loss:
         with self._state.borrowed() as recording, self._user_context():
             self.recording, recording.refuses_collectives = recording, self.solitary
             serial = count()
-            recording.recorder.on_value = lambda _, v: self._serials.update({v: next(serial)})
+            recording.builder.on_value = lambda _, v: self._serials.update({v: next(serial)})
             try:
                 loss, terms = self._forward(recording)
                 require_finite(terms)
@@ -68,43 +68,45 @@ class Loss:
     ) -> Tape:
         """The tape of a forward pass with weights moved by a share of their typical size."""
         with self._state.borrowed(snapshots) as recording, self._user_context():
-            recording.recorder.originals, recording.tampered_line = {}, tampered_line
+            recording.builder.originals, recording.tampered_line = {}, tampered_line
             recording.probing = True
             for name, signs in direction.items():
                 weight = self.parameters[name].data
-                reach = step * max(rms(weight), _SMALLEST_SCALE)
-                overwrite(weight, torch.add(weight, signs, alpha=reach))
+                distance = step * max(rms(weight), _SMALLEST_SCALE)
+                overwrite(weight, torch.add(weight, signs, alpha=distance))
             self._forward(recording)
-        recording.recorder.edges.clear()  # and with them the graph's saved tensors
+        recording.builder.edges.clear()  # and with them the graph's saved tensors
         return _tape_of(recording)
 
-    def recall(self, tape: Tape, block: Block) -> Callable[[list[Tensor]], list[Tensor]]:
+    def rerun_function(
+        self, tape: Tape, call: FunctionCall
+    ) -> Callable[[list[Tensor]], list[Tensor]]:
         """A way to run one Function's forward on other inputs."""
 
         def directly(inputs: list[Tensor]) -> list[Tensor]:
-            assert block.call is not None
+            assert call.rerun_forward is not None
             with self._state.borrowed(snapshots=False) as recording, recording.forward():
-                return block.call(inputs)
+                return call.rerun_forward(inputs)
 
         def through_the_loss(inputs: list[Tensor]) -> list[Tensor]:
             # A C++ Function cannot be called from here, so swap its inputs in a whole pass.
-            sources = [_made_by_an_operator(value) for value in block.inputs]
+            sources = [_made_by_an_operator(value) for value in call.inputs]
             if any(t.dtype != v.dtype for t, v in zip(inputs, sources, strict=True)):
                 raise TypeError("only the recorded dtype fits in the recorded memory")
             given = dict(zip(sources, inputs, strict=True))
             swaps = {self._serials[v]: tensor for v, tensor in given.items() if v.name is None}
             with self._state.borrowed() as recording, self._user_context():
                 serial = count()
-                recording.recorder.originals, recording.probing = {}, True
-                recording.recorder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
+                recording.builder.originals, recording.probing = {}, True
+                recording.builder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
                 for value, tensor in given.items():
                     if value.name is not None:
                         overwrite(self.parameters[value.name], tensor)
                 self._forward(recording)
-            twin = _tape_of(recording).blocks[tape.blocks.index(block)]
+            twin = _tape_of(recording).function_calls[tape.function_calls.index(call)]
             return [value.recorded for value in twin.outputs]
 
-        return through_the_loss if block.call is None else directly
+        return through_the_loss if call.rerun_forward is None else directly
 
     def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
         with recording.forward():
@@ -114,24 +116,24 @@ class Loss:
                 loss = loss + term.to(loss.device)
         if list(terms) != ["loss"]:
             for name, term in terms.items():
-                value = recording.aside(recording.recorder.read, term)
+                value = recording.safely_unobserved(recording.builder.read, term)
                 recording.tape.term_names.update({value: name} if value else {})
         recording.end_at([loss], [None])
         return loss, terms
 
     def _backward(self, recording: Recording, loss: Tensor) -> None:
-        recorder = recording.recorder
+        builder = recording.builder
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if recording.failure is not None:
             return
         with (
-            recording.backward(tap_weights=lambda _: distributed),
+            recording.backward(hook_weights=lambda _: distributed),
             _no_accumulation_hooks(recording),
         ):
             if loss.requires_grad:
-                loss.backward(retain_graph=bool(recorder.older_nodes))
-        for tensor, value in () if distributed else recorder.parameters.values():
-            value.applied = None if tensor.grad is None else dense(tensor.grad.detach())
+                loss.backward(retain_graph=bool(builder.older_nodes))
+        for tensor, value in () if distributed else builder.parameters.values():
+            value.observed_grad = None if tensor.grad is None else dense(tensor.grad.detach())
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
 
     @contextmanager
@@ -144,7 +146,7 @@ class Loss:
 @contextmanager
 def _no_accumulation_hooks(recording: Recording) -> Iterator[None]:
     """Such hooks step optimizers inside backward. They act after the gradient is complete."""
-    tables = [private.accumulation_hooks(leaf) for leaf in recording.recorder.leaves.values()]
+    tables = [private.accumulation_hooks(leaf) for leaf in recording.builder.leaves.values()]
     saved = [dict(table) for table in tables]
     for table in tables:
         table.clear()

@@ -11,11 +11,11 @@ from gradaudit.numerics.black_box import BlackBox, Direction, Measurement, Outco
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import finite, norm
-from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, in_opaque_block
+from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, in_black_box
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import Sweep
-from gradaudit.tape.replay.derivatives import NoDerivativeError, pullback
+from gradaudit.tape.replay.backward import BackwardPass
+from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import (
     ReplayError,
     contents,
@@ -36,7 +36,7 @@ class UnmeasurableError(Exception):
 
 
 @dataclass
-class Subject:
+class MeasuredCode:
     """What a black box stands for on the tape."""
 
     name: str
@@ -52,47 +52,49 @@ class Subject:
 
 
 def needs_measuring(op: Op, found: Rederivation) -> bool:
-    if op.kind not in (Kind.COMPUTE, Kind.SEALED):
+    if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
         return False
-    if in_opaque_block(op):
+    if in_black_box(op):
         return False
     traits = traits_of(op.func)
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
-    doubtful = op in found.failed or not traits.textbook or scaled_by_frequency
+    doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
     return doubtful and any(value in found.gradients for value in op.outputs)
 
 
 def measure_operator(op: Op, found: Rederivation) -> Cause | None:
     traits = traits_of(op.func)
-    active = list(dict.fromkeys(value for value in op.inputs if value.active))
-    subject = Subject(traits.name, op.origin, [op], active, traits.builtin)
-    upstream = [found.gradients.get(value) for value in op.outputs]
-    upstream = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in upstream]
+    varying = list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
+    subject = MeasuredCode(traits.name, op.origin, [op], varying, traits.builtin)
+    grad_outputs = [found.gradients.get(value) for value in op.outputs]
+    grad_outputs = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in grad_outputs]
     claims: dict[Value, Tensor] = {}
     try:
-        claims = _claims(op, upstream, Point())
+        claims = _claims(op, grad_outputs, Point())
     except ReplayError as error:
-        if op.kind is Kind.SEALED or (op.followed and not isinstance(error, NoDerivativeError)):
+        if op.kind is Kind.NOT_REPLAYABLE or (
+            op.passes_grad and not isinstance(error, NoDerivativeError)
+        ):
             raise subject.unjudged(f"it cannot be run again ({error})") from None
 
     def function(moved: list[Tensor], precision: Precision) -> list[Tensor]:
         if precision not in precisions_for(op, Precision.DOUBLE):
             raise ReplayError
-        given = dict(zip(active, moved, strict=True))
+        given = dict(zip(varying, moved, strict=True))
         return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
 
     box = BlackBox(
         function,
-        [contents(value) for value in active],
+        [contents(value) for value in varying],
         [contents(value) for value in op.outputs],
-        upstream,
-        [claims.get(value) for value in active],
+        grad_outputs,
+        [claims.get(value) for value in varying],
         rounding_of(op),
         second_opinion=not traits.builtin,
     )
     cause = judge(box, subject, found.tape)
     if cause is not None and claims and traits.builtin:
-        box.claim_error = _sensitivity(op, upstream, claims)
+        box.claim_error = _sensitivity(op, grad_outputs, claims)
         if box.claim_error > _WORST_CONDITIONING:
             raise subject.unjudged("its input is too ill-conditioned for its dtype")
         cause = judge(box, subject, found.tape)
@@ -102,18 +104,18 @@ def measure_operator(op: Op, found: Rederivation) -> Cause | None:
     return cause
 
 
-def _claims(op: Op, upstream: Gradients, point: Point) -> dict[Value, Tensor]:
+def _claims(op: Op, grad_outputs: Gradients, point: Point) -> dict[Value, Tensor]:
     claims: dict[Value, Tensor] = {}
-    for value, gradient in zip(op.inputs, pullback(op, upstream, point), strict=True):
+    for value, gradient in zip(op.inputs, vjp(op, grad_outputs, point), strict=True):
         if gradient is not None:
             claims[value] = claims.get(value, 0) + gradient
     return claims
 
 
-def _sensitivity(op: Op, upstream: Gradients, claims: dict[Value, Tensor]) -> float:
+def _sensitivity(op: Op, grad_outputs: Gradients, claims: dict[Value, Tensor]) -> float:
     """Near a singular matrix, a right formula still magnifies the rounding of its input."""
     try:
-        jittered = [_claims(op, upstream, point) for point in points()[1:]]
+        jittered = [_claims(op, grad_outputs, point) for point in points()[1:]]
     except ReplayError:
         return 0.0
     return max(
@@ -123,7 +125,7 @@ def _sensitivity(op: Op, upstream: Gradients, claims: dict[Value, Tensor]) -> fl
     )
 
 
-def judge(box: BlackBox, subject: Subject, tape: Tape) -> Cause | None:
+def judge(box: BlackBox, subject: MeasuredCode, tape: Tape) -> Cause | None:
     """Measure a black box along a few directions, and name the inputs whose gradient is off."""
     indices = range(len(subject.inputs))
     if subject.builtin and _measure(box, list(indices)).outcome is Outcome.AGREES:
@@ -184,7 +186,7 @@ def _mark(box: BlackBox, index: int) -> Tensor:
 
 
 def _confirmed_parameters(
-    box: BlackBox, subject: Subject, marks: dict[Value, Tensor], tape: Tape
+    box: BlackBox, subject: MeasuredCode, marks: dict[Value, Tensor], tape: Tape
 ) -> set[str] | None:
     """The parameters along which the error shows; None where that cannot be narrowed down.
 
@@ -192,11 +194,13 @@ def _confirmed_parameters(
     log-probabilities. So measure along the changes that the weights themselves can make.
     """
     before = ancestors(tape.live, subject.inputs)
-    if any(op.block is not None and op.block.opaque for op in before):
+    if any(op.function_call is not None and op.function_call.opaque for op in before):
         return None
     if subject.builtin:  # rounding before it bends the constraint that its formula relies on
         box.rounding = max([box.rounding, *map(rounding_of, before)])
-    gradients = {name: g for name, g in Sweep(Point(), marks).weights(before) if g is not None}
+    gradients = {
+        name: g for name, g in BackwardPass(Point(), marks).weights(before) if g is not None
+    }
 
     def differs(names: Sequence[str]) -> bool:
         for seed in range(3):

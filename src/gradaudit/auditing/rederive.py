@@ -11,11 +11,11 @@ from gradaudit.numerics.reductions import finite, rows
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import Kind, Op, Tape, Value, identity
 from gradaudit.tape.replay.backward import (
-    Sweep,
-    applied_at,
-    feeders,
-    local_sweep,
-    neighbourhood,
+    BackwardPass,
+    grad_sources,
+    local_backward,
+    observed_grad_at,
+    up_to_observed_grads,
     zeros,
 )
 from gradaudit.tape.replay.forward import ReplayError
@@ -31,20 +31,20 @@ class Rederivation:
     failed: dict[Op, ReplayError] = field(default_factory=dict)
     unknown: set[Value] = field(default_factory=set)
 
-    def sweep_from(self, ops: list[Op], point: Point) -> Sweep:
+    def backward_through(self, ops: list[Op], point: Point) -> BackwardPass:
         """Repeat the part of the sweep that ends with these operations."""
-        sweep = local_sweep(point)
+        backward = local_backward(point)
         for root, seed in self.tape.seeds.items():
-            sweep.add(root, point.precision.cast(seed))
-        return sweep.finish(neighbourhood(ops))
+            backward.add(root, point.precision.cast(seed))
+        return backward.finish(up_to_observed_grads(ops))
 
     def expected(self, value: Value, point: Point) -> Tensor:
         """What the gradients observed just downstream imply for this value."""
-        gradient = self.sweep_from(feeders(value), point).take(value)
+        gradient = self.backward_through(grad_sources(value), point).take(value)
         return zeros(value, point) if gradient is None else gradient
 
     def residual(self, value: Value, point: Point) -> Tensor:
-        applied, expected = applied_at(value, point), self.expected(value, point)
+        applied, expected = observed_grad_at(value, point), self.expected(value, point)
         return finite(-expected if applied is None else applied - expected)
 
 
@@ -55,23 +55,27 @@ class _Literal(Point):
 
 
 def rederive(tape: Tape) -> Rederivation:
-    result, sweep = Rederivation(tape), local_sweep(_Literal())
+    result, backward = Rederivation(tape), local_backward(_Literal())
     for root, seed in tape.seeds.items():
-        sweep.add(root, Precision.SINGLE.cast(seed))
-    sweep.unknown = {v for block in tape.blocks if block.unseen for v in block.inputs}
-    for value, expected in sweep.run(tape.live):
-        gradient = value.applied if value.tapped else expected
+        backward.add(root, Precision.SINGLE.cast(seed))
+    backward.unknown = {v for call in tape.function_calls if call.unseen for v in call.inputs}
+    for value, expected in backward.run(tape.live):
+        gradient = value.observed_grad if value.grad_observed else expected
         if gradient is not None and value.op is not None and value.op.kind is not Kind.VIEW:
             result.gradients[value] = gradient
-        if value.tapped and value not in sweep.unknown and not _close(value.applied, expected):
+        if (
+            value.grad_observed
+            and value not in backward.unknown
+            and not _close(value.observed_grad, expected)
+        ):
             result.suspects.append(value)
     result.breaks = [
-        op for op, held in sweep.withheld.items() if any(g.any() for g in held.values())
+        op for op, held in backward.withheld.items() if any(g.any() for g in held.values())
     ]
     for op in result.breaks:
         if op.func is identity:  # autograd may have no derivative for what came before it
-            result.gradients = sweep.withheld[op] | result.gradients
-    result.failed, result.unknown = sweep.failed, sweep.unknown
+            result.gradients = backward.withheld[op] | result.gradients
+    result.failed, result.unknown = backward.failed, backward.unknown
     return result
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-observers: list[Callable[[], AbstractContextManager[None]]] = []
+suspenders: list[Callable[[], AbstractContextManager[None]]] = []
 """Each running watch leaves here a way to suspend it."""
 
 
@@ -11,6 +11,6 @@ observers: list[Callable[[], AbstractContextManager[None]]] = []
 def unwatched() -> Iterator[None]:
     """An audit inside a watched run is not one of its steps."""
     with ExitStack() as stack:
-        for look_away in list(observers):
-            stack.enter_context(look_away())
+        for suspend in list(suspenders):
+            stack.enter_context(suspend())
         yield

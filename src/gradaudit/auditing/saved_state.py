@@ -34,8 +34,8 @@ class SavedState:
     def borrowed(self, snapshots: bool = True) -> Iterator[Recording]:
         """Lend a recording for one call of the user's code, and undo that call afterwards."""
         recording = Recording(lambda tensor: self._names.get(id(tensor)), snapshots)
-        recording.recorder.on_leaf = self.set_gradient_aside
-        recording.recorder.originals = self.originals
+        recording.builder.on_leaf = self.set_gradient_aside
+        recording.builder.originals = self.originals
         hook = register_module_forward_pre_hook(lambda module, _: self._save_module(module))
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -63,7 +63,7 @@ class SavedState:
             self._buffers += [(b, b.data) for b in module.buffers(recurse=False)]
 
     def _undo(self, recording: Recording) -> None:
-        for tensor, original in recording.recorder.memory.originals():
+        for tensor, original in recording.builder.aliasing.originals():
             _put_back(tensor, original)
         for tables in self._modules.values():
             for table, entries in tables:
@@ -79,7 +79,7 @@ class SavedState:
             leaf.grad = gradient
         self._gradients = {key: pair for key, pair in self._gradients.items() if key in self._names}
         self._random.restore()
-        for generator, state in recording.recorder.generators.items():
+        for generator, state in recording.builder.generators.items():
             generator.set_state(state)
 
 

@@ -13,7 +13,7 @@ from gradaudit.numerics.tensors import computable
 from gradaudit.tape import operators
 from gradaudit.tape.graph import Kind, Op, Tape, Value
 from gradaudit.tape.operators import traits_of
-from gradaudit.tape.replay.derivatives import pushforward
+from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
 _SHAKE = 0.25  # of a tensor's RMS
@@ -60,7 +60,7 @@ def stuck_elements(tape: Tape, carrying: Carrying) -> Iterator[Stuck]:
         moving = [
             n
             for n, value in enumerate(op.inputs)
-            if value.active and _is_judged(value) and inputs[n] is not value.data
+            if value.depends_on_weights and _is_judged(value) and inputs[n] is not value.data
         ]
         for operands in _operand_groups(op, name, moving):
             try:
@@ -80,7 +80,12 @@ def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
 
 def _is_judged(value: Value) -> bool:
     plain = value.data is None or value.data.layout is torch.strided
-    return value.active and value.dtype.is_floating_point and plain and 0 not in value.shape
+    return (
+        value.depends_on_weights
+        and value.dtype.is_floating_point
+        and plain
+        and 0 not in value.shape
+    )
 
 
 def _operand_groups(op: Op, name: str, moving: list[int]) -> list[list[int]]:
@@ -130,7 +135,7 @@ def _probe(
 
     if not survives(changes, -1) or not survives([_magnitude(c) for c in changes], 1):
         return None
-    predicted = pushforward(op, start, changes)
+    predicted = jvp(op, start, changes)
     should_move = carries & (predicted != 0) & predicted.isfinite()
     mask &= should_move
     widespread = bool(2 * mask.count_nonzero() >= should_move.count_nonzero())
@@ -173,15 +178,15 @@ def _shaken(value: Value) -> Tensor:
         return data
     wide = Precision.SINGLE.cast(data)
     pattern = draw(data, value.op.index if value.op else 0, away_from_zero=True)
-    reach = _SHAKE * max(rms(wide), _SMALLEST_RMS)
-    return torch.add(wide, pattern, alpha=reach).to(data.dtype)
+    distance = _SHAKE * max(rms(wide), _SMALLEST_RMS)
+    return torch.add(wide, pattern, alpha=distance).to(data.dtype)
 
 
 def _keep_moving(op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
     """Where the shake cannot get through, start it afresh, so that what follows is still tried."""
-    hidden = op.kind is Kind.EXIT and op.block is not None and op.block.opaque
+    hidden = op.kind is Kind.EXIT and op.function_call is not None and op.function_call.opaque
     if outputs is None or hidden:
-        return [_shaken(v) if v.active else contents(v) for v in op.outputs]
+        return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
     if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
         for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
             if _is_judged(value) and computable(tensor).sum().isnan():

@@ -7,14 +7,14 @@ from pathlib import PurePath
 
 from torch import Tensor
 
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Point
 
@@ -49,9 +49,9 @@ class Term:
         """This term's share of each parameter's gradient, along autograd's graph."""
         scale = next(iter(self.tape.seeds.values())).sum()
         seeds = {part: (k * scale).expand(part.shape) for part, k in self.parts.items()}
-        opaque = [block for block in self.tape.blocks if block.opaque]
-        sweep = Sweep(Point(), seeds, stops=lambda op: True, relayed=opaque)
-        return ((name, g) for name, g in sweep.weights(self.ops) if g is not None)
+        opaque = [call for call in self.tape.function_calls if call.opaque]
+        backward = BackwardPass(Point(), seeds, stops=lambda op: True, approximated=opaque)
+        return ((name, g) for name, g in backward.weights(self.ops) if g is not None)
 
 
 def split(tape: Tape) -> list[Term]:
@@ -92,14 +92,14 @@ def silent_terms(terms: list[Term], tape: Tape) -> Iterator[tuple[Finding, Origi
     threshold = total * max(_INVISIBLE, eps(next(iter(tape.seeds)).dtype) / 2)
     faint = [term for term in terms if len(terms) > 1 and abs(term.value) < threshold]
     for term in faint[:_MOST_SILENT_TERMS]:
-        reach = Reach()
+        affected = AffectedWeights()
         for name, gradient in term.gradients():
-            applied = tape.weights[name].applied
+            applied = tape.weights[name].observed_grad
             if applied is not None and (mask := _dominated(gradient, applied)) is not None:
-                reach.add(name, mask, gradient, norm(gradient * mask))
-        if reach.regions:
+                affected.add(name, mask, gradient, norm(gradient * mask))
+        if affected.regions:
             summary = "a term too small to see in the total dominates the gradient of {weights}"
-            finding = reach.finding("silent-term", Severity.WARNING, summary, term.origin)
+            finding = affected.finding("silent-term", Severity.WARNING, summary, term.origin)
             finding.term = term.name
             finding.evidence = f"the term is {term.value:.1e} in a total of {total:.4g}"
             yield finding, term.origin
@@ -126,7 +126,7 @@ def _name(origin: Origin, taken: Collection[Term]) -> str:
 def _addends(op: Op) -> list[tuple[Value, float]] | None:
     """The scalars of which an operation's result is a weighted sum, if it is one."""
     name, inputs = traits_of(op.func).name, op.inputs
-    if op.block is not None or not inputs:
+    if op.function_call is not None or not inputs:
         return None
     if name in ("sum", "mean") and inputs[0].op is not None:
         stack = inputs[0].op
@@ -138,7 +138,7 @@ def _addends(op: Op) -> list[tuple[Value, float]] | None:
         second = float(op.kwargs.get("alpha", 1)) * (-1 if name == "sub" else 1)
         return list(zip(inputs, (1.0, second), strict=False))
     if name in ("_to_copy", "clone", "neg", "sum", "mean") or (
-        op.kind is Kind.VIEW and op.followed
+        op.kind is Kind.VIEW and op.passes_grad
     ):
         return [(inputs[0], -1.0 if name == "neg" else 1.0)]
     if name in ("mul", "div") and not op.kwargs:
@@ -152,7 +152,7 @@ def _addends(op: Op) -> list[tuple[Value, float]] | None:
 
 
 def _varies(operand: object) -> bool:
-    return isinstance(operand, Value) and operand.active
+    return isinstance(operand, Value) and operand.depends_on_weights
 
 
 def _all_scalars(values: list[Value]) -> bool:

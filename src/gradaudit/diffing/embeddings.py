@@ -11,7 +11,7 @@ from gradaudit.diffing.checkpoint import Checkpoint
 from gradaudit.diffing.decay import DecayFit, fit_decay
 from gradaudit.diffing.files import Stored
 from gradaudit.diffing.movement import comparable
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.regions import boxes, heat_map
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
@@ -146,13 +146,13 @@ class IdleRows:
             heat_map((fit.distance.nan_to_num(1.0) * flagged)[:, None]), shape=(len(flagged), width)
         )
         regions = [box[::-1] for box in spans] if name.endswith("lora_embedding_A") else spans
-        reach = Reach({name: regions}, {name: picture}, len(rows) * width)
+        affected = AffectedWeights({name: regions}, {name: picture}, len(rows) * width)
         listed = ", ".join(map(str, rows[:_MOST_ROWS_NAMED])) + ", ..." * (
             len(rows) > _MOST_ROWS_NAMED
         )
         which = f"row {listed}" if len(rows) == 1 else f"{len(rows):,} rows ({listed})"
         summary = f"{which} moved without data, in a way that weight decay does not explain"
-        finding = reach.finding("idle-rows", Severity.ERROR, summary)
+        finding = affected.finding("idle-rows", Severity.ERROR, summary)
         finding.error, finding.noise = (
             float(fit.deviation[flagged].nan_to_num(1.0).max()),
             fit.allowance,

@@ -14,7 +14,7 @@ _MOST_HEAT_MAPS = 4
 
 
 @dataclass
-class Reach:
+class AffectedWeights:
     regions: dict[str, list[Box]] = field(default_factory=dict)
     heat: dict[str, HeatMap] = field(default_factory=dict)
     weights: int = 0
@@ -55,6 +55,6 @@ class Reach:
         )
 
 
-def whole_tensors(tensors: Mapping[str, Tensor]) -> Reach:
+def whole_tensors(tensors: Mapping[str, Tensor]) -> AffectedWeights:
     regions = {name: [tuple((0, size) for size in t.shape)] for name, t in tensors.items()}
-    return Reach(regions, weights=sum(tensor.numel() for tensor in tensors.values()))
+    return AffectedWeights(regions, weights=sum(tensor.numel() for tensor in tensors.values()))

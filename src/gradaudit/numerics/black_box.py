@@ -70,7 +70,7 @@ class BlackBox:
         function: Callable[[list[Tensor], Precision], list[Tensor]],
         inputs: Sequence[Tensor],
         recorded: Sequence[Tensor],
-        upstream: Sequence[Tensor | None],
+        grad_outputs: Sequence[Tensor | None],
         claimed: Sequence[Tensor | None],
         rounding: float,
         second_opinion: bool = False,
@@ -79,7 +79,7 @@ class BlackBox:
         self.rounding = rounding
         self.claim_error = 0.0  # the share by which rounded inputs change the claimed gradient
         self.confined = False  # whether moves keep clear of the usual ends of a domain
-        self._function, self._recorded, self._upstream = function, recorded, upstream
+        self._function, self._recorded, self._grad_outputs = function, recorded, grad_outputs
         self._second_opinion = second_opinion
         self._bases: dict[Precision, list[Tensor] | None] = {}
 
@@ -137,7 +137,7 @@ class BlackBox:
         ]
         coarsest = max(self.rounding, eps(torch.float32))
         changes, rounding, bend, moved = [], 0.0, 0.0, 0
-        for gradient, y, a, b in zip(self._upstream, base, ahead, behind, strict=False):
+        for gradient, y, a, b in zip(self._grad_outputs, base, ahead, behind, strict=False):
             if gradient is None:
                 continue
             y, a, b = _wide(y), _wide(a), _wide(b)
@@ -213,7 +213,7 @@ class BlackBox:
                 same = all(
                     gradient is None or _resembles(new, old, self.rounding)
                     for new, old, gradient in zip(
-                        outputs, self._recorded, self._upstream, strict=False
+                        outputs, self._recorded, self._grad_outputs, strict=False
                     )
                 )
             except Exception:

@@ -20,7 +20,7 @@ class Kind(Enum):
     ENTER = auto()  # hands an input to a custom Function
     EXIT = auto()  # hands its output back
     REATTACH = auto()  # a value changed behind autograd's back; inputs are (new, old)
-    SEALED = auto()  # must not or cannot run again, like a collective
+    NOT_REPLAYABLE = auto()  # must not or cannot run again, like a collective
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -33,11 +33,11 @@ class Value:
     data: Tensor | None = None
     op: "Op | None" = None
     name: str | None = None
-    active: bool = False  # depends on an audited parameter
-    tracked: bool = False  # and autograd knows that it does
+    depends_on_weights: bool = False  # depends on an audited parameter
+    in_autograd_graph: bool = False  # and autograd knows that it does
     requires_grad: bool = False
-    tapped: bool = False  # the user's backward was observed here
-    applied: Tensor | None = None  # what it delivered; None is zero
+    grad_observed: bool = False  # the user's backward was observed here
+    observed_grad: Tensor | None = None  # what it delivered; None is zero
     hook: Origin | None = None
     overwritten: Origin | None = None
     consumers: list["Op"] = field(default_factory=list)
@@ -75,22 +75,22 @@ class Op:
     written: tuple[int, ...] = ()  # inputs that it mutates; their new values lead the outputs
     grad_enabled: bool = True
     grad_switch: Origin | None = None  # where gradients were turned off
-    block: "Block | None" = None
+    function_call: "FunctionCall | None" = None
     random: RandomState | None = None
     sequence: int = 0  # autograd's node counter at the time
     serial: int = 0  # how many operations were recorded before it
     index: int = 0
     reproduced: dict[int, bool] | None = None  # by precision: whether its kernel there is sound
-    followed: bool = True  # autograd passes gradient from its outputs to its inputs
+    passes_grad: bool = True  # autograd passes gradient from its outputs to its inputs
 
 
 @dataclass(eq=False, repr=False)
-class Block:
+class FunctionCall:
     """One call of a custom autograd Function."""
 
     name: str
     origin: Origin
-    parent: "Block | None" = None
+    parent: "FunctionCall | None" = None
     grad_enabled: bool = True
     has_node: bool = False  # autograd will call its backward
     recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
@@ -100,13 +100,13 @@ class Block:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
-    call: Callable[[list[Tensor]], list[Tensor]] | None = None
+    rerun_forward: Callable[[list[Tensor]], list[Tensor]] | None = None
 
-    def lineage(self) -> Iterator["Block"]:
-        block: Block | None = self
-        while block is not None:
-            yield block
-            block = block.parent
+    def with_parents(self) -> Iterator["FunctionCall"]:
+        call: FunctionCall | None = self
+        while call is not None:
+            yield call
+            call = call.parent
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ class Escape:
 class Tape:
     ops: list[Op] = field(default_factory=list)
     weights: dict[str, Value] = field(default_factory=dict)
-    blocks: list[Block] = field(default_factory=list)
+    function_calls: list[FunctionCall] = field(default_factory=list)
     escapes: list[Escape] = field(default_factory=list)
     seeds: dict[Value, Tensor] = field(default_factory=dict)  # what backward was started with
     term_names: dict[Value, str] = field(default_factory=dict)
@@ -136,21 +136,21 @@ class Tape:
         """Work out what autograd follows, and what the loss depends on."""
         for index, op in enumerate(self.ops):
             op.index = index
-            _mark_followed(op)
+            _mark_passes_grad(op)
         self.live = ancestors(self.ops, [*self.seeds, *(e.value for e in self.escapes)])
         for op in self.ops:
             for value in op.inputs:
                 value.consumers = []
-            if op.block is not None:
-                op.block.ops = []
+            if op.function_call is not None:
+                op.function_call.ops = []
         for op in self.live:
             for value in op.inputs:
-                if value.name and value is not self.weights[value.name] and op.followed:
+                if value.name and value is not self.weights[value.name] and op.passes_grad:
                     self.unrecorded.add(value.name)  # it was rewritten between two uses
             for value in dict.fromkeys(op.inputs):
                 value.consumers.append(op)
-            for block in op.block.lineage() if op.block else ():
-                block.ops.append(op)
+            for call in op.function_call.with_parents() if op.function_call else ():
+                call.ops.append(op)
 
 
 def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:
@@ -161,37 +161,41 @@ def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:
         if not needed.isdisjoint(op.outputs):
             found.append(op)
             needed.update(op.inputs)
-            if op.kind is Kind.EXIT and op.block is not None:
-                needed.update(op.block.inputs)  # even if only a raw pointer read them
+            if op.kind is Kind.EXIT and op.function_call is not None:
+                needed.update(op.function_call.inputs)  # even if only a raw pointer read them
     return found[::-1]
 
 
-def differentiating_block(op: Op) -> Block | None:
+def differentiating_call(op: Op) -> FunctionCall | None:
     """The custom Function whose backward answers for this operation."""
-    if op.block is None:
+    if op.function_call is None:
         return None
-    return next((block for block in op.block.lineage() if block.has_node), None)
+    return next((call for call in op.function_call.with_parents() if call.has_node), None)
 
 
-def in_opaque_block(op: Op) -> bool:
+def in_black_box(op: Op) -> bool:
     """Whether it lies within a Function that is judged as a whole."""
-    return op.block is not None and any(block.opaque for block in op.block.lineage())
+    return op.function_call is not None and any(
+        call.opaque for call in op.function_call.with_parents()
+    )
 
 
-def _mark_followed(op: Op) -> None:
-    owner = differentiating_block(op)
+def _mark_passes_grad(op: Op) -> None:
+    owner = differentiating_call(op)
     if op.kind in (Kind.ENTER, Kind.EXIT) or owner is None:
-        op.followed = op.grad_enabled and op.kind is not Kind.DETACH
-    elif owner.recomputes and op.block is owner:
-        op.followed = op.kind is not Kind.DETACH and op.grad_switch is None
+        op.passes_grad = op.grad_enabled and op.kind is not Kind.DETACH
+    elif owner.recomputes and op.function_call is owner:
+        op.passes_grad = op.kind is not Kind.DETACH and op.grad_switch is None
     else:
-        op.followed = True
+        op.passes_grad = True
     sources = op.inputs
-    if op.kind is Kind.EXIT and op.block is not None:
-        sources = [*sources, *op.block.inputs]
-    tracked = op.kind is Kind.WEIGHT or (op.followed and any(v.tracked for v in sources))
+    if op.kind is Kind.EXIT and op.function_call is not None:
+        sources = [*sources, *op.function_call.inputs]
+    in_autograd_graph = op.kind is Kind.WEIGHT or (
+        op.passes_grad and any(v.in_autograd_graph for v in sources)
+    )
     for value in op.outputs:
-        value.tracked = tracked and value.active
+        value.in_autograd_graph = in_autograd_graph and value.depends_on_weights
 
 
 def identity(tensor: Tensor, *_: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _IGNORE_SELF = _names(
 )
 _UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
 # They update running statistics, and their schemas do not say so.
-_HIDDEN_WRITERS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_UNDECLARED_WRITERS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 
 # Their backward sums many gradients into one element, which can stall.
@@ -45,11 +45,11 @@ LINEAR = (
     )
 )
 # PyTorch's derivative of these holds for every input, so measuring them adds nothing.
-_TEXTBOOK = (
+_DERIVATIVE_TRUSTED = (
     EXACT
     | LINEAR
     | _IGNORE_SELF
-    | _HIDDEN_WRITERS
+    | _UNDECLARED_WRITERS
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
         mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
@@ -67,24 +67,24 @@ class Traits:
     reshapes_in_place: bool = False
     pointwise: bool = False
     seeded: bool = False
-    textbook: bool = False
+    derivative_trusted: bool = False
     ignores_self: bool = False
     uninitialised: bool = False
-    hidden_writer: bool = False
-    sealed: bool = False
+    writes_undeclared: bool = False
+    not_replayable: bool = False
     communicates: bool = False
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
     out_names: tuple[str, ...] = ()
 
 
-_OUR_OWN = Traits("alias", textbook=True)
+_OUR_OWN = Traits("alias", derivative_trusted=True)
 
 
 def traits_of(func: Any) -> Traits:
     if isinstance(func, OpOverload):
         return _from_schema(func)
     if isinstance(func, HigherOrderOperator):
-        return Traits(func.name(), sealed=True)
+        return Traits(func.name(), not_replayable=True)
     return _OUR_OWN
 
 
@@ -109,11 +109,11 @@ def _from_schema(func: Any) -> Traits:
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         pointwise=pointwise,
         seeded=torch.Tag.nondeterministic_seeded in func.tags or not builtin,
-        textbook=pointwise or view or refills or name in _TEXTBOOK,
+        derivative_trusted=pointwise or view or refills or name in _DERIVATIVE_TRUSTED,
         ignores_self=refills or name in _IGNORE_SELF,
         uninitialised=name in _UNINITIALISED,
-        hidden_writer=name in _HIDDEN_WRITERS,
-        sealed=func.namespace in _COMMUNICATION,
+        writes_undeclared=name in _UNDECLARED_WRITERS,
+        not_replayable=func.namespace in _COMMUNICATION,
         communicates=func.namespace in _COMMUNICATION,
         written=written,
         out_names=tuple(argument.name for argument in arguments if argument.is_out),

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
 
-Aliases = list[tuple[Tensor, Tensor]]
+Views = list[tuple[Tensor, Tensor]]
 
 
 class FunctionListener(Protocol):
     def function_begins(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> Any:
         """Return a token for the call, or None to ignore it."""
 
-    def aliases_from_now(self) -> Aliases:
+    def views_from_now(self) -> Views:
         """A list that gains each view made until the call ends, after its source."""
 
     def function_ends(self, token: Any, result: Any, returned: bool) -> None: ...
@@ -64,7 +64,7 @@ def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
     it returns, and looks up ``forward`` in between.
     """
     beneath: Any = FunctionMeta.__getattribute__
-    starting: list[_Call] = []
+    starting: list[_CppApply] = []
 
     def look_up(cls: Any, name: str) -> Any:
         found = beneath(cls, name)
@@ -72,7 +72,7 @@ def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
             return starting.pop().observed(found)
         if name != "_backward_cls":
             return found
-        call = _Call(listener, cls)
+        call = _CppApply(listener, cls)
 
         def make_context() -> Any:
             call.context, call.grad_enabled = found(), torch.is_grad_enabled()
@@ -85,14 +85,14 @@ def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
     return _added(FunctionMeta, "__getattribute__", look_up)
 
 
-class _Call:
+class _CppApply:
     def __init__(self, listener: FunctionListener, cls: Any) -> None:
         self._listener, self.cls = listener, cls
         self.context: Any = None
         self.grad_enabled = True
         self._token: Any = None
         self._outputs: tuple[Any, ...] | None = None
-        self._aliases: Aliases = []
+        self._views: Views = []
 
     def observed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -101,7 +101,7 @@ class _Call:
             result = forward(*args, **kwargs)
             if self._token is not None:
                 self._outputs = result if isinstance(result, tuple) else (result,)
-                self._aliases = self._listener.aliases_from_now()
+                self._views = self._listener.views_from_now()
             return result
 
         return run
@@ -116,6 +116,6 @@ class _Call:
         """In place of an input that forward returned as it was, autograd hands back a view."""
         if not isinstance(output, Tensor):
             return output
-        candidates = [output, *(view for source, view in self._aliases if source is output)]
+        candidates = [output, *(view for source, view in self._views if source is output)]
         own = (t for t in candidates if t.grad_fn is self.context and t.output_nr == position)
         return next(own, candidates[-1] if output.requires_grad else output)

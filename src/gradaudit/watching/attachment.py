@@ -48,8 +48,8 @@ class Attachment(ExitStack):
         self.enter_context(register_optimizer_step_pre_hook(_uncompiled(self._step_begins)))
         self.enter_context(register_optimizer_step_post_hook(_uncompiled(self._step_ends)))
         border = self._if_heard(lambda _, entering: loop.intent_border(entering))
-        running_watches.observers.append(loop.looking_away)
-        self.callback(running_watches.observers.remove, loop.looking_away)
+        running_watches.suspenders.append(loop.suspended)
+        self.callback(running_watches.suspenders.remove, loop.suspended)
         intent.listeners.append(border)
         self.callback(intent.stop_listening, border)
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
@@ -120,7 +120,7 @@ class Attachment(ExitStack):
         stepping = [kind for kind in type(optimizer).__mro__[:-2] if "step" in vars(kind)]
         stock = next((k for k in stepping if k.__module__.startswith("torch.optim.")), None)
         if stock is None:
-            self._loop.journal.note(f"the update rule of {type(optimizer).__name__} was trusted")
+            self._loop.log.note(f"the update rule of {type(optimizer).__name__} was trusted")
         elif stock is not stepping[0]:
             self.enter_context(
                 private.patched(stock, "step", partial(self._around_step, optimizer))

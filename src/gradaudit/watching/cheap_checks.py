@@ -18,16 +18,16 @@ from gradaudit.watching.rules.idle_rows import IdleRowCheck
 from gradaudit.watching.rules.optimizer_state import StateCheck
 from gradaudit.watching.rules.untrained import UntrainedCheck
 from gradaudit.watching.rules.weights import WeightCheck
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 
 class CheapChecks:
-    def __init__(self, inventory: Inventory, journal: Journal) -> None:
-        self._inventory, self._journal = inventory, journal
+    def __init__(self, inventory: Inventory, log: RunLog) -> None:
+        self._inventory, self._log = inventory, log
         self.following = False  # whether copies of gradients and weights are being kept
-        self.gradients, self.idle = GradientCheck(journal), IdleRowCheck(inventory, journal)
-        self._weights, self._states = WeightCheck(journal), StateCheck(journal)
-        self._untrained = UntrainedCheck(inventory, journal)
+        self.gradients, self.idle = GradientCheck(log), IdleRowCheck(inventory, log)
+        self._weights, self._states = WeightCheck(log), StateCheck(log)
+        self._untrained = UntrainedCheck(inventory, log)
         self._call_hook = ExitStack()
         self._compiles = self._stock_step_ran = False
         self._finite_loss = True
@@ -41,7 +41,7 @@ class CheapChecks:
         )
         if not self.following:
             self._forget()
-            self._journal.leave(
+            self._log.mark_unchecked(
                 "gradients and weights between steps: copies would pass max_memory", step
             )
 
@@ -54,7 +54,7 @@ class CheapChecks:
         if not self._compiles:
             self._compiles = True
             self._stop_hearing_calls()
-            self._journal.note("idle-rows cannot see the tokens of a run with compiled code")
+            self._log.note("idle-rows cannot see the tokens of a run with compiled code")
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         self._finite_loss = all(bool(local(root).isfinite().all()) for root in roots)
@@ -63,7 +63,11 @@ class CheapChecks:
     def after_backward(self, audit: Examination | None, step: int, alone: bool) -> None:
         """Unless this rank is ``alone``, ``.grad`` also holds the rows of the others."""
         weights = audit.tape.weights.items() if audit else ()
-        delivered = {n: w.applied for n, w in weights if w.applied is not None and w.tapped}
+        delivered = {
+            n: w.observed_grad
+            for n, w in weights
+            if w.observed_grad is not None and w.grad_observed
+        }
         added = self.gradients.after_backward(
             self._inventory.parameters, Origin.here(), delivered if alone else {}
         )

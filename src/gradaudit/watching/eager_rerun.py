@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.auditing.examination import Examination
 from gradaudit.auditing.loss import Loss
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import Difference, eps, jitter_amplitude
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
@@ -22,74 +22,78 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.training_hooks import substituted
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.live_recording import CompiledCall, LiveRecording
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 # A compiler rounds the whole forward pass differently, so this is wider than an audit's margin.
 _TIMES_NOISE = 8.0
 
 
-class Shadow:
+class EagerRerun:
     """The step's compiled calls, weighted by the gradients that they really received."""
 
     def __init__(self, recording: LiveRecording, outer: Examination, inventory: Inventory) -> None:
         self._outer, self._inventory = outer, inventory
         self._calls: list[tuple[CompiledCall, dict[int, Tensor]]] = []
         # What compiled code stashed elsewhere cannot be found again in the eager call.
-        self._stashed = recording.recorder.blocks.unseen_outputs & outer.gradients.keys()
+        self._stashed = recording.builder.function_calls.compiled_outputs & outer.gradients.keys()
         for call in recording.compiled_calls:
-            upstream = {}
+            grad_outputs = {}
             for index, leaf in enumerate(private.tree_leaves(call.result)):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    value = recording.recorder.edges.get((leaf.grad_fn, leaf.output_nr))
+                    value = recording.builder.edges.get((leaf.grad_fn, leaf.output_nr))
                     if value is not None and value in self._stashed:
                         self._stashed.remove(value)
-                        upstream[index] = outer.gradients[value]
-            self._calls += [(call, upstream)] if upstream else []
+                        grad_outputs[index] = outer.gradients[value]
+            self._calls += [(call, grad_outputs)] if grad_outputs else []
 
-    def examine(self, journal: Journal, step: int) -> Examination | None:
+    def examine(self, log: RunLog, step: int) -> Examination | None:
         if self._stashed:
-            journal.leave("a tensor that compiled code hands out without returning it", step)
+            log.mark_unchecked("a tensor that compiled code hands out without returning it", step)
         if not self._calls:
             return None
         if any(hasattr(p, "to_local") for p in self._inventory.parameters.values()):
-            journal.leave("compiled code with sharded parameters, which cannot be run alone", step)
+            log.mark_unchecked(
+                "compiled code with sharded parameters, which cannot be run alone", step
+            )
             return None
-        journal.note("compiled code was audited in an extra eager call, on copies of the weights")
+        log.note("compiled code was audited in an extra eager call, on copies of the weights")
         tape = self._record(jitter=None)
-        examination = Examination(tape, journal.acceptance).run()
+        examination = Examination(tape, log.acceptance).run()
         if any(traits_of(op.func).seeded and _draws(op.func, op.args) for op in tape.live):
-            journal.note("compiler-changed needs a step without random draws, such as dropout")
+            log.note("compiler-changed needs a step without random draws, such as dropout")
         elif not self._stashed:
-            self._compare(tape, journal, step)
+            self._compare(tape, log, step)
         return examination
 
-    def _compare(self, eager: Tape, journal: Journal, step: int) -> None:
-        journal.covered("compiler-changed", step)
+    def _compare(self, eager: Tape, log: RunLog, step: int) -> None:
+        log.covered("compiler-changed", step)
         gaps = {}
         for name, weight in self._outer.tape.weights.items():
             twin = eager.weights.get(name)
             if twin is not None and _only_in_compiled_code(weight):
                 gap = _gradient(weight) - _gradient(twin)
-                if norm(gap) > 1000 * eps(torch.float32) * norm(twin.applied):
+                if norm(gap) > 1000 * eps(torch.float32) * norm(twin.observed_grad):
                     gaps[name] = gap
         if not gaps:
             return
-        jittered, reach = [self._record(seed) for seed in (1, 2, 3)], Reach()
+        jittered, affected = [self._record(seed) for seed in (1, 2, 3)], AffectedWeights()
         for name, gap in gaps.items():
             compiled = _gradient(self._outer.tape.weights[name])
             found = Difference.judge(
                 [gap, *(compiled - _gradient(t.weights[name]) for t in jittered)]
             )
             if found.significant is not None and found.size > _TIMES_NOISE * found.noise:
-                reach.add(name, found.significant, gap, found.size, found.noise)
-        if reach.regions:
+                affected.add(name, found.significant, gap, found.size, found.noise)
+        if affected.regions:
             summary = "compiled and eager code give {weights} different gradients"
-            finding = reach.finding("compiler-changed", Severity.ERROR, summary)
-            finding.evidence = f"they differ by {reach.error:.1e} (noise {reach.noise:.0e})"
-            journal.observe(finding, step)
+            finding = affected.finding("compiler-changed", Severity.ERROR, summary)
+            finding.evidence = f"they differ by {affected.error:.1e} (noise {affected.noise:.0e})"
+            log.observe(finding, step)
 
     def _record(self, jitter: int | None) -> Tape:
-        rounding = max(eps(v.dtype) for op in self._outer.tape.live for v in op.outputs if v.active)
+        rounding = max(
+            eps(v.dtype) for op in self._outer.tape.live for v in op.outputs if v.depends_on_weights
+        )
         copies = {
             id(p): (name, nn.Parameter(_jittered(p.detach(), jitter, rounding)))
             for name, p in self._inventory.parameters.items()
@@ -107,12 +111,12 @@ class Shadow:
 
         def total() -> Any:
             parts = []
-            for call, upstream in self._calls:
+            for call, grad_outputs in self._calls:
                 args, kwargs = private.tree_map(stand_in, call.arguments)
                 with call.random.revisited(), call.autocast():
                     leaves = private.tree_leaves(call.function(*args, **kwargs))
                 parts += [
-                    (leaves[n] * g).real.nan_to_num(0, 0, 0).sum() for n, g in upstream.items()
+                    (leaves[n] * g).real.nan_to_num(0, 0, 0).sum() for n, g in grad_outputs.items()
                 ]
             return sum(parts[1:], parts[0])
 
@@ -151,9 +155,14 @@ def _jittered(tensor: Tensor, seed: int | None, rounding: float) -> Tensor:
 
 
 def _gradient(weight: Value) -> Tensor:
-    applied = torch.zeros_like(weight.recorded) if weight.applied is None else weight.applied
+    applied = (
+        torch.zeros_like(weight.recorded) if weight.observed_grad is None else weight.observed_grad
+    )
     return Precision.SINGLE.cast(applied)
 
 
 def _only_in_compiled_code(weight: Value) -> bool:
-    return all(op.kind is Kind.ENTER and op.block and op.block.unseen for op in weight.consumers)
+    return all(
+        op.kind is Kind.ENTER and op.function_call and op.function_call.unseen
+        for op in weight.consumers
+    )

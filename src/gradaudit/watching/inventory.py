@@ -28,7 +28,7 @@ class Inventory:
         self.parameters: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
         self._owned: set[int] = set()  # by a model
-        self._strangers: set[int] = set()  # already searched for
+        self._searched_for: set[int] = set()  # already searched for
         if not self.open_ended:
             self.refresh()
             if not self.parameters:
@@ -69,12 +69,12 @@ class Inventory:
             if id(tensor) not in self._owned and self.open_ended:
                 self._adopt_owner(tensor)
                 self.parameters = self._name_parameters()
-            self._strangers.add(id(tensor))
+            self._searched_for.add(id(tensor))
         return self._names.get(id(tensor))
 
     def refresh(self) -> None:
         self._names, self._owned = {}, set()
-        self._strangers &= {id(p) for o in self.optimizers for p in parameters_of(o)}
+        self._searched_for &= {id(p) for o in self.optimizers for p in parameters_of(o)}
         self.parameters = self._name_parameters()
 
     def in_a_model(self, parameter: Tensor) -> bool:
@@ -85,7 +85,7 @@ class Inventory:
         return {name: p for name, p in names if name is not None}
 
     def _is_settled(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._owned or id(tensor) in self._strangers
+        return id(tensor) in self._owned or id(tensor) in self._searched_for
 
     def _name_parameters(self) -> dict[str, Tensor]:
         found: dict[int, tuple[str, Tensor]] = {}

@@ -36,16 +36,16 @@ class Ledger:
         shares: dict[Term, dict[str, float]] = {term: {} for term in terms}
         sizes = {}
         for name, weight in tape.weights.items():
-            if weight.applied is None or not weight.applied.numel():
+            if weight.observed_grad is None or not weight.observed_grad.numel():
                 continue
-            sizes[name] = weight.applied.numel()
+            sizes[name] = weight.observed_grad.numel()
             parts = {term: own[name] for term, own in gradients.items() if name in own}
             if not parts:
                 shares[main][name] = 1.0
                 continue
             if name in reached[main]:
                 others = reduce(Tensor.add, parts.values())
-                rest = finite(weight.applied - others)
+                rest = finite(weight.observed_grad - others)
                 parts[main] = rest * (rest.abs() > 8 * eps(weight.dtype) * abs(others))
             for term, share in zip(parts, _split([*parts.values()], name in adaptive), strict=True):
                 shares[term].update({name: share} if share else {})

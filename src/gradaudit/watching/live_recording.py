@@ -13,14 +13,14 @@ from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.record.aliasing import TapeTooLargeError
-from gradaudit.tape.record.builder import NameOf, Recorder
+from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import Recording
 from gradaudit.torch_api import private
 
 # Work without gradients may be a target network, which belongs to the loss. Past this much it is
 # an evaluation or a generation, and is dropped.
-_LONGEST_PRELUDE = 5000
+_MOST_OPS_WITHOUT_GRAD = 5000
 _MOST_REOPENINGS = 3
 
 
@@ -39,7 +39,7 @@ class LiveRecording(Recording):
     def __init__(self, name_of: NameOf, limit: int, sharded: bool) -> None:
         super().__init__(name_of)
         self.compiled_calls: list[CompiledCall] = []
-        self.dropped_prelude = False
+        self.dropped_no_grad_work = False
         self._settings = name_of, limit, sharded
         self._process = os.getpid()
         self._stack: ExitStack | None = None
@@ -62,7 +62,7 @@ class LiveRecording(Recording):
         if self._stack is None:
             self._stack = ExitStack()
             self._stack.enter_context(self.forward())
-            self.listening = self._begun or not self.dropped_prelude
+            self.listening = self._begun or not self.dropped_no_grad_work
 
     def stop(self) -> None:
         if self._stack is not None:
@@ -77,11 +77,11 @@ class LiveRecording(Recording):
                 t.requires_grad for t in flat_tensors(args)
             )
             too_large = isinstance(self.failure, TapeTooLargeError)
-            if not self._begun and (too_large or len(self.tape.ops) > _LONGEST_PRELUDE):
+            if not self._begun and (too_large or len(self.tape.ops) > _MOST_OPS_WITHOUT_GRAD):
                 super().release()
                 self._start_afresh()
-                self.dropped_prelude, self.failure = True, None
-            self.listening = self._begun or not self.dropped_prelude
+                self.dropped_no_grad_work, self.failure = True, None
+            self.listening = self._begun or not self.dropped_no_grad_work
         return self.listening
 
     def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -91,7 +91,7 @@ class LiveRecording(Recording):
         self._paused_at = private.next_sequence()
         if torch.is_grad_enabled():
             self._begun = True
-            self.safely(self.recorder.settle)
+            self.safely(self.builder.settle)
             arguments = private.tree_map(_copied, (args, kwargs))
             devices = [t.device for t in private.tree_leaves(arguments) if isinstance(t, Tensor)]
             self._call = CompiledCall(
@@ -100,7 +100,7 @@ class LiveRecording(Recording):
 
     def leave_compiled(self, result: Any) -> None:
         if self._paused_at is not None:
-            self.recorder.unseen_sequences.append(range(self._paused_at, private.next_sequence()))
+            self.builder.compiled_sequences.append(range(self._paused_at, private.next_sequence()))
             if self._call is not None:
                 self._call.result = result
                 self.compiled_calls.append(self._call)
@@ -111,38 +111,44 @@ class LiveRecording(Recording):
         """Treat all other parameters as constants, for this backward."""
         for name in self.tape.weights.keys() - set(names):
             self._set_aside[name] = weight = self.tape.weights.pop(name)
-            weight.active, weight.name = False, None
+            weight.depends_on_weights, weight.name = False, None
         for op in self.tape.ops:
-            sources = op.inputs + (op.block.inputs if op.kind is Kind.EXIT and op.block else [])
+            sources = op.inputs + (
+                op.function_call.inputs if op.kind is Kind.EXIT and op.function_call else []
+            )
             for value in op.outputs if op.kind is not Kind.WEIGHT else ():
-                if value.active and not any(source.active for source in sources):
-                    value.active = False
+                if value.depends_on_weights and not any(
+                    source.depends_on_weights for source in sources
+                ):
+                    value.depends_on_weights = False
                     self._deactivated.append(value)
 
     def reopen_if_needed(self, retained: bool) -> bool:
         """Keep the forward if a later backward may run through it, as in a GAN's second half."""
-        room = 2 * self.recorder.memory.bytes < self._settings[1]
+        room = 2 * self.builder.aliasing.bytes < self._settings[1]
         if self.compiled_calls or self._reopened >= _MOST_REOPENINGS or not room:
             return False
-        if not retained and not any(v.tapped and v.applied is None for v in self._held()):
+        if not retained and not any(
+            v.grad_observed and v.observed_grad is None for v in self._held()
+        ):
             return False
         self._reopened += 1
         for value in self._deactivated:
-            value.active = True
+            value.depends_on_weights = True
         for name, weight in self._set_aside.items():
-            weight.active, weight.name, self.tape.weights[name] = True, name, weight
+            weight.depends_on_weights, weight.name, self.tape.weights[name] = True, name, weight
         self._deactivated, self._set_aside = [], {}
         for op in self.tape.ops:
             for value in op.outputs:
-                value.tapped, value.applied = False, None
+                value.grad_observed, value.observed_grad = False, None
         self.tape.seeds, self.tape.total, self.tape.unrecorded = {}, 0.0, set()
         return True
 
     def retire(self, parameters: Mapping[str, Tensor]) -> None:
         """An optimizer is about to move these, so their recorded values become constants."""
         for name, parameter in parameters.items():
-            self.recorder.leaves.pop(id(parameter), None)
-            if self.recorder.parameters.pop(id(parameter), None) and name in self.tape.weights:
+            self.builder.leaves.pop(id(parameter), None)
+            if self.builder.parameters.pop(id(parameter), None) and name in self.tape.weights:
                 self._retired[self.tape.weights[name]] = name
         self.restrict_to(self.tape.weights.keys() - parameters.keys())
         self._deactivated, self._set_aside = [], {}
@@ -150,11 +156,11 @@ class LiveRecording(Recording):
     def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         super().end_at(roots, seeds)
         for weight, name in self._retired.items():
-            if any(op.followed for op in weight.consumers):
+            if any(op.passes_grad for op in weight.consumers):
                 self.tape.unrecorded.add(name)
 
     def _held(self) -> Iterator[Value]:
-        return (v for v in self.recorder.memory.held() if v.op and v.op.kind is not Kind.WEIGHT)
+        return (v for v in self.builder.aliasing.held() if v.op and v.op.kind is not Kind.WEIGHT)
 
     def release(self) -> None:
         super().release()
@@ -166,9 +172,9 @@ class LiveRecording(Recording):
 
     def _start_afresh(self) -> None:
         name_of, limit, sharded = self._settings
-        self.recorder = Recorder(name_of, limit=limit)
-        self.recorder.rebases_weights = True
-        self.recorder.memory.borrows = not sharded
+        self.builder = TapeBuilder(name_of, limit=limit)
+        self.builder.rebases_weights = True
+        self.builder.aliasing.borrows = not sharded
 
 
 def _copied(item: Any) -> Any:

@@ -22,7 +22,7 @@ from gradaudit.watching.live_recording import LiveRecording
 from gradaudit.watching.memory_limit import default_limit
 from gradaudit.watching.ranks import Ranks, is_distributed
 from gradaudit.watching.rules.idle_rows import may_select_rows
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.schedule import Plan, Schedule
 from gradaudit.watching.step_audit import audit_backward
 
@@ -34,9 +34,9 @@ class Loop:
     """Steps are counted for each optimizer. Between two steps one ``Plan`` is in force."""
 
     def __init__(
-        self, inventory: Inventory, journal: Journal, every: int | None, max_memory: int | None
+        self, inventory: Inventory, log: RunLog, every: int | None, max_memory: int | None
     ) -> None:
-        self.inventory, self.journal, self.ledger = inventory, journal, Ledger()
+        self.inventory, self.log, self.ledger = inventory, log, Ledger()
         self.ranks: Ranks | None = None
         self.busy = False  # our own work must not be mistaken for the user's
         self.plan = Plan()
@@ -44,10 +44,10 @@ class Loop:
         self.sizes: list[int] = []  # of the parameters
         self._schedule, self._max_memory = Schedule(every), max_memory
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._checks = CheapChecks(inventory, journal)
+        self._checks = CheapChecks(inventory, log)
         self._recording: LiveRecording | None = None
         self._graph_left = False  # the recording is kept for a later backward
-        self._looked_away = self._joined_midway = False
+        self._was_not_recording = self._joined_midway = False
         self._audits = self._nodes_so_far = 0
 
     @contextmanager
@@ -57,13 +57,13 @@ class Loop:
         try:
             yield
         except Exception as error:
-            self.journal.leave(own_failure(error), self.steps)
+            self.log.mark_unchecked(own_failure(error), self.steps)
         finally:
             self.busy = was_busy
             self._schedule.spent(time.perf_counter() - start, on_audit)
 
     @contextmanager
-    def looking_away(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         was_busy, self.busy, was_listening = self.busy, True, self._recording is not None
         self.discard_recording()
         try:
@@ -86,7 +86,7 @@ class Loop:
                 for n in sorted(counts)
                 if n >= self.steps - 1
             ]
-            self._joined_midway = len(self.inventory.optimizers) > 1 and self._looked_away
+            self._joined_midway = len(self.inventory.optimizers) > 1 and self._was_not_recording
             self.plan = Plan(any(p.check for p in plans), any(p.audit for p in plans))
             self._audits = 0
             if self.plan.check:
@@ -107,8 +107,8 @@ class Loop:
         within_quota = self._audits < _AUDITS_PER_STEP or self._schedule.every is not None
         if private.in_backward():
             return
-        self._looked_away = not (self.plan.audit and (within_quota or self._graph_left))
-        if self._looked_away:
+        self._was_not_recording = not (self.plan.audit and (within_quota or self._graph_left))
+        if self._was_not_recording:
             self.discard_recording()
             return
         with self.guarded(on_audit=True):
@@ -154,7 +154,7 @@ class Loop:
         nodes = private.next_sequence() - self._nodes_so_far
         self._schedule.saw_graph(nodes, self.steps, self.plan.audit)
         if recording is not None and recording.paused:
-            self.journal.leave("a backward that is called from compiled code", self.steps)
+            self.log.mark_unchecked("a backward that is called from compiled code", self.steps)
             recording = None
         if recording is not None and restricted is not None:
             recording.restrict_to([*map(self.inventory.name_of, private.tree_leaves(restricted))])
@@ -259,7 +259,7 @@ class Loop:
                 RandomState(devices).revisited(),
             ):
                 start = time.perf_counter()
-                audit = audit_backward(recording, self.inventory, self.journal, self.ledger, step)
+                audit = audit_backward(recording, self.inventory, self.log, self.ledger, step)
                 self._audits += audit is not None or recording.failure is not None
                 # Recording slowed the user's own pass too, by about half of this.
                 self._schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
@@ -270,7 +270,7 @@ class Loop:
     def _join_ranks(self) -> None:
         if self.ranks is None and is_distributed():
             self.ranks = Ranks()
-            self.journal.rank = self.ranks.rank
+            self.log.rank = self.ranks.rank
 
     def _step_of(self, recording: LiveRecording | None) -> int:
         """The count of the optimizer that this backward is for: the one furthest behind."""

@@ -20,7 +20,7 @@ CHECKS = (
 _MOST_ITEMS = 100
 
 
-class Journal:
+class RunLog:
     def __init__(self, acceptance: Acceptance) -> None:
         self.acceptance = acceptance
         self.rank: int | None = None
@@ -53,7 +53,7 @@ class Journal:
                 first.parameters.append(name)
                 first.regions[name] = finding.regions.get(name, [])
 
-    def leave(self, item: str, step: int) -> None:
+    def mark_unchecked(self, item: str, step: int) -> None:
         if len(self._unchecked) < _MOST_ITEMS:
             self._unchecked.setdefault(item, step)
 

@@ -24,7 +24,7 @@ from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.memory_limit import parse_size
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
 Save = Callable[[Report, int | None], None]
@@ -81,8 +81,8 @@ class Watch:
         if not callable(on_finding) and on_finding not in ("warn", "raise"):
             raise UsageError(unknown_name("on_finding", on_finding, ("warn", "raise")))
         self.failed = False  # then the other ranks are not waited for
-        self._journal = Journal(Acceptance(accept))
-        self._loop = Loop(inventory, self._journal, every, parse_size(max_memory))
+        self._log = RunLog(Acceptance(accept))
+        self._loop = Loop(inventory, self._log, every, parse_size(max_memory))
         self._on_finding, self._save = on_finding, save
         self._stack: ExitStack | None = None
         self._final: Report | None = None
@@ -91,20 +91,16 @@ class Watch:
     @property
     def rank(self) -> int | None:
         launched = os.environ.get("RANK", "")
-        if (
-            self._journal.rank is None
-            and launched.isdigit()
-            and "TORCHELASTIC_RUN_ID" in os.environ
-        ):
+        if self._log.rank is None and launched.isdigit() and "TORCHELASTIC_RUN_ID" in os.environ:
             return int(launched)  # before the script has made its process group
-        return self._journal.rank
+        return self._log.rank
 
     @property
     def report(self) -> Report:
         if self._final is not None:
             return self._final
         loop = self._loop
-        return self._journal.report(loop.steps, loop.sizes, loop.ledger.entries)
+        return self._log.report(loop.steps, loop.sizes, loop.ledger.entries)
 
     def __enter__(self) -> "Watch":
         if self._stack is not None or self._final is not None:
@@ -143,7 +139,7 @@ class Watch:
         self.__exit__(SystemExit)
 
     def _deliver(self) -> None:
-        fresh = self._journal.fresh
+        fresh = self._log.fresh
         if (
             fresh
             or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES

@@ -5,23 +5,23 @@ from collections.abc import Iterator
 
 from gradaudit.auditing.examination import Examination
 from gradaudit.numerics.reductions import is_non_finite
-from gradaudit.tape.graph import Op, Tape, in_opaque_block
+from gradaudit.tape.graph import Op, Tape, in_black_box
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.record.aliasing import TapeTooLargeError
 from gradaudit.tape.replay.forward import contents
-from gradaudit.watching.eager_rerun import Shadow
+from gradaudit.watching.eager_rerun import EagerRerun
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.ledger import Ledger
 from gradaudit.watching.live_recording import LiveRecording
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 
 def audit_backward(
-    recording: LiveRecording, inventory: Inventory, journal: Journal, ledger: Ledger, step: int
+    recording: LiveRecording, inventory: Inventory, log: RunLog, ledger: Ledger, step: int
 ) -> Examination | None:
     tape = recording.tape
     if isinstance(recording.failure, TapeTooLargeError):
-        journal.leave("a step whose tape would pass max_memory", step)
+        log.mark_unchecked("a step whose tape would pass max_memory", step)
         return None
     if recording.failure is not None:
         raise recording.failure
@@ -30,22 +30,20 @@ def audit_backward(
     if _scaler_overflowed(tape):
         return None  # the scaler will skip this step
     if not math.isfinite(tape.total):
-        journal.leave("a step whose loss is not finite", step)
+        log.mark_unchecked("a step whose loss is not finite", step)
         return None
     _restrict_to_its_optimizers(recording, inventory)
-    examination = Examination(tape, journal.acceptance).run()
-    shadow = Shadow(recording, examination, inventory).examine(journal, step)
-    for finished in filter(None, (examination, shadow)):
+    examination = Examination(tape, log.acceptance).run()
+    eager = EagerRerun(recording, examination, inventory).examine(log, step)
+    for finished in filter(None, (examination, eager)):
         for finding in finished.findings:
-            journal.add(finding, step)
+            log.add(finding, step)
         for item in (*finished.unchecked, *_numbers_that_came_back(finished.tape)):
-            journal.leave(item, step)
+            log.mark_unchecked(item, step)
         if finished.tape.escapes:
-            journal.note("values read out with .item() or NumPy were taken to be for logging")
-    if recording.dropped_prelude:
-        journal.note(
-            "long work without gradients before a loss, such as evaluation, was not recorded"
-        )
+            log.note("values read out with .item() or NumPy were taken to be for logging")
+    if recording.dropped_no_grad_work:
+        log.note("long work without gradients before a loss, such as evaluation, was not recorded")
     adaptive = {
         name
         for optimizer in inventory.optimizers
@@ -53,14 +51,14 @@ def audit_backward(
         for name in inventory.named(optimizer)
     }
     ledger.record(examination.terms, tape, adaptive, step)
-    journal.covered("audit", step)
+    log.covered("audit", step)
     return examination
 
 
 def _restrict_to_its_optimizers(recording: LiveRecording, inventory: Inventory) -> None:
     """A critic's loss depends on the generator's weights, but is not meant to move them."""
     weights = recording.tape.weights
-    reached = {name for name, weight in weights.items() if weight.applied is not None}
+    reached = {name for name, weight in weights.items() if weight.observed_grad is not None}
     groups = [inventory.named(optimizer).keys() for optimizer in inventory.optimizers]
     meant = {name for group in groups if not reached.isdisjoint(group) for name in group}
     if meant and weights.keys() - meant - reached:
@@ -70,7 +68,7 @@ def _restrict_to_its_optimizers(recording: LiveRecording, inventory: Inventory) 
 
 def _scaler_overflowed(tape: Tape) -> bool:
     scaled = any(op.origin.outside("torch.amp.grad_scaler") for op in tape.live[-4:])
-    return scaled and any(is_non_finite(weight.applied) for weight in tape.weights.values())
+    return scaled and any(is_non_finite(weight.observed_grad) for weight in tape.weights.values())
 
 
 def _numbers_that_came_back(tape: Tape) -> Iterator[str]:
@@ -80,7 +78,7 @@ def _numbers_that_came_back(tape: Tape) -> Iterator[str]:
         for number in contents(escape.value).flatten()[:16].tolist():
             sources[number] = escape
     for op in tape.live if sources else ():
-        if in_opaque_block(op):
+        if in_black_box(op):
             continue
         earlier = [escape for escape in tape.escapes if escape.serial <= op.serial]
         for number in _ragged_constants(op) if earlier else ():

@@ -35,7 +35,7 @@ def idiom_of_break(op: Op) -> str:
             and not set(others).isdisjoint(map(_unviewed, difference.inputs))
         ):
             return _STRAIGHT_THROUGH
-        if name in _DISTANCES and any(value.tracked for value in others):
+        if name in _DISTANCES and any(value.in_autograd_graph for value in others):
             return "this is a detached target, as in a quantiser's commitment loss" + _IF_DELIBERATE
     if _becomes_a_factor(output):
         return (
@@ -52,21 +52,23 @@ def _becomes_a_factor(detached: Value) -> bool:
     while pending:
         for op in set(pending.pop().consumers) - seen:
             seen.add(op)
-            if any(value.tracked for value in op.outputs):
+            if any(value.in_autograd_graph for value in op.outputs):
                 joints.add(traits_of(op.func).name)
             else:
-                pending += [value for value in op.outputs if value.active]
+                pending += [value for value in op.outputs if value.depends_on_weights]
     return bool(joints) and joints <= {"mul", "div", "mm", "bmm", "mv", "dot", "vdot"}
 
 
-def idiom_of_backward(applied: Tensor | None, expected: Tensor, upstream: Iterable[Tensor]) -> str:
+def idiom_of_backward(
+    applied: Tensor | None, expected: Tensor, grad_outputs: Iterable[Tensor]
+) -> str:
     if applied is None or not applied.any():
         return "the backward returns no gradient at all"
     if (factor := _factor(applied, expected)) is not None:
         if factor < 0:
             return f"this is a gradient reversal, by a factor of {factor:.3g}" + _IF_DELIBERATE
         return f"the gradient is {factor:.5g} times the derivative, in every element"
-    if not expected.any() and any(_factor(applied, gradient) for gradient in upstream):
+    if not expected.any() and any(_factor(applied, gradient) for gradient in grad_outputs):
         return _STRAIGHT_THROUGH
     return ""
 

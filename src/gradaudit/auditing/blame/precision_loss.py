@@ -10,7 +10,7 @@ from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.reductions import norm, rows
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.operators import GATHERS, traits_of
-from gradaudit.tape.replay.backward import feeders, neighbourhood
+from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.point import Point
 
 # Honest bfloat16 is off by up to 12% on a row; real losses start near 80%.
@@ -24,7 +24,7 @@ def precision_cause(value: Value, residual: Tensor, found: Rederivation) -> Caus
     expected = found.expected(value, Point())
     if not _lost_rows(residual, expected).any():
         return None
-    ops = neighbourhood(feeders(value))
+    ops = up_to_observed_grads(grad_sources(value))
     computing = [op for op in ops if op.kind is Kind.COMPUTE] or ops
     op = max(computing, key=lambda op: traits_of(op.func).name in GATHERS)
     dtype = str(value.dtype).removeprefix("torch.")

@@ -10,10 +10,10 @@ from gradaudit.auditing.blame.precision_loss import precision_cause
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.noise import Difference
 from gradaudit.numerics.reductions import finite, norm
-from gradaudit.tape.graph import Kind, Op, Value, differentiating_block
+from gradaudit.tape.graph import Kind, Op, Value, differentiating_call
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import feeders, neighbourhood
+from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.jitter import points
 from gradaudit.tape.replay.point import AsRecorded, Point
 
@@ -27,7 +27,7 @@ def explain(value: Value, found: Rederivation) -> Cause | None:
     difference = Difference.judge([found.residual(value, point) for point in points()])
     if difference.significant is None:
         return None
-    ops = neighbourhood(feeders(value))
+    ops = up_to_observed_grads(grad_sources(value))
     rule, origin, label = suspect_among(value, ops)
     summary = (
         NOT_THE_DERIVATIVE
@@ -37,7 +37,7 @@ def explain(value: Value, found: Rederivation) -> Cause | None:
     cause = Cause(rule, origin, summary, label, ops, partial(_error, value, found))
     expected = found.expected(value, Point())
     describe(cause, difference, norm(expected))
-    cause.advice = idiom_of_backward(value.applied, expected, ())
+    cause.advice = idiom_of_backward(value.observed_grad, expected, ())
     return cause
 
 
@@ -51,22 +51,28 @@ def describe(cause: Cause, difference: Difference, expected: float) -> None:
 
 def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]:
     """The rule, line and label for whatever can change a gradient between observed points."""
-    unobserved = [v for op in ops for v in op.outputs if not v.tapped]
+    unobserved = [v for op in ops for v in op.outputs if not v.grad_observed]
     for hooked in (value, *unobserved):
         if hooked.hook is not None:
             return "wrong-backward", hooked.hook, "this hook changes the gradient"
     for op in ops:
-        block = differentiating_block(op)
-        if block is not None and block.recomputes:
-            inner = [o.block for o in block.ops if o.block is not None and o.block is not block]
-            if inner and not any(traits_of(o.func).seeded for o in block.ops):
+        call = differentiating_call(op)
+        if call is not None and call.recomputes:
+            inner = [
+                o.function_call
+                for o in call.ops
+                if o.function_call is not None and o.function_call is not call
+            ]
+            if inner and not any(traits_of(o.func).seeded for o in call.ops):
                 return "wrong-backward", inner[0].origin, f"{inner[0].name} runs in a checkpoint"
-            return "wrong-backward", block.origin, "backward recomputes something else here"
-        if block is not None and op.kind is not Kind.ENTER:
-            return "detached", block.origin, f"{block.name} uses a tensor that is not its input"
+            return "wrong-backward", call.origin, "backward recomputes something else here"
+        if call is not None and op.kind is not Kind.ENTER:
+            return "detached", call.origin, f"{call.name} uses a tensor that is not its input"
     for op in ops:
         for saved in (
-            (*op.outputs, *op.inputs) if op.kind is Kind.COMPUTE and op.outputs[0].tracked else ()
+            (*op.outputs, *op.inputs)
+            if op.kind is Kind.COMPUTE and op.outputs[0].in_autograd_graph
+            else ()
         ):
             if saved.overwritten is not None:
                 label = (
@@ -74,12 +80,12 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
                 )
                 return "wrong-backward", saved.overwritten, label
     for op in ops:
-        if (call := op.origin.outside("torch.utils.checkpoint")) is not None:
-            return "wrong-backward", call, "backward recomputes something else here"
+        if (caller := op.origin.outside("torch.utils.checkpoint")) is not None:
+            return "wrong-backward", caller, "backward recomputes something else here"
     computing = [op for op in ops if op.kind is Kind.COMPUTE] or ops
     if not computing:
         return "wrong-backward", None, "gradient arrives from outside the loss"
-    op = min(computing, key=lambda op: traits_of(op.func).textbook)
+    op = min(computing, key=lambda op: traits_of(op.func).derivative_trusted)
     return "wrong-backward", op.origin, "the gradient changes here; the culprit is not known"
 
 

@@ -11,16 +11,18 @@ from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.noise import Difference
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.jitter import points
 from gradaudit.tape.replay.point import Point
 
 
-def break_causes(found: Rederivation, departures: Collection[Value]) -> list[Cause]:
-    """``departures`` are values where the user's backward already differs from the tape's."""
-    sweeps = [found.sweep_from(found.breaks, point) for point in points()] if found.breaks else []
-    real = [op for op in found.breaks if _withholds(op, sweeps)]
-    withheld = _Withheld(found, real, departures)
+def break_causes(found: Rederivation, diverging: Collection[Value]) -> list[Cause]:
+    """``diverging`` are values where the user's backward already differs from the tape's."""
+    passes = (
+        [found.backward_through(found.breaks, point) for point in points()] if found.breaks else []
+    )
+    real = [op for op in found.breaks if _withholds(op, passes)]
+    withheld = _Withheld(found, real, diverging)
     causes = []
     for op in real:
         origin, label = place_of_break(op)
@@ -34,9 +36,9 @@ def break_causes(found: Rederivation, departures: Collection[Value]) -> list[Cau
 def place_of_break(op: Op) -> tuple[Origin, str]:
     if op.kind is Kind.REATTACH:
         return op.origin, "this changes a tensor behind autograd's back"
-    for block in op.block.lineage() if op.block else ():
-        if block.grad_enabled and not block.has_node:
-            return block.origin, "no input here requires a gradient, so nothing inside gets one"
+    for call in op.function_call.with_parents() if op.function_call else ():
+        if call.grad_enabled and not call.has_node:
+            return call.origin, "no input here requires a gradient, so nothing inside gets one"
     if op.kind is Kind.EXIT:
         return op.origin, "this output is marked as not differentiable"
     if op.grad_switch is not None:
@@ -45,11 +47,12 @@ def place_of_break(op: Op) -> tuple[Origin, str]:
     return op.origin, "the value goes on from here; its gradient does not come back"
 
 
-def _withholds(op: Op, sweeps: list[Sweep]) -> bool:
+def _withholds(op: Op, passes: list[BackwardPass]) -> bool:
     """Uses that cancel, like the maximum in a log-sum-exp, withhold only rounding."""
     return any(
-        Difference.judge([sweep.withheld[op][value] for sweep in sweeps]).significant is not None
-        for value in sweeps[0].withheld.get(op, ())
+        Difference.judge([backward.withheld[op][value] for backward in passes]).significant
+        is not None
+        for value in passes[0].withheld.get(op, ())
     )
 
 
@@ -60,15 +63,15 @@ class _Withheld:
     indifference to a shift. They are used only where the tape cannot stand in for them.
     """
 
-    def __init__(self, found: Rederivation, ops: list[Op], departures: Collection[Value]) -> None:
+    def __init__(self, found: Rederivation, ops: list[Op], diverging: Collection[Value]) -> None:
         first = min((op.index for op in ops), default=0)
         self._ops = [op for op in found.tape.live if op.index >= first]
-        self._seeds, self._departures = found.tape.seeds, departures
-        self._sweeps: dict[Point, Sweep] = {}
+        self._seeds, self._diverging = found.tape.seeds, diverging
+        self._passes: dict[Point, BackwardPass] = {}
 
     def at(self, op: Op, point: Point) -> dict[Value, Tensor]:
-        if point not in self._sweeps:
-            anchored = self._departures.__contains__
-            sweep = Sweep(point, self._seeds, stops=lambda op: True, anchored=anchored)
-            self._sweeps[point] = sweep.finish(self._ops)
-        return {v: -held for v, held in self._sweeps[point].withheld.get(op, {}).items()}
+        if point not in self._passes:
+            anchored = self._diverging.__contains__
+            backward = BackwardPass(point, self._seeds, stops=lambda op: True, anchored=anchored)
+            self._passes[point] = backward.finish(self._ops)
+        return {v: -held for v, held in self._passes[point].withheld.get(op, {}).items()}

@@ -9,20 +9,20 @@ from torch import Tensor
 from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_backward
 from gradaudit.auditing.blame.suspects import describe
-from gradaudit.auditing.measurement import Subject, judge
+from gradaudit.auditing.measurement import MeasuredCode, judge
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.black_box import BlackBox, is_continuous
 from gradaudit.numerics.noise import Difference
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, finite, norm, rows
-from gradaudit.tape.graph import Block, Kind, Value
-from gradaudit.tape.replay.backward import Sweep, zeros
+from gradaudit.tape.graph import FunctionCall, Kind, Value
+from gradaudit.tape.replay.backward import BackwardPass, zeros
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, replayed_values
-from gradaudit.tape.replay.jitter import block_rounding, points
+from gradaudit.tape.replay.jitter import function_rounding, points
 from gradaudit.tape.replay.point import Point
 
-Recall = Callable[[Block], Callable[[list[Tensor]], list[Tensor]] | None]
+RerunFunction = Callable[[FunctionCall], Callable[[list[Tensor]], list[Tensor]] | None]
 
 
 class _Nudged(Point):
@@ -30,9 +30,9 @@ class _Nudged(Point):
 
     precision = Precision.DOUBLE
 
-    def __init__(self, block: Block, moved: dict[Value, Tensor]) -> None:
+    def __init__(self, call: FunctionCall, moved: dict[Value, Tensor]) -> None:
         self._values = dict(moved)
-        inside = [op for op in block.ops if op.kind is not Kind.ENTER]
+        inside = [op for op in call.ops if op.kind is not Kind.ENTER]
         for op, _, outputs in replay(inside, moved, self.precision, free_decisions=True):
             self._values.update(zip(op.outputs, outputs, strict=False))
 
@@ -41,23 +41,25 @@ class _Nudged(Point):
 
 
 class FunctionJudge:
-    def __init__(self, block: Block, found: Rederivation, recall: Recall | None) -> None:
-        self._block, self._found, self._recall = block, found, recall
-        self._inside = [op for op in block.ops if op.kind is not Kind.ENTER]
-        self._subject = Subject(block.name, block.origin, block.ops, block.inputs)
-        self._upstream = {
+    def __init__(
+        self, call: FunctionCall, found: Rederivation, rerun_function: RerunFunction | None
+    ) -> None:
+        self._block, self._found, self._rerun_function = call, found, rerun_function
+        self._inside = [op for op in call.ops if op.kind is not Kind.ENTER]
+        self._subject = MeasuredCode(call.name, call.origin, call.ops, call.inputs)
+        self._grad_outputs = {
             value: finite(Precision.SINGLE.cast(found.gradients[value]))
-            for value in block.outputs
-            if value in found.gradients and value.tracked
+            for value in call.outputs
+            if value in found.gradients and value.in_autograd_graph
         }
 
     def cause(self) -> Cause | None:
-        block = self._block
-        if not self._upstream or not block.inputs or block.unseen:
+        call = self._block
+        if not self._grad_outputs or not call.inputs or call.unseen:
             return None
-        block.blind = block.blind or any(op in self._found.failed for op in block.ops)
+        call.blind = call.blind or any(op in self._found.failed for op in call.ops)
         disputed = self._disputed()
-        if block.blind and (disputed or self._recall is not None):
+        if call.blind and (disputed or self._rerun_function is not None):
             return self._as_black_box()
         if not disputed:
             return None
@@ -67,15 +69,15 @@ class FunctionJudge:
         smooth = {v: mask for v, (_, mask) in disputed.items()}
         cause = Cause(
             "wrong-backward",
-            block.origin,
+            call.origin,
             NOT_THE_DERIVATIVE,
-            f"the backward of {block.name} is not the derivative of its forward",
-            block.ops,
+            f"the backward of {call.name} is not the derivative of its forward",
+            call.ops,
             partial(self._errors, smooth),
         )
         expected = self._found.expected(value, Point())
         describe(cause, difference, norm(expected))
-        cause.advice = idiom_of_backward(value.applied, expected, self._upstream.values())
+        cause.advice = idiom_of_backward(value.observed_grad, expected, self._grad_outputs.values())
         return cause
 
     def _errors(self, smooth: dict[Value, Tensor], point: Point) -> dict[Value, Tensor]:
@@ -110,13 +112,13 @@ class FunctionJudge:
         return excused
 
     def _nudged_gradient(self, value: Value, seed: int, sign: int) -> Tensor:
-        moved, step = {}, sign * block_rounding(self._block)
+        moved, step = {}, sign * function_rounding(self._block)
         for n, source in enumerate(self._block.inputs):
             data = Precision.DOUBLE.cast(contents(source))
-            reach = finite(data).abs() + 1e-30
-            moved[source] = data + step * reach * draw(data, 31 * seed + n, away_from_zero=True)
+            magnitude = finite(data).abs() + 1e-30
+            moved[source] = data + step * magnitude * draw(data, 31 * seed + n, away_from_zero=True)
         point = _Nudged(self._block, moved)
-        gradient = Sweep(point, self._upstream).finish(self._inside).take(value)
+        gradient = BackwardPass(point, self._grad_outputs).finish(self._inside).take(value)
         return zeros(value, point) if gradient is None else gradient
 
     def _measurement_sides_with_backward(
@@ -140,17 +142,17 @@ class FunctionJudge:
         )
 
     def _as_black_box(self) -> Cause | None:
-        block = self._block
-        block.opaque = True
+        call = self._block
+        call.opaque = True
         function = self._replay
-        if block.blind:
-            call = self._recall(block) if self._recall else None
-            if call is None:
+        if call.blind:
+            rerun_forward = self._rerun_function(call) if self._rerun_function else None
+            if rerun_forward is None:
                 raise self._subject.unjudged(
                     "it computes out of the tape's sight and is not called again during "
                     "training; test it with audit_op"
                 )
-            function = lambda inputs, precision: call(inputs)  # noqa: E731
+            function = lambda inputs, precision: rerun_forward(inputs)  # noqa: E731
         return judge(self._box(function), self._subject, self._found.tape)
 
     def _replay(self, inputs: list[Tensor], precision: Precision) -> list[Tensor]:
@@ -159,13 +161,13 @@ class FunctionJudge:
         return replayed_values(self._inside, moved, outputs, precision, free_decisions=True)
 
     def _box(self, function: Callable[[list[Tensor], Precision], list[Tensor]]) -> BlackBox:
-        block = self._block
+        call = self._block
         return BlackBox(
             function,
-            [contents(value) for value in block.inputs],
-            [contents(value) for value in block.outputs],
-            [self._upstream.get(value) for value in block.outputs],
-            [value.applied for value in block.inputs],
-            block_rounding(block),
-            second_opinion=block.blind,
+            [contents(value) for value in call.inputs],
+            [contents(value) for value in call.outputs],
+            [self._grad_outputs.get(value) for value in call.outputs],
+            [value.observed_grad for value in call.inputs],
+            function_rounding(call),
+            second_opinion=call.blind,
         )

@@ -6,8 +6,8 @@ from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import feeders, neighbourhood
-from gradaudit.tape.replay.derivatives import pullback
+from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
+from gradaudit.tape.replay.derivatives import vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import AsRecorded
 
@@ -15,15 +15,20 @@ from gradaudit.tape.replay.point import AsRecorded
 def source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, list[Op]]:
     """The line, a label for it and its operations."""
     while True:
-        ops = neighbourhood(feeders(value))
-        spoiled = (v for op in ops for v in op.outputs if v.tapped and is_non_finite(v.applied))
+        ops = up_to_observed_grads(grad_sources(value))
+        spoiled = (
+            v
+            for op in ops
+            for v in op.outputs
+            if v.grad_observed and is_non_finite(v.observed_grad)
+        )
         further = next(spoiled, None)
         if further is None:
             break
         value = further
-    if value.op is not None and value.op.kind is Kind.ENTER and value.op.block is not None:
-        block = value.op.block
-        return block.origin, f"the backward of {block.name} returns it", block.ops
+    if value.op is not None and value.op.kind is Kind.ENTER and value.op.function_call is not None:
+        call = value.op.function_call
+        return call.origin, f"the backward of {call.name} returns it", call.ops
     for op in reversed(ops):
         if _spoils(op, found):
             label = f"the derivative of {traits_of(op.func).name} is not finite here"
@@ -34,12 +39,12 @@ def source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, li
 
 def _spoils(op: Op, found: Rederivation) -> bool:
     gradients = [found.gradients.get(value) for value in op.outputs]
-    upstream = [
+    grad_outputs = [
         g if g is None else g.to(v.dtype) for g, v in zip(gradients, op.outputs, strict=True)
     ]
-    if op.kind is not Kind.COMPUTE or all(gradient is None for gradient in upstream):
+    if op.kind is not Kind.COMPUTE or all(gradient is None for gradient in grad_outputs):
         return False
     try:
-        return any(map(is_non_finite, pullback(op, upstream, AsRecorded())))
+        return any(map(is_non_finite, vjp(op, grad_outputs, AsRecorded())))
     except ReplayError:
         return False

@@ -22,7 +22,7 @@ from gradaudit.numerics.tensors import computable
 from gradaudit.report.finding import Severity
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
-from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 from gradaudit.tape.replay.point import Point
 
@@ -32,7 +32,7 @@ _SOFTMAXES = ("_softmax", "_safe_softmax")
 
 
 @dataclass
-class _Jump:
+class _Cancellation:
     """A later tensor in which one representable step of a stuck element looms large."""
 
     value: Value
@@ -40,23 +40,25 @@ class _Jump:
     size: Tensor
 
 
-def phantom_causes(found: Rederivation, departures: Collection[Value]) -> list[Cause]:
+def phantom_causes(found: Rederivation, diverging: Collection[Value]) -> list[Cause]:
     tape = found.tape
     carrying: Carrying = found.gradients.get
     if found.breaks:  # the value's own graph also runs through them
-        sweep = Sweep(Point(), tape.seeds, anchored=departures.__contains__)
+        backward = BackwardPass(Point(), tape.seeds, anchored=diverging.__contains__)
         carrying = {
             value: gradient != 0
-            for value, gradient in sweep.run(tape.live)
+            for value, gradient in backward.run(tape.live)
             if gradient is not None and value.op is not None and value.op.kind is Kind.COMPUTE
         }.get
-    candidates = [(stuck, _jumps(stuck, carrying)) for stuck in stuck_elements(tape, carrying)]
+    candidates = [
+        (stuck, _cancellations(stuck, carrying)) for stuck in stuck_elements(tape, carrying)
+    ]
     candidates = [(stuck, jumps) for stuck, jumps in candidates if jumps]
     if not candidates:
         return []
     rigid = _not_following(tape, [jump for _, jumps in candidates for jump in jumps])
     confirmed = [stuck for stuck, jumps in candidates if any(id(j) in rigid for j in jumps)]
-    gradients = _net_gradients(tape, {stuck.value for stuck in confirmed}, departures)
+    gradients = _net_gradients(tape, {stuck.value for stuck in confirmed}, diverging)
     causes = [
         _cause(stuck, gradients[stuck.value], tape)
         for stuck in confirmed
@@ -65,19 +67,19 @@ def phantom_causes(found: Rederivation, departures: Collection[Value]) -> list[C
     return [cause for cause in causes if cause is not None]
 
 
-def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
+def _cancellations(stuck: Stuck, carrying: Carrying) -> list[_Cancellation]:
     stored = contents(stuck.value)
     recorded, neighbour = computable(stored), computable(_toward_zero(stored))
     step = neighbour - recorded
     swallowed = stuck.mask & (stuck.predicted.abs() > 64 * step.abs())
     if swallowed.any():  # absorbed and cancelled within the one operation
-        return [_Jump(stuck.value, swallowed, stuck.predicted.abs()[swallowed])]
+        return [_Cancellation(stuck.value, swallowed, stuck.predicted.abs()[swallowed])]
     half = stuck.mask & (draw(recorded, 0) > 0)
     moved = torch.where(half if half.any() else stuck.mask, neighbour, recorded)
     values = {stuck.value: moved.to(stored.dtype)}
     queue = [(op.index, op) for op in stuck.value.consumers]
     queued, budget = {op for _, op in queue}, _HORIZON
-    jumps: list[_Jump] = []
+    jumps: list[_Cancellation] = []
     heapq.heapify(queue)
     while queue and budget and len(jumps) < 4:
         op = heapq.heappop(queue)[1]
@@ -87,7 +89,7 @@ def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
         except ReplayError:
             continue
         for value, tensor in zip(op.outputs, outputs, strict=False):
-            if not value.active or tensor.layout is not torch.strided:
+            if not value.depends_on_weights or tensor.layout is not torch.strided:
                 continue
             if op.kind is Kind.COMPUTE:
                 budget = max(budget - 1, 0)
@@ -96,7 +98,9 @@ def _jumps(stuck: Stuck, carrying: Carrying) -> list[_Jump]:
                 changed = (tensor != contents(value)) & ~contents(value).isnan()
                 if not (alike or stuck.widespread) or not changed.any():
                     continue
-                if (jump := _loom(value, tensor, changed, stuck.value, carrying)) is not None:
+                if (
+                    jump := _cancellation_at(value, tensor, changed, stuck.value, carrying)
+                ) is not None:
                     jumps.append(jump)
                     continue
                 if not _still_large(tensor, changed, recorded[stuck.mask], op):
@@ -117,9 +121,9 @@ def _still_large(tensor: Tensor, changed: Tensor, stuck: Tensor, op: Op) -> bool
     )
 
 
-def _loom(
+def _cancellation_at(
     value: Value, tensor: Tensor, changed: Tensor, source: Value, carrying: Carrying
-) -> _Jump | None:
+) -> _Cancellation | None:
     gradient = carrying(value)
     mask = None if gradient is None else changed & (gradient != 0)
     if mask is None or not mask.any():
@@ -127,7 +131,11 @@ def _loom(
     new, old = (Precision.SINGLE.cast(t[mask]) for t in (tensor, contents(value)))
     size = (new - old).abs().nan_to_num(torch.inf)
     share = min(0.5, 1000 * max(eps(source.dtype), eps(value.dtype)))
-    return _Jump(value, mask, size) if (size >= share * old.abs()).float().mean() > 0.5 else None
+    return (
+        _Cancellation(value, mask, size)
+        if (size >= share * old.abs()).float().mean() > 0.5
+        else None
+    )
 
 
 def _toward_zero(tensor: Tensor) -> Tensor:
@@ -137,12 +145,12 @@ def _toward_zero(tensor: Tensor) -> Tensor:
     return torch.nextafter(tensor, (tensor == 0).to(tensor.dtype))
 
 
-def _not_following(tape: Tape, jumps: list[_Jump]) -> set[int]:
+def _not_following(tape: Tape, jumps: list[_Cancellation]) -> set[int]:
     """The jumps that dwarf what the shake did to the same elements.
 
     A difference of two close values also magnifies rounding, but it follows the weights.
     """
-    waiting: dict[Value, list[_Jump]] = {}
+    waiting: dict[Value, list[_Cancellation]] = {}
     for jump in jumps:
         waiting.setdefault(jump.value, []).append(jump)
     rigid = set()
@@ -158,7 +166,7 @@ def _not_following(tape: Tape, jumps: list[_Jump]) -> set[int]:
 
 
 def _net_gradients(
-    tape: Tape, values: set[Value], departures: Collection[Value]
+    tape: Tape, values: set[Value], diverging: Collection[Value]
 ) -> dict[Value, Tensor]:
     """True gradients at these values, without the elements where contributions cancel.
 
@@ -166,15 +174,15 @@ def _net_gradients(
     """
     if not values:
         return {}
-    sweep = Sweep(Point(), anchored=departures.__contains__)
-    sweep.gross = dict.fromkeys(values, 0.0)
+    backward = BackwardPass(Point(), anchored=diverging.__contains__)
+    backward.gross = dict.fromkeys(values, 0.0)
     for root, seed in tape.seeds.items():
-        sweep.add(root, Precision.SINGLE.cast(seed))
+        backward.add(root, Precision.SINGLE.cast(seed))
     net = {}
-    for value, gradient in sweep.run(tape.live):
+    for value, gradient in backward.run(tape.live):
         if value in values and gradient is not None:
             share = min(0.05, 1000 * eps(value.dtype))
-            net[value] = gradient * (gradient.abs() > share * sweep.gross[value])
+            net[value] = gradient * (gradient.abs() > share * backward.gross[value])
     return net
 
 
@@ -186,7 +194,7 @@ def _cause(stuck: Stuck, gradient: Tensor, tape: Tape) -> Cause | None:
     predicted = float(dot(gradient, stuck.predicted).abs().sum())
     dtype = str(stuck.value.dtype).removeprefix("torch.")
     try:
-        through = Sweep(Point(), {stuck.value: gradient}).finish([op])
+        through = BackwardPass(Point(), {stuck.value: gradient}).finish([op])
     except ReplayError:
         return None
     errors = {v: g for v in {op.inputs[n] for n in operands} if (g := through.take(v)) is not None}
@@ -222,12 +230,14 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, tape: Tape) 
     An epsilon under a logarithm absorbs the emptiest bins of a histogram, and nothing comes of it.
     """
     ops = ancestors(tape.live, [stuck.value])
-    if not healthy.any() or any(op.block is not None and op.block.opaque for op in ops):
+    if not healthy.any() or any(
+        op.function_call is not None and op.function_call.opaque for op in ops
+    ):
         return False
     # Other signs too, since the honest sum is near zero at some weights by chance.
     seeds = [phantom, healthy, *(healthy * draw(healthy, n, away_from_zero=True) for n in (1, 2))]
-    sweeps = [Sweep(Point(), {stuck.value: seed}).weights(ops) for seed in seeds]
-    for (_, faint), *others in zip(*sweeps, strict=True):
+    passes = [BackwardPass(Point(), {stuck.value: seed}).weights(ops) for seed in seeds]
+    for (_, faint), *others in zip(*passes, strict=True):
         scale = [gradient.abs() for _, gradient in others if gradient is not None]
         if faint is None:
             continue

@@ -25,42 +25,44 @@ class TapeTooLargeError(Exception):
 
 
 @dataclass(eq=False)
-class Region:
+class StorageState:
     """One storage: the values written into it, oldest first."""
 
     guard: object  # keeps the storage's address from being reused
     layers: list[tuple[Geometry, Value]] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     generation: int = 0
-    mirror: Tensor | None = None  # a snapshot of all of it, while that is current
-    external: bool = False
+    snapshot: Tensor | None = None  # a snapshot of all of it, while that is current
+    made_outside: bool = False
     borrowed: bool = False
     uninitialised: bool = False
     # Memory that torch does not own may be freed along with the tensor that showed it to us.
-    lender: "weakref.ref[Tensor] | None" = None
-    tangled: bool = False  # written through views: autograd's nodes no longer match our values
+    memory_owner: "weakref.ref[Tensor] | None" = None
+    written_through_view: bool = (
+        False  # written through views: autograd's nodes no longer match our values
+    )
 
 
 @dataclass(slots=True)
 class _Binding:
     tensor: "weakref.ref[Tensor]"
     value: Value
-    region: Region
+    storage: StorageState
     generation: int
     geometry: Geometry | None
 
 
-class Memory:
+class AliasTracker:
     """Knows which value each tensor holds now, and what the recorded code overwrote."""
 
     def __init__(self, emit: Emit, snapshots: bool, limit: int | None) -> None:
         self._emit = emit
         self._snapshots = snapshots
         self._limit = limit
-        self._regions: dict[int, Region] = {}
+        self._storages: dict[int, StorageState] = {}
         self._bindings: dict[int, _Binding] = {}
-        self.places: dict[Value, tuple[Region, int]] = {}
-        self._originals: list[tuple[Region, Tensor, Tensor]] = []
+        self.places: dict[Value, tuple[StorageState, int]] = {}
+        self._originals: list[tuple[StorageState, Tensor, Tensor]] = []
         self.bytes = 0
         self.borrows = True  # off where a storage may be freed under us, as by FSDP
 
@@ -71,34 +73,34 @@ class Memory:
         return tensor.detach().clone()
 
     def release(self) -> None:
-        for region in self._regions.values():
-            region.mirror = None
-            for value in region.values:
+        for storage in self._storages.values():
+            storage.snapshot = None
+            for value in storage.values:
                 value.data = None
-        for table in (self._originals, self._regions, self._bindings, self.places):
+        for table in (self._originals, self._storages, self._bindings, self.places):
             table.clear()
 
-    def region(self, tensor: Tensor) -> Region:
+    def storage(self, tensor: Tensor) -> StorageState:
         if not is_plain(tensor):
             binding = self._bindings.get(id(tensor))
-            return binding.region if binding and binding.tensor() is tensor else Region(None)
+            return binding.storage if binding and binding.tensor() is tensor else StorageState(None)
         key = storage_id(tensor)
-        if key not in self._regions:
-            self._regions[key] = Region(StorageWeakRef(tensor.untyped_storage()))
-        return self._regions[key]
+        if key not in self._storages:
+            self._storages[key] = StorageState(StorageWeakRef(tensor.untyped_storage()))
+        return self._storages[key]
 
-    def bind(self, tensor: Tensor, value: Value, region: Region | None = None) -> None:
-        region = region or self.region(tensor)
+    def bind(self, tensor: Tensor, value: Value, storage: StorageState | None = None) -> None:
+        storage = storage or self.storage(tensor)
         self._bindings[id(tensor)] = _Binding(
-            weakref.ref(tensor), value, region, region.generation, _geometry(tensor)
+            weakref.ref(tensor), value, storage, storage.generation, _geometry(tensor)
         )
-        self.places[value] = (region, region.generation)
-        region.values.append(value)
+        self.places[value] = (storage, storage.generation)
+        storage.values.append(value)
 
     def originals(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Outside tensors with their old contents, latest first."""
-        for region, tensor, contents in reversed(self._originals):
-            if region.lender is None or region.lender() is not None:
+        for storage, tensor, contents in reversed(self._originals):
+            if storage.memory_owner is None or storage.memory_owner() is not None:
                 yield tensor, contents
 
     def held(self) -> Iterator[Value]:
@@ -107,119 +109,121 @@ class Memory:
 
     def rename(self, tensor: Tensor, old: Value, new: Value) -> None:
         """Let a new value stand for the same contents."""
-        region = self.region(tensor)
-        region.layers = [(where, new if v is old else v) for where, v in region.layers]
-        self.bind(tensor, new, region)
+        storage = self.storage(tensor)
+        storage.layers = [(where, new if v is old else v) for where, v in storage.layers]
+        self.bind(tensor, new, storage)
 
     def current(self, tensor: Tensor) -> Value:
-        binding, region = self._bindings.get(id(tensor)), self.region(tensor)
+        binding, storage = self._bindings.get(id(tensor)), self.storage(tensor)
         if (
             binding is not None
             and binding.tensor() is tensor
-            and binding.region is region
-            and binding.generation == region.generation
+            and binding.storage is storage
+            and binding.generation == storage.generation
             and binding.geometry == _geometry(tensor)
         ):
             return binding.value
-        constant = region.external and not any(v.active for _, v in region.layers)
-        stitchable = is_plain(tensor) and all(v.dtype == tensor.dtype for _, v in region.layers)
-        if not region.layers or (constant and not region.generation) or not stitchable:
+        constant = storage.made_outside and not any(v.depends_on_weights for _, v in storage.layers)
+        can_reassemble = is_plain(tensor) and all(
+            v.dtype == tensor.dtype for _, v in storage.layers
+        )
+        if not storage.layers or (constant and not storage.generation) or not can_reassemble:
             return self.adopt(
                 tensor, borrow=self.borrows and tensor.numel() > _LARGEST_COPIED_CONSTANT
             )
-        return self._stitch(tensor, region)
+        return self._reassemble(tensor, storage)
 
     def adopt(self, tensor: Tensor, borrow: bool, data: Tensor | None = None) -> Value:
         """Meet a tensor that no recorded operation made."""
-        region = self.region(tensor)
-        if not region.layers and is_plain(tensor) and not tensor.untyped_storage().resizable():
-            region.lender = weakref.ref(tensor)
-        region.external = region.external or not region.layers
-        region.uninitialised = False
+        storage = self.storage(tensor)
+        if not storage.layers and is_plain(tensor) and not tensor.untyped_storage().resizable():
+            storage.memory_owner = weakref.ref(tensor)
+        storage.made_outside = storage.made_outside or not storage.layers
+        storage.uninitialised = False
         if borrow:
-            region.borrowed, data = True, tensor.detach()
+            storage.borrowed, data = True, tensor.detach()
         elif data is None:
             data = self.copy(tensor)
-            self._originals.append((region, tensor.detach(), data))
+            self._originals.append((storage, tensor.detach(), data))
         value = Value.like(tensor, data)
-        self._add_layer(tensor, value, region)
+        self._add_layer(tensor, value, storage)
         return value
 
     def created(self, tensor: Tensor, uninitialised: bool) -> Value:
-        region = self.region(tensor)
+        storage = self.storage(tensor)
         value = Value.like(tensor, self.copy(tensor) if self._snapshots else None)
-        region.uninitialised = uninitialised
-        self._add_layer(tensor, value, region)
+        storage.uninitialised = uninitialised
+        self._add_layer(tensor, value, storage)
         return value
 
     def viewed(self, tensor: Tensor) -> Value:
-        region = self.region(tensor)
-        value, mirror = Value.like(tensor), region.mirror
-        if region.borrowed:
+        storage = self.storage(tensor)
+        value, snapshot = Value.like(tensor), storage.snapshot
+        if storage.borrowed:
             value.data = tensor.detach()
-        elif mirror is not None and mirror.dtype == tensor.dtype and _is_literal(tensor):
-            value.data = mirror.as_strided(*Geometry.of(tensor))
-        self.bind(tensor, value, region)
+        elif snapshot is not None and snapshot.dtype == tensor.dtype and _is_literal(tensor):
+            value.data = snapshot.as_strided(*Geometry.of(tensor))
+        self.bind(tensor, value, storage)
         return value
 
     def before_write(self, tensor: Tensor) -> None:
-        region = self.region(tensor)
-        if region.borrowed:
-            for value in region.values:
+        storage = self.storage(tensor)
+        if storage.borrowed:
+            for value in storage.values:
                 value.data = None if value.data is None else self.copy(value.data)
-            region.borrowed = False
-        if region.external:
-            self._originals.append((region, tensor.detach(), self.copy(tensor)))
+            storage.borrowed = False
+        if storage.made_outside:
+            self._originals.append((storage, tensor.detach(), self.copy(tensor)))
 
     def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
-        region = self.region(tensor)
+        storage = self.storage(tensor)
         if unseen_by_autograd is not None:
-            for value in region.values:
+            for value in storage.values:
                 value.overwritten = value.overwritten or unseen_by_autograd
-        region.generation += 1
-        region.uninitialised = False
-        region.tangled = region.tangled or is_view(tensor)
+        storage.generation += 1
+        storage.uninitialised = False
+        storage.written_through_view = storage.written_through_view or is_view(tensor)
         value = Value.like(tensor, self.copy(tensor) if self._snapshots else None)
-        self._add_layer(tensor, value, region)
+        self._add_layer(tensor, value, storage)
         return value
 
-    def changed_unseen(self, tensor: Tensor, value: Value) -> bool:
+    def snapshot_is_stale(self, tensor: Tensor, value: Value) -> bool:
         """Take the value's snapshot if it has none; else say whether it still holds."""
-        region = self.places[value][0]
-        if region.uninitialised:
+        storage = self.places[value][0]
+        if storage.uninitialised:
             return True
-        if not self._snapshots or region.borrowed or not is_plain(tensor):
+        if not self._snapshots or storage.borrowed or not is_plain(tensor):
             return False
         if value.data is None:
             value.data = self.copy(tensor)
             return False
         return not same_bits(tensor, value.data)
 
-    def _add_layer(self, tensor: Tensor, value: Value, region: Region) -> None:
-        region.mirror = None
+    def _add_layer(self, tensor: Tensor, value: Value, storage: StorageState) -> None:
+        storage.snapshot = None
         if is_plain(tensor):
             geometry, data = Geometry.of(tensor), value.data
             size = tensor.numel() * tensor.element_size()
             if size == tensor.untyped_storage().nbytes() and geometry.span == tensor.numel():
-                region.layers = []
+                storage.layers = []
                 if data is not None and data.stride() == geometry.stride and _is_literal(tensor):
-                    region.mirror = data
-            region.layers.append((geometry, value))
-        self.bind(tensor, value, region)
+                    storage.snapshot = data
+            storage.layers.append((geometry, value))
+        self.bind(tensor, value, storage)
 
-    def _stitch(self, tensor: Tensor, region: Region) -> Value:
+    def _reassemble(self, tensor: Tensor, storage: StorageState) -> Value:
         """Piece together a tensor whose storage was written through another one."""
-        region.tangled = True
+        storage.written_through_view = True
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
         whole = Geometry((length,), (1,), 0)
-        if [where for where, _ in region.layers] != [whole]:
+        if [where for where, _ in storage.layers] != [whole]:
             flat = Value(torch.Size([length]), tensor.dtype, tensor.device)
-            overlay = partial(_overlay, length, [where for where, _ in region.layers])
-            self._emit(Kind.VIEW, overlay, [v for _, v in region.layers], flat, True)
-            region.layers = [(whole, flat)]
+            overlay = partial(_overlay, length, [where for where, _ in storage.layers])
+            self._emit(Kind.VIEW, overlay, [v for _, v in storage.layers], flat, True)
+            storage.layers = [(whole, flat)]
         value = self.viewed(tensor)
         window = partial(_window, Geometry.of(tensor))
-        self._emit(Kind.VIEW, window, [region.layers[0][1]], value, tensor.requires_grad)
+        self._emit(Kind.VIEW, window, [storage.layers[0][1]], value, tensor.requires_grad)
         return value
 
 

@@ -14,9 +14,9 @@ from gradaudit.numerics.tensors import flat_tensors, is_plain, same_bits
 from gradaudit.tape.graph import Escape, Kind, Op, Slot, Tape, Value, identity
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.record.aliasing import Memory
-from gradaudit.tape.record.function_calls import Blocks
-from gradaudit.tape.record.operator_call import Call
+from gradaudit.tape.record.aliasing import AliasTracker
+from gradaudit.tape.record.function_calls import FunctionCallTracker
+from gradaudit.tape.record.operator_call import OperatorCall
 from gradaudit.torch_api import private
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
@@ -25,13 +25,13 @@ NameOf = Callable[[Tensor], str | None]
 Edge = tuple[Node, int]
 
 
-class Recorder:
+class TapeBuilder:
     """Builds one tape. Its methods expect to run unobserved by any mode."""
 
     def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
         self.tape = Tape()
-        self.memory = Memory(self.emit, snapshots, limit)
-        self.blocks = Blocks(self)
+        self.aliasing = AliasTracker(self.emit, snapshots, limit)
+        self.function_calls = FunctionCallTracker(self)
         self.edges: dict[Edge, Value] = {}
         self.parameters: dict[int, tuple[Tensor, Value]] = {}
         self.older_nodes: dict[Value, Node] = {}
@@ -42,11 +42,11 @@ class Recorder:
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
         self.originals: dict[int, Tensor] = {}  # snapshots of parameters that already exist
         self.on_value: Callable[[Tensor, Value], None] | None = None
-        self.aliases: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
+        self.views: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
         self.name_of = name_of
         # In a training loop, a write to a weight is an update and not a part of the loss.
         self.rebases_weights = False
-        self.unseen_sequences: list[range] = []  # nodes made while the recording was paused
+        self.compiled_sequences: list[range] = []  # nodes made while the recording was paused
         self._snapshots = snapshots
         self._unsettled: list[tuple[Tensor, Value]] = []
         self._first_sequence = private.next_sequence()
@@ -57,24 +57,24 @@ class Recorder:
         func: Callable[..., Any],
         inputs: list[Value],
         output: Value,
-        followed: bool,
+        passes_grad: bool,
     ) -> None:
         """Add an operation of the tape's own."""
         slots = tuple(Slot(n) for n in range(len(inputs)))
-        op = Op(kind, func, inputs, [output], Origin.here(), slots, grad_enabled=followed)
-        output.requires_grad = followed and any(value.requires_grad for value in inputs)
+        op = Op(kind, func, inputs, [output], Origin.here(), slots, grad_enabled=passes_grad)
+        output.requires_grad = passes_grad and any(value.requires_grad for value in inputs)
         self._append(op)
 
-    def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
         traits = traits_of(func)
         self.settle()
-        call = Call(traits, args, kwargs)
+        call = OperatorCall(traits, args, kwargs)
         grad_enabled = torch.is_grad_enabled()
         kind = Kind.VIEW if traits.view else Kind.COMPUTE
         if traits.name == "detach":
             kind = Kind.DETACH
-        if traits.sealed or any(type(t).__name__ == "DTensor" for t in call.tensors):
-            kind = Kind.SEALED
+        if traits.not_replayable or any(type(t).__name__ == "DTensor" for t in call.tensors):
+            kind = Kind.NOT_REPLAYABLE
         reads = not (traits.view or traits.reshapes_in_place)
         inputs = [
             self.read(tensor, reads and not call.ignores(tensor), grad_enabled)
@@ -86,15 +86,19 @@ class Recorder:
             self.escape(call.tensors[0], exposes_memory=False)
         for generator in call.generators:
             self.generators.setdefault(generator, generator.get_state())
-        if traits.seeded and any(value.active for value in inputs) and not traits.ignores_self:
+        if (
+            traits.seeded
+            and any(value.depends_on_weights for value in inputs)
+            and not traits.ignores_self
+        ):
             op.random = RandomState((value.device for value in inputs), call.generators)
         if not traits.reshapes_in_place:
             for index in call.written:
-                self.memory.before_write(call.tensors[index])
+                self.aliasing.before_write(call.tensors[index])
         call.op = op
         return call
 
-    def after(self, call: Call, result: Any) -> None:
+    def after(self, call: OperatorCall, result: Any) -> None:
         op, traits = call.op, call.traits
         if traits.reshapes_in_place:
             return  # the next read finds the new geometry
@@ -102,20 +106,20 @@ class Recorder:
         returned = [t for t in flat_tensors(result) if not any(t is w for w in written)]
         for tensor in written:
             noticed = op.grad_enabled and tensor.requires_grad
-            op.outputs.append(self.memory.written(tensor, None if noticed else op.origin))
+            op.outputs.append(self.aliasing.written(tensor, None if noticed else op.origin))
         for tensor in returned:
             if traits.view and traits.name != "lift_fresh":
-                op.outputs.append(self.memory.viewed(tensor))
-                if self.aliases is not None:
-                    self.aliases.append((call.tensors[0], tensor))
+                op.outputs.append(self.aliasing.viewed(tensor))
+                if self.views is not None:
+                    self.views.append((call.tensors[0], tensor))
             else:
-                op.outputs.append(self.memory.created(tensor, traits.uninitialised))
+                op.outputs.append(self.aliasing.created(tensor, traits.uninitialised))
         read = [t for t in call.tensors if not call.ignores(t) or traits.name in ("copy", "fill")]
-        tracked = op.grad_enabled and op.kind is not Kind.DETACH
-        tracked = tracked and any(tensor.requires_grad for tensor in read)
+        in_autograd_graph = op.grad_enabled and op.kind is not Kind.DETACH
+        in_autograd_graph = in_autograd_graph and any(tensor.requires_grad for tensor in read)
         self._append(op, op.inputs[1:] if traits.ignores_self else op.inputs)
         for tensor, value in zip(written + returned, op.outputs, strict=True):
-            value.requires_grad = tracked and value.continuous
+            value.requires_grad = in_autograd_graph and value.continuous
             # Asking a rewritten view for its node would rebuild that node ahead of time.
             if value.requires_grad and not (written and private.is_view(tensor)):
                 self._unsettled.append((tensor, value))
@@ -126,17 +130,21 @@ class Recorder:
         """The value that a tensor holds, as an operation about to use it sees it."""
         if tensor.requires_grad and tensor.is_leaf:
             self.meet_leaf(tensor)
-        value = self.memory.current(tensor)
-        if self.rebases_weights and value.active and _is_updated_parameter(tensor, value):
+        value = self.aliasing.current(tensor)
+        if (
+            self.rebases_weights
+            and value.depends_on_weights
+            and _is_updated_parameter(tensor, value)
+        ):
             value = self._rebase(tensor)
-        if contents and self.memory.changed_unseen(tensor, value):
+        if contents and self.aliasing.snapshot_is_stale(tensor, value):
             value = self._raw_write(tensor, value)
         if not differentiable or not value.continuous:
             return value
         if tensor.requires_grad:
             return self._tie_to_autograd(tensor, value)
         if value.requires_grad:  # detach_() or requires_grad_(False)
-            return self.derive(Kind.DETACH, tensor, [value], followed=False)
+            return self.derive(Kind.DETACH, tensor, [value], passes_grad=False)
         return value
 
     def meet_leaf(self, tensor: Tensor) -> None:
@@ -149,30 +157,30 @@ class Recorder:
         if name is None:
             return
         original = self.originals.get(id(tensor))
-        value = self.memory.adopt(tensor, borrow=not self._snapshots, data=original)
+        value = self.aliasing.adopt(tensor, borrow=not self._snapshots, data=original)
         value.op = Op(Kind.WEIGHT, identity, [], [value], Origin(()))
         self.tape.ops.append(value.op)
-        value.name, value.active, value.requires_grad = name, True, True
+        value.name, value.depends_on_weights, value.requires_grad = name, True, True
         for hook in private.gradient_hooks(tensor):
             defined = Origin(()).at_definition(hook)
             value.hook = defined if defined.flat else value.hook
         self.tape.weights[name] = value
         self.parameters[id(tensor)] = (tensor, value)
 
-    def derive(self, kind: Kind, tensor: Tensor, inputs: list[Value], followed: bool) -> Value:
+    def derive(self, kind: Kind, tensor: Tensor, inputs: list[Value], passes_grad: bool) -> Value:
         """Give a tensor a new value with the contents of ``inputs[0]``."""
         value = Value.like(tensor, inputs[0].data)
-        self.emit(kind, identity, inputs, value, followed)
-        self.memory.bind(tensor, value)
+        self.emit(kind, identity, inputs, value, passes_grad)
+        self.aliasing.bind(tensor, value)
         return value
 
     def escape(self, tensor: Tensor, exposes_memory: bool) -> None:
         value = self.read(tensor, contents=not exposes_memory, differentiable=False)
         if exposes_memory and is_plain(tensor):
             self.exposed.append(tensor)
-        if value.active:
+        if value.depends_on_weights:
             self.tape.escapes.append(Escape(value, Origin.here(), len(self.tape.ops)))
-            self.blocks.mark_blind()
+            self.function_calls.mark_partly_recorded()
 
     def settle(self) -> None:
         """Autograd attaches its node only after an operation has returned to it."""
@@ -183,32 +191,38 @@ class Recorder:
         self._unsettled.clear()
 
     def _append(self, op: Op, sources: list[Value] | None = None) -> None:
-        op.block, op.serial = self.blocks.current, len(self.tape.ops)
+        op.function_call, op.serial = self.function_calls.current, len(self.tape.ops)
         op.grad_switch = None if op.grad_enabled else self.grad_switch
-        active = any(value.active for value in (op.inputs if sources is None else sources))
+        depends_on_weights = any(
+            value.depends_on_weights for value in (op.inputs if sources is None else sources)
+        )
         for value in op.outputs:
-            value.op, value.active = op, active and value.continuous
+            value.op, value.depends_on_weights = op, depends_on_weights and value.continuous
         self.tape.ops.append(op)
 
     def _rebase(self, parameter: Tensor) -> Value:
         """A moving average or a target network holds state, however it was last computed."""
         if self.name_of(parameter) is None or not parameter.requires_grad:
-            return self.memory.adopt(parameter, borrow=False)
+            return self.aliasing.adopt(parameter, borrow=False)
         del self.leaves[id(parameter)]
         self.meet_leaf(parameter)
-        return self.memory.current(parameter)
+        return self.aliasing.current(parameter)
 
     def _raw_write(self, tensor: Tensor, old: Value) -> Value:
         """Something wrote here without going through torch: NumPy, or a kernel's pointer."""
         self.tape.raw_writes = True
-        self.blocks.mark_blind()
-        fresh = self.memory.places[old][0].uninitialised or old.data is None
-        origin = self.blocks.current.origin if self.blocks.current else self._exposure_of(old)
-        value = self.memory.written(tensor, origin)
-        contents = Value.like(
-            tensor, self.memory.copy(tensor) if value.data is None else value.data
+        self.function_calls.mark_partly_recorded()
+        fresh = self.aliasing.places[old][0].uninitialised or old.data is None
+        origin = (
+            self.function_calls.current.origin
+            if self.function_calls.current
+            else self._exposure_of(old)
         )
-        if fresh or not old.active:
+        value = self.aliasing.written(tensor, origin)
+        contents = Value.like(
+            tensor, self.aliasing.copy(tensor) if value.data is None else value.data
+        )
+        if fresh or not old.depends_on_weights:
             self.emit(Kind.VIEW, identity, [contents], value, False)
         else:
             kept = partial(_patch, old.recorded == contents.recorded)
@@ -218,17 +232,21 @@ class Recorder:
         return value
 
     def _exposure_of(self, value: Value) -> Origin:
-        region = self.memory.places[value][0]
+        storage = self.aliasing.places[value][0]
         for escape in reversed(self.tape.escapes):
-            if self.memory.places[escape.value][0] is region:
+            if self.aliasing.places[escape.value][0] is storage:
                 return escape.origin
         return Origin.here()
 
     def _tie_to_autograd(self, tensor: Tensor, value: Value) -> Value:
         node = _node_of(tensor)
         if node is None:
-            if id(tensor) not in self.parameters and value.active and value.requires_grad:
-                return self.derive(Kind.DETACH, tensor, [value], followed=False)  # a new leaf
+            if (
+                id(tensor) not in self.parameters
+                and value.depends_on_weights
+                and value.requires_grad
+            ):
+                return self.derive(Kind.DETACH, tensor, [value], passes_grad=False)  # a new leaf
             known = self.parameters.get(id(tensor), (None, value))[1]
             if known is not value and self.rebases_weights:
                 del self.leaves[id(tensor)]
@@ -239,28 +257,30 @@ class Recorder:
             return self._meet_edge(tensor, value, node)
         if known is value or (value.op and value.op.kind is Kind.REATTACH):
             return value
-        places = self.memory.places
+        places = self.aliasing.places
         if places[known] == places[value]:
             return known  # a saved tensor, unpacked for a double backward
         if places[known][0] is not places[value][0] and _same_contents(known, tensor):
             return known  # the same, after offloading or recomputation
-        reattached = self.derive(Kind.REATTACH, tensor, [value, known], followed=True)
+        reattached = self.derive(Kind.REATTACH, tensor, [value, known], passes_grad=True)
         assert reattached.op is not None
         reattached.op.origin = known.overwritten or reattached.op.origin
         return reattached
 
     def _meet_edge(self, tensor: Tensor, value: Value, node: Node) -> Value:
-        if hasattr(node, "_forward_cls") and self.blocks.current is not None:
+        if hasattr(node, "_forward_cls") and self.function_calls.current is not None:
             return value  # autograd is saving the output of a Function that has not returned yet
-        if any(private.node_sequence(node) in span for span in self.unseen_sequences):
-            return self.blocks.close_unseen(node, tensor, value)
+        if any(private.node_sequence(node) in span for span in self.compiled_sequences):
+            return self.function_calls.close_compiled_code(node, tensor, value)
         # Each thread counts its own nodes, so another's work shows only by having no operation.
         elsewhere = value.op is None and _BUILT_IN_NODE.search(node.name())
-        if (elsewhere or private.node_sequence(node) < self._first_sequence) and not value.active:
+        if (
+            elsewhere or private.node_sequence(node) < self._first_sequence
+        ) and not value.depends_on_weights:
             self.older_nodes[value] = node
             self.tape.foreign.add(value)
         elif not value.requires_grad and not _BUILT_IN_NODE.search(node.name()):
-            value = self.blocks.close_compiled(node, tensor, value)
+            value = self.function_calls.close_cpp_function(node, tensor, value)
         else:
             while value.op is not None and value.op.kind is Kind.DETACH:
                 value = value.op.inputs[0]  # autograd's own, from saving an output

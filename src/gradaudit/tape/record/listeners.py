@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.record.builder import Recorder
+from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.torch_api import private
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 class Owner(Protocol):
     """What the listeners need from the recording that they serve."""
 
-    recorder: Recorder
+    builder: TapeBuilder
     listening: bool
     tampered_line: tuple[str, int] | None
 
@@ -30,7 +30,7 @@ class Owner(Protocol):
 
     def safely(self, action: Callable[..., T], *args: Any) -> T | None: ...
 
-    def aside(self, action: Callable[..., T], *args: Any) -> T | None: ...
+    def safely_unobserved(self, action: Callable[..., T], *args: Any) -> T | None: ...
 
     def as_read(self, tensor: Tensor) -> Tensor: ...
 
@@ -53,12 +53,12 @@ class OperatorListener(private.TorchDispatchMode):
         with private.no_function_modes():
             if not recording.admits(func, args):
                 return func(*args, **kwargs)
-            call = recording.safely(recording.recorder.before, func, args, kwargs)
+            call = recording.safely(recording.builder.before, func, args, kwargs)
             if func is _READ_NUMBER:
                 args = (recording.as_read(args[0]),)
             result = func(*args, **kwargs)
             if call is not None:
-                recording.safely(recording.recorder.after, call, result)
+                recording.safely(recording.builder.after, call, result)
         return result
 
 
@@ -70,30 +70,30 @@ class CallListener(TorchFunctionMode):
         self._switches: list[Origin | None] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, recorder = self._recording, self._recording.recorder
+        recording, builder = self._recording, self._recording.builder
         if not recording.listening:
             pass
         elif func is private.set_grad_enabled:
             self._note_switch(args[0])
         elif func is Tensor.register_hook:
-            recording.aside(self._note_hook, args[0])
+            recording.safely_unobserved(self._note_hook, args[0])
         elif func is Tensor.tolist or func in _EXPOSE_MEMORY:
-            recording.aside(recorder.escape, args[0], func is not Tensor.tolist)
+            recording.safely_unobserved(builder.escape, args[0], func is not Tensor.tolist)
             if recording.tampered_line is not None and func is not Tensor.data_ptr:
                 with private.unobserved():
                     args = (recording.as_read(args[0]), *args[1:])
         elif func in _COPY_NUMBERS:
             for item in private.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
                 if isinstance(item, Tensor):
-                    recording.aside(recorder.escape, item, False)
+                    recording.safely_unobserved(builder.escape, item, False)
         return func(*args, **(kwargs or {}))
 
     def _note_hook(self, tensor: Tensor) -> None:
-        self._recording.recorder.read(tensor, contents=False).hook = Origin.here()
+        self._recording.builder.read(tensor, contents=False).hook = Origin.here()
 
     def _note_switch(self, enabled: bool) -> None:
         """Remember the ``with`` line or the decorator that turned gradients off."""
-        recorder = self._recording.recorder
+        builder = self._recording.builder
         frame: FrameType | None = sys._getframe(2)
         leaving, origin = False, Origin.here()
         while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
@@ -105,7 +105,7 @@ class CallListener(TorchFunctionMode):
                 return  # its backward recomputes with gradients on
             frame = frame.f_back
         if leaving:
-            recorder.grad_switch = self._switches.pop() if self._switches else None
+            builder.grad_switch = self._switches.pop() if self._switches else None
         else:
-            self._switches.append(recorder.grad_switch)
-            recorder.grad_switch = None if enabled else recorder.grad_switch or origin
+            self._switches.append(builder.grad_switch)
+            builder.grad_switch = None if enabled else builder.grad_switch or origin

@@ -9,7 +9,7 @@ from gradaudit.tape.graph import Op, Slot
 from gradaudit.tape.operators import Traits
 
 
-class Call:
+class OperatorCall:
     """One operator call, with its tensors taken out of its arguments."""
 
     op: Op

@@ -13,16 +13,16 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradaudit.numerics.tensors import computable, dense
 from gradaudit.report import intent
-from gradaudit.tape.graph import Block, Kind, Tape, Value, differentiating_block
+from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value, differentiating_call
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.record.builder import NameOf, Recorder
-from gradaudit.tape.record.function_calls import OpenCall
+from gradaudit.tape.record.builder import NameOf, TapeBuilder
+from gradaudit.tape.record.function_calls import PendingFunctionCall
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.replay.domains import require_domain
 from gradaudit.torch_api import private
-from gradaudit.torch_api.function_hooks import Aliases, overheard_functions
+from gradaudit.torch_api.function_hooks import Views, overheard_functions
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Recording:
     """
 
     def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
-        self.recorder = Recorder(name_of, snapshots, limit)
+        self.builder = TapeBuilder(name_of, snapshots, limit)
         self.failure: Exception | None = None
         self.listening = False
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
@@ -43,12 +43,12 @@ class Recording:
         self.probing = False  # the weights or values are ours, not the user's
         self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
-        self._running_block: Block | None = None
+        self._running_backward: FunctionCall | None = None
         self._shared_casts: set[Value] = set()
 
     @property
     def tape(self) -> Tape:
-        return self.recorder.tape
+        return self.builder.tape
 
     def safely(self, action: Callable[..., T], *args: Any) -> T | None:
         if self.failure is not None:
@@ -59,7 +59,7 @@ class Recording:
             self.failure = error
             return None
 
-    def aside(self, action: Callable[..., T], *args: Any) -> T | None:
+    def safely_unobserved(self, action: Callable[..., T], *args: Any) -> T | None:
         """Like ``safely``, from a place where the modes are still listening."""
         with private.unobserved():
             return self.safely(action, *args)
@@ -87,50 +87,55 @@ class Recording:
 
     def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         """Name the tensors that backward will start from."""
-        self.aside(self._end_at, roots, seeds)
+        self.safely_unobserved(self._end_at, roots, seeds)
 
     @contextmanager
-    def backward(self, tap_weights: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
+    def backward(self, hook_weights: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
         """Keep the gradient that the enclosed backward delivers to each value."""
         with ExitStack() as stack:
-            self.safely(self._attach_taps, stack, tap_weights)
+            self.safely(self._attach_grad_hooks, stack, hook_weights)
             stack.enter_context(self._hearing_intent())
             stack.enter_context(self._stance())  # a checkpoint recomputes the way it first ran
             yield
 
     def release(self) -> None:
         """Free the snapshots now. The tape is full of cycles, so it would linger."""
-        recorder = self.recorder
+        builder = self.builder
         for op in self.tape.ops:
             for value in (*op.inputs, *op.outputs):
-                value.data = value.applied = value.op = None
+                value.data = value.observed_grad = value.op = None
                 value.consumers = []
-        recorder.memory.release()
-        for block in self.tape.blocks:
-            block.ops, block.call = [], None
-        for held in (recorder.edges, recorder.blocks.nodes, recorder.exposed, recorder.older_nodes):
+        builder.aliasing.release()
+        for call in self.tape.function_calls:
+            call.ops, call.rerun_forward = [], None
+        for held in (
+            builder.edges,
+            builder.function_calls.nodes,
+            builder.exposed,
+            builder.older_nodes,
+        ):
             held.clear()
         self.tape.ops, self.tape.live = [], []
 
     def function_begins(
         self, cls: Any, args: tuple[Any, ...], grad_enabled: bool
-    ) -> OpenCall | None:
+    ) -> PendingFunctionCall | None:
         if not self.listening or threading.get_ident() != self._thread:
             return None
-        call = self.aside(self.recorder.blocks.open, cls, args, grad_enabled)
-        if call is not None:
-            call.autocast = private.autocast_now()
-        return call
+        pending = self.safely_unobserved(self.builder.function_calls.open, cls, args, grad_enabled)
+        if pending is not None:
+            pending.autocast = private.autocast_now()
+        return pending
 
-    def aliases_from_now(self) -> Aliases:
-        self.recorder.aliases = []
-        return self.recorder.aliases
+    def views_from_now(self) -> Views:
+        self.builder.views = []
+        return self.builder.views
 
-    def function_ends(self, token: OpenCall, result: Any, returned: bool) -> None:
-        self.recorder.aliases = None
+    def function_ends(self, token: PendingFunctionCall, result: Any, returned: bool) -> None:
+        self.builder.views = None
         if returned:
-            self.aside(self.recorder.blocks.close, token, result)
-        self.recorder.blocks.leave(token)
+            self.safely_unobserved(self.builder.function_calls.close, token, result)
+        self.builder.function_calls.end(token)
 
     def _stance(self) -> AbstractContextManager[object]:
         # Compiled code that meets a dispatch mode would stay uncompiled for good.
@@ -143,85 +148,96 @@ class Recording:
         return tensor.detach() * 1.125 if Origin.here().line() == self.tampered_line else tensor
 
     def _end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
-        recorder = self.recorder
-        recorder.settle()
-        for tensor in recorder.exposed:
+        builder = self.builder
+        builder.settle()
+        for tensor in builder.exposed:
             if tensor.untyped_storage().nbytes():
-                recorder.read(tensor, differentiable=False)
+                builder.read(tensor, differentiable=False)
         for root, seed in zip(roots, seeds, strict=True):
             start = torch.ones_like(root) if seed is None else seed.detach().clone()
-            self.tape.seeds[recorder.read(root)] = start
+            self.tape.seeds[builder.read(root)] = start
             self.tape.total += float(root.detach().real.sum())
         # A parameter that only a raw pointer read has not been met yet.
         for leaf in private.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
-            recorder.meet_leaf(leaf)
+            builder.meet_leaf(leaf)
         self._shared_casts |= unshare_casts(self.tape)
         self.tape.link()
         used = [
             node
-            for value, node in recorder.older_nodes.items()
-            if value in self.tape.seeds or any(op.followed for op in value.consumers)
+            for value, node in builder.older_nodes.items()
+            if value in self.tape.seeds or any(op.passes_grad for op in value.consumers)
         ]
         for leaf in private.leaves_behind(used):
-            name = recorder.name_of(leaf)
+            name = builder.name_of(leaf)
             self.tape.unrecorded.update([name] if name else [])
 
-    def _attach_taps(self, stack: ExitStack, tap_weights: Callable[[Tensor], bool]) -> None:
-        recorder = self.recorder
-        for (node, index), value in recorder.edges.items():
-            if value.tracked and not value.tapped and self._receives_it_all(value):
-                value.tapped = True
-                stack.enter_context(node.register_prehook(partial(self._tap, value, index)))
-        for tensor, value in recorder.parameters.values():
-            value.tapped = value.name not in self.tape.unrecorded
-            if tap_weights(tensor) and tensor.requires_grad:
+    def _attach_grad_hooks(self, stack: ExitStack, hook_weights: Callable[[Tensor], bool]) -> None:
+        builder = self.builder
+        for (node, index), value in builder.edges.items():
+            if value.in_autograd_graph and not value.grad_observed and self._receives_it_all(value):
+                value.grad_observed = True
+                stack.enter_context(
+                    node.register_prehook(partial(self._observe_grad, value, index))
+                )
+        for tensor, value in builder.parameters.values():
+            value.grad_observed = value.name not in self.tape.unrecorded
+            if hook_weights(tensor) and tensor.requires_grad:
                 accumulator = get_gradient_edge(tensor).node
                 stack.callback(lambda node: None, accumulator)  # it lives only while held
-                stack.enter_context(accumulator.register_prehook(partial(self._tap, value, 0)))
-        for node, (block, inputs) in recorder.blocks.nodes.items():
-            for value in block.inputs:
-                value.tapped = True
-            stack.enter_context(node.register_prehook(partial(self._start_block, block)))
-            stack.enter_context(node.register_hook(partial(self._tap_block, inputs)))
+                stack.enter_context(
+                    accumulator.register_prehook(partial(self._observe_grad, value, 0))
+                )
+        for node, (call, inputs) in builder.function_calls.nodes.items():
+            for value in call.inputs:
+                value.grad_observed = True
+            stack.enter_context(
+                node.register_prehook(partial(self._function_backward_begins, call))
+            )
+            stack.enter_context(node.register_hook(partial(self._observe_function_grads, inputs)))
 
     def _receives_it_all(self, value: Value) -> bool:
         """Whether the gradient at a value's node stands for all of its uses on the tape."""
-        op, recorder = value.op, self.recorder
+        op, builder = value.op, self.builder
         if op is None or op.kind is Kind.VIEW or value in self._shared_casts:
             return False
-        if op.kind is not Kind.EXIT and differentiating_block(op) is not None:
+        if op.kind is not Kind.EXIT and differentiating_call(op) is not None:
             return False  # a graph built inside a Function's forward, which backward may not use
-        tangled = value in recorder.memory.places and recorder.memory.places[value][0].tangled
-        return not tangled and value not in recorder.blocks.unseen_outputs
+        written_through_view = (
+            value in builder.aliasing.places
+            and builder.aliasing.places[value][0].written_through_view
+        )
+        return not written_through_view and value not in builder.function_calls.compiled_outputs
 
-    def _tap(self, value: Value, index: int, gradients: Sequence[Tensor | None]) -> None:
-        self.aside(self._keep, value, gradients[index])
+    def _observe_grad(self, value: Value, index: int, gradients: Sequence[Tensor | None]) -> None:
+        self.safely_unobserved(self._keep, value, gradients[index])
 
-    def _start_block(self, block: Block, _: Sequence[Tensor | None]) -> None:
-        self._running_block = block
+    def _function_backward_begins(self, call: FunctionCall, _: Sequence[Tensor | None]) -> None:
+        self._running_backward = call
 
-    def _tap_block(
+    def _observe_function_grads(
         self, inputs: list[Value | None], gradients: Sequence[Tensor | None], _: object
     ) -> None:
-        self._running_block = None
+        self._running_backward = None
         for value, gradient in zip(inputs, gradients, strict=False):
             if value is not None:
-                self.aside(self._keep, value, gradient)
+                self.safely_unobserved(self._keep, value, gradient)
 
     def _keep(self, value: Value, gradient: Tensor | None) -> None:
         if gradient is not None:
-            copy = computable(self.recorder.memory.copy(dense(gradient)))
-            value.applied = copy if value.applied is None else value.applied + copy
+            copy = computable(self.builder.aliasing.copy(dense(gradient)))
+            value.observed_grad = (
+                copy if value.observed_grad is None else value.observed_grad + copy
+            )
 
     @contextmanager
     def _hearing_intent(self) -> Iterator[None]:
-        def mark_running_block(reason: str, entering: bool) -> None:
-            block = self._running_block
-            if block is not None and not block.recomputes:
-                block.origin = replace(block.origin, reason=reason)
+        def mark_running_backward(reason: str, entering: bool) -> None:
+            call = self._running_backward
+            if call is not None and not call.recomputes:
+                call.origin = replace(call.origin, reason=reason)
 
-        intent.listeners.append(mark_running_block)
+        intent.listeners.append(mark_running_backward)
         try:
             yield
         finally:
-            intent.stop_listening(mark_running_block)
+            intent.stop_listening(mark_running_backward)

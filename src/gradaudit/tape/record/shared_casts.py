@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradaudit.tape.graph import Block, Kind, Op, Tape, Value, differentiating_block
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Tape, Value, differentiating_call
 from gradaudit.tape.operators import traits_of
 
 
@@ -13,15 +13,15 @@ def unshare_casts(tape: Tape) -> set[Value]:
     """
     ops: list[Op] = []
     shared: set[Value] = set()
-    for op in tape.ops if tape.blocks else ():
-        block = differentiating_block(op)
+    for op in tape.ops if tape.function_calls else ():
+        call = differentiating_call(op)
         for position, value in enumerate(op.inputs if op.kind in (Kind.COMPUTE, Kind.VIEW) else ()):
             cast, weight = value.op, _weight_behind(value)
-            if cast is not None and weight is not None and differentiating_block(cast) is not block:
+            if cast is not None and weight is not None and differentiating_call(cast) is not call:
                 shared.add(value)
                 own = op.inputs[position] = replace(value, consumers=[])
-                own.op = replace(cast, inputs=[_within(block, weight)], outputs=[own])
-                own.op.block, own.op.origin = op.block, op.origin
+                own.op = replace(cast, inputs=[_within(call, weight)], outputs=[own])
+                own.op.function_call, own.op.origin = op.function_call, op.origin
                 ops.append(own.op)
         ops.append(op)
     tape.ops = ops or tape.ops
@@ -38,6 +38,6 @@ def _weight_behind(value: Value) -> Value | None:
     return source if source.name else None
 
 
-def _within(block: Block | None, weight: Value) -> Value:
-    entered = block.inputs if block else ()
+def _within(call: FunctionCall | None, weight: Value) -> Value:
+    entered = call.inputs if call else ()
     return next((v for v in entered if v.op is not None and v.op.inputs[0] is weight), weight)

@@ -9,13 +9,13 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.numerics.tensors import computable
-from gradaudit.tape.graph import Block, Kind, Op, Value
-from gradaudit.tape.replay.derivatives import NoDerivativeError, pullback
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Value
+from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import Gradients, Point
 
 
-class Sweep:
+class BackwardPass:
     """One backward pass over recorded operations.
 
     ``stops`` says which breaks in autograd's graph to respect; what they hold back is kept in
@@ -30,21 +30,21 @@ class Sweep:
         *,
         stops: Callable[[Op], bool] = lambda op: False,
         anchored: Callable[[Value], bool] = lambda value: False,
-        relayed: Collection[Block] = (),
+        approximated: Collection[FunctionCall] = (),
     ) -> None:
         self.point = point
         self.withheld: dict[Op, dict[Value, Tensor]] = {}
         self.failed: dict[Op, ReplayError] = {}
         self.unknown: set[Value] = set()  # fed by an operation that could not be differentiated
         self.gross: dict[Value, float | Tensor] = {}  # on request, the sum of |contributions|
-        self._stops, self._anchored, self._relayed = stops, anchored, relayed
+        self._stops, self._anchored, self._approximated = stops, anchored, approximated
         self._pending: dict[Value, list[Tensor]] = {}
-        self._relays: dict[Block, float] = {}
+        self._projections: dict[FunctionCall, float] = {}
         for value, gradient in (seeds or {}).items():
             self.add(value, point.precision.cast(gradient))
 
     def add(self, value: Value, gradient: Tensor, rearranged: bool = False) -> None:
-        if not value.active:
+        if not value.depends_on_weights:
             return
         gradient = computable(gradient)
         if not rearranged and not self._anchored(value):
@@ -68,33 +68,33 @@ class Sweep:
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
         """Yield each active value with the sum of what its consumers passed back."""
         for op in reversed(ops):
-            upstream: Gradients = []
+            grad_outputs: Gradients = []
             for value in op.outputs:
                 gradient = self.take(value)
-                if op.kind is Kind.ENTER and op.block in self._relayed:
-                    gradient = self._relay_out(op.block, value)
-                if value.active:
+                if op.kind is Kind.ENTER and op.function_call in self._approximated:
+                    gradient = self._approximate_at_entry(op.function_call, value)
+                if value.depends_on_weights:
                     yield value, gradient
                 if self._anchored(value):
-                    gradient = applied_at(value, self.point)
+                    gradient = observed_grad_at(value, self.point)
                 elif value in self.unknown:
                     self.unknown.update(op.inputs)
-                upstream.append(gradient)
-            if op.inputs and any(gradient is not None for gradient in upstream):
-                self._pass_back(op, upstream)
+                grad_outputs.append(gradient)
+            if op.inputs and any(gradient is not None for gradient in grad_outputs):
+                self._pass_back(op, grad_outputs)
 
     def weights(self, ops: Sequence[Op]) -> Iterator[tuple[str, Tensor | None]]:
         return ((value.name, gradient) for value, gradient in self.run(ops) if value.name)
 
-    def finish(self, ops: Sequence[Op]) -> "Sweep":
+    def finish(self, ops: Sequence[Op]) -> "BackwardPass":
         for _ in self.run(ops):
             pass
         return self
 
-    def _pass_back(self, op: Op, upstream: Gradients) -> None:
-        first = upstream[0]
-        if op.kind is Kind.EXIT and op.block in self._relayed and first is not None:
-            self._relay_in(op, first)
+    def _pass_back(self, op: Op, grad_outputs: Gradients) -> None:
+        first = grad_outputs[0]
+        if op.kind is Kind.EXIT and op.function_call in self._approximated and first is not None:
+            self._project_at_exit(op, first)
             return
         if op.kind is Kind.REATTACH and first is not None and self._stops(op):
             new, old = op.inputs
@@ -102,67 +102,67 @@ class Sweep:
             self.withheld[op] = {new: finite(first), old: -finite(first)}
             return
         try:
-            gradients = pullback(op, upstream, self.point)
+            gradients = vjp(op, grad_outputs, self.point)
         except ReplayError as error:
             self.failed[op] = error
-            if op.followed and not isinstance(error, NoDerivativeError):
+            if op.passes_grad and not isinstance(error, NoDerivativeError):
                 self.unknown.update(op.inputs)
             return
-        broken = not op.followed and self._stops(op)
+        broken = not op.passes_grad and self._stops(op)
         for value, gradient in zip(op.inputs, gradients, strict=True):
             if gradient is None:
                 continue
-            if broken and value.tracked:
+            if broken and value.in_autograd_graph:
                 held = self.withheld.setdefault(op, {})
                 held[value] = held.get(value, 0) + self.point.rounded(finite(gradient), value)
             else:
-                self.add(value, gradient, op.kind is Kind.VIEW and not op.outputs[0].tapped)
+                self.add(value, gradient, op.kind is Kind.VIEW and not op.outputs[0].grad_observed)
 
     # The tape cannot say what a relayed block does to another upstream gradient. A linear stand-in
     # reaches the same inputs, which is enough to name weights.
 
-    def _relay_in(self, op: Op, gradient: Tensor) -> None:
-        assert op.block is not None
+    def _project_at_exit(self, op: Op, gradient: Tensor) -> None:
+        assert op.function_call is not None
         projection = float(dot(gradient, draw(gradient, op.index, away_from_zero=True)).sum())
-        share = projection / (norm(op.outputs[0].applied) or 1.0)
-        self._relays[op.block] = self._relays.get(op.block, 0.0) + share
+        share = projection / (norm(op.outputs[0].observed_grad) or 1.0)
+        self._projections[op.function_call] = self._projections.get(op.function_call, 0.0) + share
 
-    def _relay_out(self, block: Block | None, value: Value) -> Tensor | None:
-        if block is not None and block.unseen and value.op is not None:
+    def _approximate_at_entry(self, call: FunctionCall | None, value: Value) -> Tensor | None:
+        if call is not None and call.unseen and value.op is not None:
             value = value.op.inputs[0]  # only the total that its source received was observed
-        applied = applied_at(value, self.point)
-        if applied is None or block is None or block not in self._relays:
+        applied = observed_grad_at(value, self.point)
+        if applied is None or call is None or call not in self._projections:
             return None
-        return finite(applied) * self._relays[block]
+        return finite(applied) * self._projections[call]
 
 
-def applied_at(value: Value, point: Point) -> Tensor | None:
-    if value.applied is None:
+def observed_grad_at(value: Value, point: Point) -> Tensor | None:
+    if value.observed_grad is None:
         return None
-    return point.rounded(point.precision.cast(value.applied), value)
+    return point.rounded(point.precision.cast(value.observed_grad), value)
 
 
-def local_sweep(point: Point) -> Sweep:
+def local_backward(point: Point) -> BackwardPass:
     """A sweep that follows autograd's graph and restarts wherever the backward was observed."""
-    return Sweep(point, stops=lambda op: True, anchored=lambda value: value.tapped)
+    return BackwardPass(point, stops=lambda op: True, anchored=lambda value: value.grad_observed)
 
 
-def neighbourhood(ops: Iterable[Op]) -> list[Op]:
+def up_to_observed_grads(ops: Iterable[Op]) -> list[Op]:
     """These operations and all that lie between them and the next observed gradients."""
     found = set(ops)
     pending = list(found)
     while pending:
         for value in pending.pop().outputs:
-            if value.active and not value.tapped:
-                fresh = [op for op in feeders(value) if op not in found]
+            if value.depends_on_weights and not value.grad_observed:
+                fresh = [op for op in grad_sources(value) if op not in found]
                 found.update(fresh)
                 pending += fresh
     return sorted(found, key=lambda op: op.index)
 
 
-def feeders(value: Value) -> list[Op]:
+def grad_sources(value: Value) -> list[Op]:
     """The consumers that pass gradient to a value in a sweep that follows autograd's graph."""
-    return [op for op in value.consumers if op.followed or not value.tracked]
+    return [op for op in value.consumers if op.passes_grad or not value.in_autograd_graph]
 
 
 def zeros(value: Value, point: Point) -> Tensor:

@@ -18,13 +18,13 @@ class NoDerivativeError(ReplayError):
     """Autograd has no formula for an operation, so it passes nothing back."""
 
 
-def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
+def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
     """The gradient of each active input, given those of the outputs."""
     if op.func is identity or op.kind is Kind.DETACH:
-        return [upstream[0], *[None] * (len(op.inputs) - 1)]
+        return [grad_outputs[0], *[None] * (len(op.inputs) - 1)]
     name = traits_of(op.func).name
-    first = upstream[0]
-    only_first = first is not None and all(gradient is None for gradient in upstream[1:])
+    first = grad_outputs[0]
+    only_first = first is not None and all(gradient is None for gradient in grad_outputs[1:])
     if name in RULES and only_first and point.precision and _is_real_and_dense(op):
         assert first is not None
         gradients = RULES[name](op, first, point)
@@ -39,7 +39,7 @@ def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
     for precision in precisions_for(op, widest):
         try:
             given = narrowed(op, inputs, precision) if precision < point.precision else inputs
-            return _through_autograd(op, given, upstream, precision)
+            return _vjp_by_autograd(op, given, grad_outputs, precision)
         except NoDerivativeError:
             raise
         except Exception as error:
@@ -47,7 +47,7 @@ def pullback(op: Op, upstream: Gradients, point: Point) -> Gradients:
     raise ReplayError(str(failure)) from failure
 
 
-def pushforward(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
+def jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
     """The change of the first output that the derivative predicts."""
     with torch.enable_grad():
         leaves = [
@@ -55,28 +55,30 @@ def pushforward(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
             for t, change in zip(inputs, changes, strict=True)
         ]
         output = execute(op, leaves, Precision.SINGLE)[0]
-        upstream = torch.zeros_like(output, requires_grad=True)
+        grad_outputs = torch.zeros_like(output, requires_grad=True)
         moving = [(x, d) for x, d in zip(leaves, changes, strict=True) if d is not None]
         gradients = torch.autograd.grad(
-            output, [x for x, _ in moving], upstream, create_graph=True, materialize_grads=True
+            output, [x for x, _ in moving], grad_outputs, create_graph=True, materialize_grads=True
         )
         flux = sum((g * d).sum() for g, (_, d) in zip(gradients, moving, strict=True))
-        return torch.autograd.grad(flux, upstream, materialize_grads=True)[0]  # type: ignore[arg-type]
+        return torch.autograd.grad(flux, grad_outputs, materialize_grads=True)[0]  # type: ignore[arg-type]
 
 
-def _through_autograd(
-    op: Op, inputs: Sequence[Tensor], upstream: Gradients, precision: Precision
+def _vjp_by_autograd(
+    op: Op, inputs: Sequence[Tensor], grad_outputs: Gradients, precision: Precision
 ) -> Gradients:
     with torch.enable_grad():
         leaves = [
-            precision.cast(tensor).detach().requires_grad_() if value.active else tensor
+            precision.cast(tensor).detach().requires_grad_() if value.depends_on_weights else tensor
             for tensor, value in zip(inputs, op.inputs, strict=True)
         ]
         outputs = execute(op, leaves, precision)
-    pairs = [(y, g) for y, g in zip(outputs, upstream, strict=False) if g is not None]
+    pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=False) if g is not None]
     if not all(y.requires_grad and "NotImplemented" not in _node_name(y) for y, _ in pairs):
         raise NoDerivativeError("it has no derivative")
-    wanted = [leaf for leaf, value in zip(leaves, op.inputs, strict=True) if value.active]
+    wanted = [
+        leaf for leaf, value in zip(leaves, op.inputs, strict=True) if value.depends_on_weights
+    ]
     found = iter(
         torch.autograd.grad(
             [y for y, _ in pairs],
@@ -85,7 +87,7 @@ def _through_autograd(
             allow_unused=True,
         )
     )
-    gradients = [next(found) if value.active else None for value in op.inputs]
+    gradients = [next(found) if value.depends_on_weights else None for value in op.inputs]
     return [None if g is None else dense(g) for g in gradients]
 
 

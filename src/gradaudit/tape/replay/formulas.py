@@ -91,9 +91,11 @@ def _product(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     if op.kwargs or not all(isinstance(argument, Slot) for argument in op.args):
         return None
     *bias, left, right = op.inputs
-    gradients: Gradients = [gradient.sum_to_size(b.shape) if b.active else None for b in bias]
-    gradients.append(gradient @ point.value(right).mT if left.active else None)
-    if not right.active:
+    gradients: Gradients = [
+        gradient.sum_to_size(b.shape) if b.depends_on_weights else None for b in bias
+    ]
+    gradients.append(gradient @ point.value(right).mT if left.depends_on_weights else None)
+    if not right.depends_on_weights:
         return [*gradients, None]
     if right.data is not None and right.data.stride(-2) == 1:  # a transposed weight
         return [*gradients, (gradient.mT @ point.value(left)).mT]
@@ -117,14 +119,19 @@ def _transpose(op: Op, gradient: Tensor, point: Point) -> Gradients:
 def _add(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     if op.kwargs or len(op.args) != 2 or any(v.device != gradient.device for v in op.inputs):
         return None
-    return [gradient.sum_to_size(value.shape) if value.active else None for value in op.inputs]
+    return [
+        gradient.sum_to_size(value.shape) if value.depends_on_weights else None
+        for value in op.inputs
+    ]
 
 
 def _multiply(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     if len(op.inputs) != 2 or any(value.device != gradient.device for value in op.inputs):
         return None
     return [
-        (gradient * point.value(other)).sum_to_size(value.shape) if value.active else None
+        (gradient * point.value(other)).sum_to_size(value.shape)
+        if value.depends_on_weights
+        else None
         for value, other in zip(op.inputs, op.inputs[::-1], strict=True)
     ]
 

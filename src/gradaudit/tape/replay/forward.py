@@ -22,16 +22,16 @@ class ReplayError(Exception):
 def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
     """Run one operation in exactly this precision. The inputs are never changed."""
     traits = traits_of(op.func)
-    if op.kind is Kind.SEALED:
+    if op.kind is Kind.NOT_REPLAYABLE:
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")
     if traits.seeded and traits.builtin and op.random is None:
         return [precision.cast(value.recorded) for value in op.outputs]  # the same draw
     tensors = [precision.cast(tensor) for tensor in inputs]
     if op.kind is Kind.DETACH:
         return tensors[:1]
-    if (not traits.builtin and not traits.textbook) or traits.name == "_cudnn_rnn":
+    if (not traits.builtin and not traits.derivative_trusted) or traits.name == "_cudnn_rnn":
         copied: Sequence[int] = range(len(tensors))  # its schema may not admit what it writes
-    elif traits.hidden_writer:
+    elif traits.writes_undeclared:
         copied = range(1, len(tensors))
     else:
         copied = op.written
@@ -78,7 +78,7 @@ def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     seeded = op.random is not None and traits.builtin
     if seeded and op.inputs[0].device.type != "cpu" and has_dropout(op.args):
         return [Precision.RECORDED]  # an accelerator's draws depend on the dtype
-    if traits.textbook or (traits.builtin and op.outputs[0].device.type == "cpu"):
+    if traits.derivative_trusted or (traits.builtin and op.outputs[0].device.type == "cpu"):
         return widest.and_narrower()
     return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
 

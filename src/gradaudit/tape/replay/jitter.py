@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradaudit.numerics.noise import eps, jitter_amplitude
 from gradaudit.numerics.random_pool import draw
-from gradaudit.tape.graph import Block, Op, Value
+from gradaudit.tape.graph import FunctionCall, Op, Value
 from gradaudit.tape.operators import PRODUCTS, traits_of
 from gradaudit.tape.replay.point import Point
 
@@ -21,8 +21,8 @@ def rounding_of(op: Op) -> float:
     return max(coarsest, _TF32_EPS) if _may_use_tf32(op) else coarsest
 
 
-def block_rounding(block: Block) -> float:
-    return max(rounding_of(op) for op in block.ops)
+def function_rounding(call: FunctionCall) -> float:
+    return max(rounding_of(op) for op in call.ops)
 
 
 def _may_use_tf32(op: Op) -> bool:
@@ -44,7 +44,7 @@ class Jitter(Point):
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._blocks: dict[Block, float] = {}
+        self._function_calls: dict[FunctionCall, float] = {}
 
     def value(self, value: Value) -> Tensor:
         tensor = super().value(value)
@@ -54,12 +54,12 @@ class Jitter(Point):
         if tensor.layout is not torch.strided:
             return tensor
         rounding = eps(like.dtype)
-        block = like.op.block if like.op else None
-        if block is not None and block.ops:
+        call = like.op.function_call if like.op else None
+        if call is not None and call.ops:
             # Its backward may work in the coarsest of its dtypes.
-            if block not in self._blocks:
-                self._blocks[block] = block_rounding(block)
-            rounding = max(rounding, self._blocks[block])
+            if call not in self._function_calls:
+                self._function_calls[call] = function_rounding(call)
+            rounding = max(rounding, self._function_calls[call])
         noise = draw(tensor, self._random.getrandbits(32), away_from_zero=True).to(tensor.dtype)
         moved = torch.addcmul(tensor, tensor, noise, value=jitter_amplitude(rounding))
         return torch.where(moved.isfinite(), moved, tensor)

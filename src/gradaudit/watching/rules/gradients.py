@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, is_non_finite, norm
 from gradaudit.numerics.tensors import same_bits
@@ -17,7 +17,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.watching.inventory import instances_of, local
 from gradaudit.watching.ranks import Ranks
 from gradaudit.watching.rescaling import beyond_rescaling
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 _SUMMARIES = {
     "edited": "the gradient of {weights} was changed between backward and the step",
@@ -47,8 +47,8 @@ class _History:
 
 
 class GradientCheck:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
         self._histories: dict[str, _History] = {}
         self._before: dict[str, Tensor] = {}
         self._replicated: set[int] | None = None
@@ -112,23 +112,23 @@ class GradientCheck:
         self, parameters: Mapping[str, Tensor], step: int, ranks: Ranks | None, finite_loss: bool
     ) -> None:
         gradients = {n: g for n, p in parameters.items() if (g := _gradient(p)) is not None}
-        self._journal.covered("non-finite", step)
-        spoiled = Reach()
+        self._log.covered("non-finite", step)
+        spoiled = AffectedWeights()
         for name, gradient in gradients.items():
             if finite_loss and is_non_finite(gradient):
                 spoiled.add(name, ~gradient.isfinite())
         if spoiled.regions:
             summary = "the loss is finite, yet the step uses NaN or infinity for {weights}"
-            self._journal.observe(spoiled.finding("non-finite", Severity.ERROR, summary), step)
+            self._log.observe(spoiled.finding("non-finite", Severity.ERROR, summary), step)
         if not self._saw_backward:
             return  # the checks came on between another optimizer's step and this one
         histories = {name: self._histories[name] for name in parameters if name in self._histories}
         if all(h.used for h in histories.values()) and any(g.any() for g in gradients.values()):
             for name in histories:
                 del self._histories[name]
-            self._journal.leave("a step with gradients that no backward() left there", step)
+            self._log.mark_unchecked("a step with gradients that no backward() left there", step)
             return
-        self._journal.covered("gradient-changed", step)
+        self._log.covered("gradient-changed", step)
         for name, gradient in gradients.items():
             history = self._histories.get(name)
             if history is None and gradient.any():
@@ -181,16 +181,16 @@ class GradientCheck:
     ) -> None:
         if not faults:
             return
-        reach = Reach()
+        affected = AffectedWeights()
         for name, (mask, _) in faults.items():
-            reach.add(name, mask)
+            affected.add(name, mask)
         origin = next(iter(faults.values()))[1]
-        finding = reach.finding("gradient-changed", Severity.ERROR, _SUMMARIES[kind], origin)
+        finding = affected.finding("gradient-changed", Severity.ERROR, _SUMMARIES[kind], origin)
         finding.advice, finding.label = (
             _ADVICE.get(kind, ""),
             "this backward left them" if origin else "",
         )
-        self._journal.observe(finding, step, kind)
+        self._log.observe(finding, step, kind)
 
     def _compare_ranks(
         self,

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.auditing.examination import Examination
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.finding import Severity
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
 from gradaudit.watching.inventory import Inventory, local
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 
 class IdleRowCheck:
-    def __init__(self, inventory: Inventory, journal: Journal) -> None:
-        self._inventory, self._journal = inventory, journal
+    def __init__(self, inventory: Inventory, log: RunLog) -> None:
+        self._inventory, self._log = inventory, log
         self._selections: dict[str, list[Tensor]] = {}
         self._tables: set[str] = set()  # embeddings, as against stacks of experts
         self._shared: set[str] = set()  # read whole elsewhere, as by a tied output head
@@ -60,7 +60,7 @@ class IdleRowCheck:
             gradient, chosen = local(added[name]), torch.cat(selections).to(added[name].device)
             idle = gradient.flatten(1).any(1)
             idle[chosen[(chosen >= 0) & (chosen < len(idle))]] = False
-            self._journal.covered("idle-rows", step)
+            self._log.covered("idle-rows", step)
             if idle.any():
                 mask = (gradient != 0) & idle.view(-1, *[1] * (gradient.dim() - 1))
                 self._suspects.setdefault(name, (step, mask, gradient.abs()))
@@ -79,7 +79,7 @@ class IdleRowCheck:
     def _explain(self, name: str, audit: Examination) -> None:
         if name in self._tables and _is_read_whole(audit.tape.weights[name]):
             self._shared.add(name)
-            self._journal.note(f"idle-rows does not apply to {name}: another layer reads its rows")
+            self._log.note(f"idle-rows does not apply to {name}: another layer reads its rows")
         elif any(f.severity is Severity.ERROR and name in f.parameters for f in audit.findings):
             self._explained[name] = Severity.ERROR
         else:
@@ -88,16 +88,16 @@ class IdleRowCheck:
     def _report(self, name: str) -> None:
         step, mask, magnitude = self._suspects.pop(name)
         severity = self._explained.setdefault(name, Severity.WARNING)
-        reach = Reach()
-        reach.add(name, mask, magnitude, float((magnitude * mask).max()))
+        affected = AffectedWeights()
+        affected.add(name, mask, magnitude, float((magnitude * mask).max()))
         what = (
             "rows of tokens that are not in the batch"
             if name in self._tables
             else "experts that got no token"
         )
-        finding = reach.finding("idle-rows", severity, f"{{weights}} get gradient in {what}")
-        finding.evidence = f"their largest gradient is {reach.error:.1e}; the data gives them 0"
-        self._journal.observe(finding, step, what)
+        finding = affected.finding("idle-rows", severity, f"{{weights}} get gradient in {what}")
+        finding.evidence = f"their largest gradient is {affected.error:.1e}; the data gives them 0"
+        self._log.observe(finding, step, what)
 
 
 def may_select_rows(module: nn.Module) -> bool:
@@ -111,7 +111,9 @@ def _is_read_whole(weight: Value) -> bool:
     while pending:
         for op in pending.pop().consumers:
             traits = traits_of(op.func)
-            if traits.name in PRODUCTS or (op.block is not None and op.block.unseen):
+            if traits.name in PRODUCTS or (
+                op.function_call is not None and op.function_call.unseen
+            ):
                 return True
             lookups += traits.name in GATHERS and not op.origin.outside("torch.nn.modules.sparse")
             if op.kind in (Kind.VIEW, Kind.ENTER) or traits.name in ("_to_copy", "div"):

@@ -10,12 +10,12 @@ from gradaudit.numerics.affected_weights import whole_tensors
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.finding import Severity
 from gradaudit.watching.inventory import local
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 
 class StateCheck:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
         self._checksums: dict[tuple[int, str], list[int]] = {}
 
     def forget(self) -> None:
@@ -35,7 +35,7 @@ class StateCheck:
         if edited:
             summary = "the optimizer's state for {weights} was changed between steps"
             finding = whole_tensors(edited).finding("weights-changed", Severity.ERROR, summary)
-            self._journal.observe(finding, step, "state")
+            self._log.observe(finding, step, "state")
 
 
 def _checksum(tensor: Tensor) -> int:

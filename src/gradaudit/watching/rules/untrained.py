@@ -8,19 +8,19 @@ from torch.optim import Optimizer
 from gradaudit.numerics.affected_weights import whole_tensors
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.watching.inventory import Inventory, parameters_of
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 
 class UntrainedCheck:
-    def __init__(self, inventory: Inventory, journal: Journal) -> None:
-        self._inventory, self._journal = inventory, journal
+    def __init__(self, inventory: Inventory, log: RunLog) -> None:
+        self._inventory, self._log = inventory, log
         self._with_gradient: set[str] = set()
         self._searched = False
         self._first_step: int | None = None
 
     def before_update(self, optimizer: Optimizer, step: int) -> None:
         inventory = self._inventory
-        self._journal.covered("never-trained", step)
+        self._log.covered("never-trained", step)
         self._first_step = step if self._first_step is None else self._first_step
         self._with_gradient.update(n for n, p in inventory.parameters.items() if p.grad is not None)
         orphans = self._orphans()
@@ -78,4 +78,4 @@ class UntrainedCheck:
         kind: str,
     ) -> None:
         finding: Finding = whole_tensors(parameters).finding("never-trained", severity, summary)
-        self._journal.observe(finding, step, kind)
+        self._log.observe(finding, step, kind)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit.numerics.affected_weights import Reach
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.report.finding import Severity
 from gradaudit.watching.inventory import local
-from gradaudit.watching.run_log import Journal
+from gradaudit.watching.run_log import RunLog
 
 _STEPS_WITHOUT_MOVING = 4
 _STEPS_LEFT_ALONE = 8
@@ -20,8 +20,8 @@ _LEAST_SHARE_MOVING = 0.01
 
 
 class WeightCheck:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, log: RunLog) -> None:
+        self._log = log
         self._copies: dict[str, Tensor] = {}
         self._stalls: Counter[str] = Counter()
         self._rates: dict[str, float] = {}
@@ -35,22 +35,22 @@ class WeightCheck:
 
     def compare(self, parameters: Mapping[str, Tensor], step: int, exempt: set[int]) -> None:
         """Report what moved since it was remembered, and remember it as it is now."""
-        reach = Reach()
+        affected = AffectedWeights()
         for name, parameter in parameters.items():
             old, new = self._copies.get(name), local(parameter)
             if old is not None:
-                self._journal.covered("weights-changed", step)
+                self._log.covered("weights-changed", step)
                 if same_bits(old, new):
                     continue
                 alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
                 if alike and id(parameter) not in exempt and (old != new).any():
-                    reach.add(name, old != new, new - old, norm(new - old))
+                    affected.add(name, old != new, new - old, norm(new - old))
             self._copies[name] = new.clone()
-        if reach.regions:
+        if affected.regions:
             summary = "something other than the optimizer moved {weights}"
-            finding = reach.finding("weights-changed", Severity.ERROR, summary)
-            finding.evidence = f"they moved by {reach.error:.1e} since the last update"
-            self._journal.observe(finding, step)
+            finding = affected.finding("weights-changed", Severity.ERROR, summary)
+            finding.evidence = f"they moved by {affected.error:.1e} since the last update"
+            self._log.observe(finding, step)
 
     def after_update(
         self, optimizer: Optimizer, parameters: Mapping[str, Tensor], step: int
@@ -58,7 +58,7 @@ class WeightCheck:
         rates = {
             id(p): float(g.get("lr") or 0) for g in optimizer.param_groups for p in g["params"]
         }
-        self._journal.covered("lost-update", step)
+        self._log.covered("lost-update", step)
         for name, parameter in parameters.items():
             rate, earlier = rates[id(parameter)], self._rates.get(name, 0.0)
             self._rates[name] = rate
@@ -76,16 +76,16 @@ class WeightCheck:
         self, lost: Mapping[str, Tensor], parameters: Mapping[str, Tensor], step: int
     ) -> None:
         sizes = {n: norm(local(p.grad)) for n, p in parameters.items() if p.grad is not None}
-        reach = Reach()
+        affected = AffectedWeights()
         for name, parameter in lost.items():
             # A gradient that is itself rounding noise, as of a bias before a norm, is no loss.
             if sizes.get(name, 0.0) > 1e-4 * max(sizes.values(), default=0.0):
-                reach.add(name, local(parameter) == self._copies[name])
-        if reach.regions:
-            dtype = str(lost[next(iter(reach.regions))].dtype).removeprefix("torch.")
+                affected.add(name, local(parameter) == self._copies[name])
+        if affected.regions:
+            dtype = str(lost[next(iter(affected.regions))].dtype).removeprefix("torch.")
             summary = f"{{weights}} get gradient, but every update rounds away in {dtype}"
-            finding = reach.finding("lost-update", Severity.WARNING, summary)
-            self._journal.observe(finding, step)
+            finding = affected.finding("lost-update", Severity.WARNING, summary)
+            self._log.observe(finding, step)
 
 
 def _stalled(old: Tensor, parameter: Tensor) -> bool:

@@ -29,7 +29,7 @@ from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, norm
 from gradaudit.numerics.tensors import dense
 from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
-from gradaudit.tape.replay.backward import Sweep
+from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import ReplayError, contents, replay
 from gradaudit.tape.replay.point import Point
 
@@ -37,10 +37,10 @@ _MOST_PARAMETERS_TRIED_ALONE = 16
 _MOST_LINES_TRIED = 8
 
 
-class BlindSpots:
+class RerunCheck:
     def __init__(self, loss: Loss, tape: Tape) -> None:
         self._loss, self._tape = loss, tape
-        values = (v for op in tape.live for v in op.outputs if v.active)
+        values = (v for op in tape.live for v in op.outputs if v.depends_on_weights)
         self._rounding = max(
             map(eps, {value.dtype for value in values}), default=eps(torch.float32)
         )
@@ -55,13 +55,13 @@ class BlindSpots:
             return []
         again = self._rerun({}, 0.0)
         if again is None or self._other_loss(again):
-            examination.leave(
+            examination.mark_unchecked(
                 "the loss as a whole: loss_fn gave another value when called again with the same "
                 "weights and random state; it must use the same batch on every call"
             )
             return []
         if changes is None:
-            examination.leave(
+            examination.mark_unchecked(
                 "paths outside autograd: loss_fn fails when the weights move a little"
             )
             return []
@@ -165,9 +165,9 @@ class BlindSpots:
         total = 0.0
         for change in changes:
             value = change.op.outputs[0]
-            if value.applied is not None:
+            if value.observed_grad is not None:
                 ends = [self._output(applied_if(change, wanted)) for wanted in (False, True)]
-                total += norm(dot(value.applied, ends[1] - ends[0]))
+                total += norm(dot(value.observed_grad, ends[1] - ends[0]))
         return total
 
     def _output(self, change: Change) -> Tensor:
@@ -183,8 +183,8 @@ class BlindSpots:
         for op, _, outputs in replay(ops, moved, Precision.DOUBLE, start=set(edited.values())):
             value = op.outputs[0]
             gradient = self._tape.seeds.get(value)
-            if op.kind is Kind.ENTER and op.block is not None and op.block.opaque:
-                gradient = value.applied  # the replay cannot pass through it
+            if op.kind is Kind.ENTER and op.function_call is not None and op.function_call.opaque:
+                gradient = value.observed_grad  # the replay cannot pass through it
             if gradient is not None:
                 total += float(dot(gradient, outputs[0]).sum())
         return total
@@ -194,7 +194,9 @@ class BlindSpots:
         tape = self._tape
         seen = tape.escapes if escapes is None else escapes
         marks = {escape.value: self._mark(escape.value, seed) for escape in seen}
-        gradients = Sweep(Point(), marks).weights(ancestors(tape.ops, marks)) if marks else ()
+        gradients = (
+            BackwardPass(Point(), marks).weights(ancestors(tape.ops, marks)) if marks else ()
+        )
         signs = {name: g.sgn() for name, g in gradients if g is not None and g.any()}
         if escapes and signs:
             return signs
@@ -247,7 +249,7 @@ class BlindSpots:
         return [
             Escape(op.outputs[0], op.origin, op.serial)
             for op in self._tape.ops
-            if op.outputs and op.outputs[0].active and used.isdisjoint(op.outputs)
+            if op.outputs and op.outputs[0].depends_on_weights and used.isdisjoint(op.outputs)
         ]
 
     def _nearest(self, escapes: list[Escape], culprits: set[str] | None) -> list[Escape]:
