@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gradaudit.report.errors import UsageError
+from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding
 from gradaudit.report.intent import intended
-from gradaudit.report.report import Report
+from gradaudit.report.report import InconsistentGradientError, Report
 
 if TYPE_CHECKING:
     from gradaudit.auditing.audit_loss import assert_consistent, audit
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Finding",
+    "GradientWarning",
+    "InconsistentGradientError",
     "Report",
     "UsageError",
     "assert_consistent",

@@ -1,24 +1,27 @@
 """The audit of a loss at one point."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 
-from gradaudit.auditing.blame.cause import Cause
-from gradaudit.auditing.checks.rerun_loss import RerunCheck
-from gradaudit.auditing.examination import Examination
+from gradaudit.auditing.analysis import Analysis, HandedInput
+from gradaudit.auditing.examination import examine
 from gradaudit.auditing.inputs import Parameters, trainable
-from gradaudit.auditing.loss import Loss, RecordingError
+from gradaudit.auditing.loss import Loss
 from gradaudit.auditing.running_watches import unwatched
 from gradaudit.numerics.affected_weights import whole_tensors
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
-from gradaudit.report.errors import UsageError, own_failure
+from gradaudit.report.errors import UsageError
+from gradaudit.report.failures import is_out_of_memory, logger
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Coverage, InconsistentGradientError, Report, Verdict
+from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.record.garbage_collection import young_collections_only
+from gradaudit.tape.record.recording import RecordingError
 from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import interrupts_deferred
 
 
+@interrupts_deferred()
 @unwatched()
 def audit(
     loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
@@ -55,38 +58,42 @@ def assert_consistent(
 
 @young_collections_only()
 def examine_loss(
-    loss: Loss,
-    acceptance: Acceptance,
-    scope: str,
-    more_causes: Callable[[Tape], list[Cause]] = lambda tape: [],
+    loss: Loss, acceptance: Acceptance, scope: str, handed_inputs: Sequence[HandedInput] = ()
 ) -> Report:
     weights = sum(tensor.numel() for tensor in loss.parameters.values())
     report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
+    unchecked = Unchecked()
     try:
-        tape = loss.record()
-    except RecordingError as error:
-        report.unchecked.append(f"everything: gradaudit could not record this loss ({error})")
-        return report
-    with private.analysing():
-        examination = Examination(
-            tape,
-            acceptance,
-            rerun_function=partial(loss.rerun_function, tape),
-            outside=lambda running: more_causes(tape) + RerunCheck(loss, tape).causes(running),
-        )
-        try:
-            examination.run()
-        except Exception as error:  # the user's own code has already run, so this is ours
-            examination.mark_unchecked(own_failure(error))
+        tape = _record(loss, unchecked)
+        if tape is not None:
+            with private.analysing():
+                analysis = Analysis(tape, loss, handed_inputs, unchecked)
+                report.findings = examine(analysis, acceptance).findings
+            if any(op.origin.is_compiled() for op in tape.live):
+                report.coverage.notes.append("compiled code was audited as it runs in eager mode")
+    finally:
+        loss.release()
     order = {name: position for position, name in enumerate(loss.parameters)}
-    for finding in examination.findings:
+    for finding in report.findings:
         finding.parameters.sort(key=order.__getitem__)
-    report.findings = sorted(examination.findings, key=lambda f: list(Severity).index(f.severity))
-    report.unchecked = examination.unchecked
-    if any(op.origin.is_compiled() for op in tape.live):
-        report.coverage.notes.append("compiled code was audited as it runs in eager mode")
-    loss.release()
+    report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    report.unchecked = unchecked.items
     return report
+
+
+def _record(loss: Loss, unchecked: Unchecked) -> Tape | None:
+    """An exception of the user's own code is passed on, unless the tape may have caused it."""
+    try:
+        return loss.record()
+    except Exception as error:
+        if is_out_of_memory(error):
+            unchecked.mark_failure("everything", error)
+        elif isinstance(error, RecordingError):
+            logger.debug("could not record the loss", exc_info=error)
+            unchecked.mark(f"everything: gradaudit could not record this loss ({error})")
+        else:
+            raise
+    return None
 
 
 def _warn_of_unused(report: Report, loss: Loss, acceptance: Acceptance) -> None:

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradaudit.auditing.analysis import HandedInput
 from gradaudit.auditing.audit_loss import examine_loss
-from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.inputs import trainable
 from gradaudit.auditing.loss import Loss
 from gradaudit.auditing.running_watches import unwatched
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.tensors import Geometry, dense, is_plain, laid_out, same_bits
+from gradaudit.numerics.random_pool import draw, seed_of
+from gradaudit.numerics.tensors import Geometry, dense, is_plain, laid_out
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
-from gradaudit.tape.graph import Tape
 from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import call_interruptibly, interrupts_deferred
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -37,6 +38,7 @@ class _WeightedSum(torch.autograd.Function):
         return laid_out(gradient, _scattered(gradient.shape) if ctx.strided else None), None, None
 
 
+@interrupts_deferred()
 @unwatched()
 def audit_op(
     fn: Callable[..., object], *inputs: object, accept: AcceptEntries = None, **kwargs: object
@@ -55,7 +57,7 @@ def audit_op(
     for chosen, strided in call.trials():
         loss = Loss(partial(call.weighted_sum, chosen, strided), call.parameters, call.modules)
         call.handed_over = []
-        reports.append(examine_loss(loss, acceptance, scope, call.silent_overwrites))
+        reports.append(examine_loss(loss, acceptance, scope, call.handed_over))
     return _merged(reports)
 
 
@@ -65,7 +67,7 @@ class _OperatorUnderTest:
     ) -> None:
         self._fn, self._arguments = fn, (inputs, kwargs)
         self._outputs = 1
-        self.handed_over: list[tuple[Tensor, Tensor, int]] = []  # leaf, its clone, the version
+        self.handed_over: list[HandedInput] = []  # in the first call of each trial
         owner = getattr(fn, "__self__", fn)
         own: dict[str, Tensor] = (
             dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
@@ -88,12 +90,13 @@ class _OperatorUnderTest:
     def trials(self) -> Iterator[tuple[int | None, bool]]:
         """Which output gets a gradient, with None for all, and whether it is strided."""
         yield from ((None, False), (None, True))
-        for index in range(self._outputs if self._outputs > 1 else 0):
-            yield from ((index, False), (index, True))
+        if self._outputs > 1:
+            for index in range(self._outputs):
+                yield from ((index, False), (index, True))
 
     def weighted_sum(self, chosen: int | None, strided: bool) -> Tensor:
         inputs, kwargs = private.tree_map(self._stand_in, self._arguments)
-        leaves = private.tree_leaves(self._fn(*inputs, **kwargs))
+        leaves = private.tree_leaves(call_interruptibly(self._fn, *inputs, **kwargs))
         outputs = [
             dense(leaf)
             for leaf in leaves
@@ -126,32 +129,10 @@ class _OperatorUnderTest:
         if not keeps_layout:
             return copy
         clone = copy.clone()
-        self.handed_over.append((copy, clone, private.version(clone)))
+        name = next(name for name, leaf in self.parameters.items() if leaf is copy)
+        if all(handed.name != name for handed in self.handed_over):
+            self.handed_over.append(HandedInput(name, clone, private.version(clone)))
         return clone
-
-    def silent_overwrites(self, tape: Tape) -> list[Cause]:
-        """Inputs changed without autograd's knowledge: whatever made them may have saved them."""
-        causes = []
-        for name, leaf in self.parameters.items():
-            first = next((entry for entry in self.handed_over if entry[0] is leaf), None)
-            if first and private.version(first[1]) == first[2] and not same_bits(leaf, first[1]):
-                weight = tape.weights[name]
-                clone = weight.consumers[0] if weight.consumers else None
-                origin = clone.outputs[0].overwritten if clone else None
-                marks = {weight: (leaf != first[1]).to(leaf.dtype)}
-                causes.append(
-                    Cause(
-                        "wrong-backward",
-                        origin or next((call.origin for call in tape.function_calls), None),
-                        "the operator overwrites {weights} of its input without telling autograd",
-                        "an earlier operation that saved this tensor will read the wrong numbers",
-                        [],
-                        lambda point, marks=marks: marks,  # type: ignore[misc]
-                        evidence="the input changed, and its version counter did not",
-                        exact=False,
-                    )
-                )
-        return causes
 
 
 def _named_tensors(name: str, item: object) -> Iterator[tuple[str, Tensor]]:
@@ -164,9 +145,9 @@ def _named_tensors(name: str, item: object) -> Iterator[tuple[str, Tensor]]:
 
 def _weights(output: Tensor, seed: int) -> Tensor:
     # Away from 0 and from 1, so that neither ignoring them nor dropping them goes unseen.
-    weights = 0.8 * draw(output, seed, away_from_zero=True)
+    weights = thresholds.OUTPUT_WEIGHT_SCALE * draw(output, seed, away_from_zero=True)
     if output.is_complex():
-        weights = torch.complex(weights, draw(output, seed + 1000))
+        weights = torch.complex(weights, draw(output, seed_of(seed, 1)))
     return weights.to(output.dtype) * output.isfinite()
 
 

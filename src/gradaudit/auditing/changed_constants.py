@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradaudit.numerics.reductions import finite
 from gradaudit.numerics.tensors import same_bits
-from gradaudit.tape.graph import Kind, Op, Tape, Value, in_black_box
+from gradaudit.tape.graph import Kind, Op, Tape, Value
 from gradaudit.tape.operators import traits_of
 
 
@@ -42,20 +42,16 @@ def changes_between(tape: Tape, other: Tape) -> Iterator[Change]:
             yield Change(op, twin, tensors, numbers)
 
 
-def is_real(change: Change) -> bool:
-    """Whether only real numbers changed, outside the Functions that were measured whole."""
-    op = change.op
-    if in_black_box(op):
-        return False
-    change.tensors = {
-        v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape
-    }
-    ours, theirs = python_numbers(op), python_numbers(change.twin)
+def real_part(change: Change) -> Change | None:
+    """The change in real numbers alone. None if there is none, or if a whole number changed."""
+    tensors = {v: t for v, t in change.tensors.items() if v.continuous and v.shape == t.shape}
+    ours, theirs = python_numbers(change.op), python_numbers(change.twin)
     if len(ours) != len(theirs):
-        return False
-    pairs = zip(ours, theirs, strict=True)
-    whole = any(a != b and not (isinstance(a, float) and isinstance(b, float)) for a, b in pairs)
-    return not whole and (change.numbers or bool(change.tensors))
+        return None
+    for old, new in zip(ours, theirs, strict=True):
+        if old != new and not (isinstance(old, float) and isinstance(new, float)):
+            return None
+    return replace(change, tensors=tensors) if change.numbers or tensors else None
 
 
 def _keyed(tape: Tape) -> Iterator[tuple[object, Op]]:

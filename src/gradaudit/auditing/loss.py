@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 
 import torch
@@ -9,14 +10,15 @@ from torch import Tensor, nn
 
 from gradaudit.auditing.inputs import require_finite, terms_of
 from gradaudit.auditing.saved_state import SavedState
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import rms
 from gradaudit.numerics.tensors import dense, overwrite
+from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.origin import mark_audit_boundary
-from gradaudit.tape.record.recording import Recording
+from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import private
-
-_SMALLEST_SCALE = 0.02
+from gradaudit.torch_api.interrupts import call_interruptibly
 
 mark_audit_boundary(__name__)
 
@@ -35,12 +37,16 @@ class Loss:
         self.recording: Recording | None = None
         self.solitary = False  # whether this rank calls it alone
         self._function = function
-        self._state = SavedState(parameters, modules)
+        self._modules = modules
         self._serials: dict[Value, int] = {}
         self._autocast = private.autocast_now()
 
+    @cached_property
+    def _state(self) -> SavedState:
+        return SavedState(self.parameters, self._modules)
+
     def record(self) -> Tape:
-        """The tape of the forward pass, with the gradients that the user's backward applied."""
+        """The tape of the forward pass, with the gradients that the user's backward delivered."""
         with self._state.borrowed() as recording, self._user_context():
             self.recording, recording.refuses_collectives = recording, self.solitary
             serial = count()
@@ -50,6 +56,8 @@ class Loss:
                 require_finite(terms)
                 self._backward(recording, loss)
             except Exception as error:
+                recording.raise_if_failed()  # the user's code may have wrapped that
+                raise_if_out_of_memory(error)
                 if not private.came_from_a_subgraph(error):
                     raise
                 raise RecordingError(f"a subgraph fails in eager mode: {error!r}") from error
@@ -72,7 +80,7 @@ class Loss:
             recording.probing = True
             for name, signs in direction.items():
                 weight = self.parameters[name].data
-                distance = step * max(rms(weight), _SMALLEST_SCALE)
+                distance = step * max(rms(weight), thresholds.SMALLEST_WEIGHT_SCALE)
                 overwrite(weight, torch.add(weight, signs, alpha=distance))
             self._forward(recording)
         recording.builder.edges.clear()  # and with them the graph's saved tensors
@@ -110,7 +118,7 @@ class Loss:
 
     def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
         with recording.forward():
-            terms = terms_of(self._function())
+            terms = terms_of(call_interruptibly(self._function))
             loss, *others = terms.values()
             for term in others:
                 loss = loss + term.to(loss.device)
@@ -131,9 +139,11 @@ class Loss:
             _no_accumulation_hooks(recording),
         ):
             if loss.requires_grad:
-                loss.backward(retain_graph=bool(builder.older_nodes))
-        for tensor, value in () if distributed else builder.parameters.values():
-            value.observed_grad = None if tensor.grad is None else dense(tensor.grad.detach())
+                call_interruptibly(loss.backward, retain_graph=bool(builder.older_nodes))
+        if not distributed:  # else .grad holds the mean of all ranks
+            for tensor, value in builder.parameters.values():
+                if tensor.grad is not None:
+                    value.stored_grad = recording.tape.store.borrow(dense(tensor.grad.detach()))
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
 
     @contextmanager
@@ -158,13 +168,8 @@ def _no_accumulation_hooks(recording: Recording) -> Iterator[None]:
 
 
 def _tape_of(recording: Recording) -> Tape:
-    if recording.failure is not None:
-        raise RecordingError(repr(recording.failure)) from recording.failure
+    recording.raise_if_failed()
     return recording.tape
-
-
-class RecordingError(Exception):
-    """The loss ran, but gradaudit could not follow it."""
 
 
 def _made_by_an_operator(value: Value) -> Value:

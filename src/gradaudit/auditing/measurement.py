@@ -1,38 +1,26 @@
-"""The measuring witness, for operators whose backward the tape cannot vouch for."""
+"""Judges a Function or an operator by measuring it, where the tape cannot vouch for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from gradaudit.auditing.blame.cause import DETACHED, NOT_THE_DERIVATIVE, Cause
-from gradaudit.auditing.rederive import Rederivation
+from gradaudit.auditing.analysis import Analysis, gradient_through
+from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Direction, Measurement, Outcome
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import finite, norm
-from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, in_black_box
-from gradaudit.tape.operators import traits_of
+from gradaudit.report.unchecked import UncheckedError
+from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import BackwardPass
-from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import (
     ReplayError,
-    contents,
-    execute,
-    precisions_for,
     replayed_values,
 )
-from gradaudit.tape.replay.jitter import points, rounding_of
+from gradaudit.tape.replay.jitter import rounding_of
 from gradaudit.tape.replay.point import Gradients, Point
-
-_MOST_PARAMETERS_TRIED_ALONE = 16
-_TANGENT_STEP = 1e-7
-_WORST_CONDITIONING = 0.25
-
-
-class UnmeasurableError(Exception):
-    """No measurement could decide; the message says what was left unjudged."""
 
 
 @dataclass
@@ -45,108 +33,32 @@ class MeasuredCode:
     inputs: Sequence[Value]
     builtin: bool = False
 
-    def unjudged(self, why: str) -> UnmeasurableError:
-        line = self.origin.line()
-        where = f" at {line[0]}:{line[1]}" if line else ""
-        return UnmeasurableError(f"the gradient through {self.name}{where}: {why}")
+    def unjudged(self, why: str) -> UncheckedError:
+        return UncheckedError(f"{gradient_through(self.name, self.origin)}: {why}")
 
 
-def needs_measuring(op: Op, found: Rederivation) -> bool:
-    if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
-        return False
-    if in_black_box(op):
-        return False
-    traits = traits_of(op.func)
-    scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
-    doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
-    return doubtful and any(value in found.gradients for value in op.outputs)
-
-
-def measure_operator(op: Op, found: Rederivation) -> Cause | None:
-    traits = traits_of(op.func)
-    varying = list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
-    subject = MeasuredCode(traits.name, op.origin, [op], varying, traits.builtin)
-    grad_outputs = [found.gradients.get(value) for value in op.outputs]
-    grad_outputs = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in grad_outputs]
-    claims: dict[Value, Tensor] = {}
-    try:
-        claims = _claims(op, grad_outputs, Point())
-    except ReplayError as error:
-        if op.kind is Kind.NOT_REPLAYABLE or (
-            op.passes_grad and not isinstance(error, NoDerivativeError)
-        ):
-            raise subject.unjudged(f"it cannot be run again ({error})") from None
-
-    def function(moved: list[Tensor], precision: Precision) -> list[Tensor]:
-        if precision not in precisions_for(op, Precision.DOUBLE):
-            raise ReplayError
-        given = dict(zip(varying, moved, strict=True))
-        return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
-
-    box = BlackBox(
-        function,
-        [contents(value) for value in varying],
-        [contents(value) for value in op.outputs],
-        grad_outputs,
-        [claims.get(value) for value in varying],
-        rounding_of(op),
-        second_opinion=not traits.builtin,
-    )
-    cause = judge(box, subject, found.tape)
-    if cause is not None and claims and traits.builtin:
-        box.claim_error = _sensitivity(op, grad_outputs, claims)
-        if box.claim_error > _WORST_CONDITIONING:
-            raise subject.unjudged("its input is too ill-conditioned for its dtype")
-        cause = judge(box, subject, found.tape)
-    if cause is not None and not any(claim.any() for claim in claims.values()):
-        cause.rule, cause.summary = "detached", DETACHED
-        cause.label = f"the value of {traits.name} follows its input; no gradient comes back"
-    return cause
-
-
-def _claims(op: Op, grad_outputs: Gradients, point: Point) -> dict[Value, Tensor]:
-    claims: dict[Value, Tensor] = {}
-    for value, gradient in zip(op.inputs, vjp(op, grad_outputs, point), strict=True):
-        if gradient is not None:
-            claims[value] = claims.get(value, 0) + gradient
-    return claims
-
-
-def _sensitivity(op: Op, grad_outputs: Gradients, claims: dict[Value, Tensor]) -> float:
-    """Near a singular matrix, a right formula still magnifies the rounding of its input."""
-    try:
-        jittered = [_claims(op, grad_outputs, point) for point in points()[1:]]
-    except ReplayError:
-        return 0.0
-    return max(
-        norm(finite(other[value] - claim)) / (norm(finite(claim)) or 1.0)
-        for other in jittered
-        for value, claim in claims.items()
-    )
-
-
-def judge(box: BlackBox, subject: MeasuredCode, tape: Tape) -> Cause | None:
+def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None:
     """Measure a black box along a few directions, and name the inputs whose gradient is off."""
-    indices = range(len(subject.inputs))
-    if subject.builtin and _measure(box, list(indices)).outcome is Outcome.AGREES:
+    indices = range(len(code.inputs))
+    if code.builtin and _measure(box, list(indices)).outcome is Outcome.AGREES:
         return None
     results = {index: _measure(box, [index]) for index in indices}
     wrong = [index for index, result in results.items() if result.outcome is Outcome.DIFFERS]
     if not wrong:
         if any(result.outcome is Outcome.UNRESOLVED for result in results.values()):
-            raise subject.unjudged("differences of its value are too coarse to check it")
+            raise code.unjudged("differences of its value are too coarse to check it")
         return None
-    marks = {subject.inputs[index]: _mark(box, index) for index in wrong}
-    only = _confirmed_parameters(box, subject, marks, tape)
+    marks = {code.inputs[index]: _mark(box, index) for index in wrong}
+    only = _confirmed_parameters(box, code, marks, analysis)
     if only is not None and not only:
         return None
     worst = results[wrong[0]]
     return Cause(
         "wrong-backward",
-        subject.origin,
+        code.origin,
         NOT_THE_DERIVATIVE,
-        f"the backward of {subject.name} disagrees with its own value",
-        subject.ops,
+        f"the backward of {code.name} disagrees with its own value",
+        code.ops,
         lambda point: marks,
         size=abs(worst.predicted - worst.measured),
         noise=worst.noise,
@@ -186,37 +98,40 @@ def _mark(box: BlackBox, index: int) -> Tensor:
 
 
 def _confirmed_parameters(
-    box: BlackBox, subject: MeasuredCode, marks: dict[Value, Tensor], tape: Tape
+    box: BlackBox, code: MeasuredCode, marks: dict[Value, Tensor], analysis: Analysis
 ) -> set[str] | None:
     """The parameters along which the error shows; None where that cannot be narrowed down.
 
     A formula may hold only for the inputs that can occur, such as symmetric matrices or
     log-probabilities. So measure along the changes that the weights themselves can make.
     """
-    before = ancestors(tape.live, subject.inputs)
-    if any(op.function_call is not None and op.function_call.opaque for op in before):
+    tape = analysis.tape
+    before = ancestors(tape.live, code.inputs)
+    if any(op.function_call in analysis.black_boxes for op in before):
         return None
-    if subject.builtin:  # rounding before it bends the constraint that its formula relies on
+    if code.builtin:  # rounding before it bends the constraint that its formula relies on
         box.rounding = max([box.rounding, *map(rounding_of, before)])
     gradients = {
-        name: g for name, g in BackwardPass(Point(), marks).weights(before) if g is not None
+        name: g
+        for name, g in analysis.backward_pass(Point(), marks).weights(before)
+        if g is not None
     }
 
     def differs(names: Sequence[str]) -> bool:
-        for seed in range(3):
+        for seed in range(thresholds.DIRECTIONS_TRIED):
             moves = {
                 tape.weights[name]: gradients[name].sgn()
                 if seed == 0
-                else draw(gradients[name], seed * 7919 + n, away_from_zero=True)
+                else draw(gradients[name], seed_of(seed, n), away_from_zero=True)
                 for n, name in enumerate(names)
             }
-            direction = _tangent(before, moves, subject.inputs, box)
+            direction = _tangent(before, moves, code.inputs, box)
             if direction and box.compare(direction, seed == 0).outcome is not Outcome.AGREES:
                 return True
         return False
 
     try:
-        if len(gradients) <= _MOST_PARAMETERS_TRIED_ALONE:
+        if len(gradients) <= thresholds.MOST_PARAMETERS_TRIED_ALONE:
             return {name for name in gradients if differs([name])}
         return None if differs(list(gradients)) else set()
     except ReplayError:
@@ -229,10 +144,12 @@ def _tangent(
     weights = {op.outputs[0]: op.outputs[0].recorded for op in ops if op.kind is Kind.WEIGHT}
     start = {value: Precision.DOUBLE.cast(tensor) for value, tensor in weights.items()}
     ends = []
-    for step in (_TANGENT_STEP, -_TANGENT_STEP):
+    for step in (thresholds.TANGENT_STEP, -thresholds.TANGENT_STEP):
         moved = start | {v: start[v] + step * Precision.DOUBLE.cast(d) for v, d in moves.items()}
         ends.append(replayed_values(ops, moved, inputs, Precision.DOUBLE))
     changes = [finite(a - b) for a, b in zip(*ends, strict=True)]
     size = max(norm(change) / (norm(box.scale(n)) or 1.0) for n, change in enumerate(changes))
-    parts: Gradients = [change / size for change in changes] if size > 1e-13 else []
+    parts: Gradients = (
+        [change / size for change in changes] if size > thresholds.FLOAT64_NOISE else []
+    )
     return parts or None

@@ -1,15 +1,16 @@
-"""The first witness: derive each step of the backward again, and see where the user's differs."""
+"""Derives each step of the backward again, and notes where the user's differs."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gradaudit.numerics.noise import eps
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite, rows
 from gradaudit.numerics.tensors import same_bits
-from gradaudit.tape.graph import Kind, Op, Tape, Value, identity
+from gradaudit.tape.graph import Kind, Op, Tape, Value, Visibility, identity
 from gradaudit.tape.replay.backward import (
     BackwardPass,
     grad_sources,
@@ -32,7 +33,7 @@ class Rederivation:
     unknown: set[Value] = field(default_factory=set)
 
     def backward_through(self, ops: list[Op], point: Point) -> BackwardPass:
-        """Repeat the part of the sweep that ends with these operations."""
+        """Repeat the part of the backward pass that ends with these operations."""
         backward = local_backward(point)
         for root, seed in self.tape.seeds.items():
             backward.add(root, point.precision.cast(seed))
@@ -58,7 +59,9 @@ def rederive(tape: Tape) -> Rederivation:
     result, backward = Rederivation(tape), local_backward(_Literal())
     for root, seed in tape.seeds.items():
         backward.add(root, Precision.SINGLE.cast(seed))
-    backward.unknown = {v for call in tape.function_calls if call.unseen for v in call.inputs}
+    for call in tape.function_calls:
+        if call.visibility is Visibility.COMPILED:
+            backward.unknown.update(call.inputs)
     for value, expected in backward.run(tape.live):
         gradient = value.observed_grad if value.grad_observed else expected
         if gradient is not None and value.op is not None and value.op.kind is not Kind.VIEW:
@@ -89,7 +92,7 @@ def _close(applied: Tensor | None, expected: Tensor | None) -> bool:
     if same_bits(applied, expected):
         return True
     rounding = eps(applied.dtype)
-    allowance = (1 if rounding > 1e-4 else 16) * rounding
+    allowance = (1 if is_low_precision(rounding) else thresholds.ROUNDINGS_OF_A_KERNEL) * rounding
     magnitude = rows(expected.abs())
     magnitude += magnitude.mean(1, keepdim=True)
     return bool(torch.le(rows((applied - expected).abs()), magnitude.mul_(allowance)).all())

@@ -1,18 +1,18 @@
 """Puts back whatever calling the user's loss changed."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradaudit.numerics.random_state import GlobalRandomState
 from gradaudit.numerics.tensors import overwrite, same_bits
+from gradaudit.report.failures import logger
 from gradaudit.tape.record.recording import Recording
 from gradaudit.torch_api import private
+from gradaudit.torch_api.patches import Patch, applied
 
 
 class SavedState:
@@ -32,23 +32,33 @@ class SavedState:
 
     @contextmanager
     def borrowed(self, snapshots: bool = True) -> Iterator[Recording]:
-        """Lend a recording for one call of the user's code, and undo that call afterwards."""
+        """Lend a recording for one call of the user's code, and undo that call afterwards.
+
+        Use it within ``interrupts_deferred``, so that Ctrl-C cannot land in the undoing.
+        """
         recording = Recording(lambda tensor: self._names.get(id(tensor)), snapshots)
+        recording.must_be_undone = True
         recording.builder.on_leaf = self.set_gradient_aside
         recording.builder.originals = self.originals
-        hook = register_module_forward_pre_hook(lambda module, _: self._save_module(module))
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        torch.clear_autocast_cache()
+        patches = {
+            Patch.BEFORE_ANY_MODULE: lambda module, _: self._save_module(module),
+            Patch.GLOBAL_HOOK_WARNING: None,
+        }
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are")
+            for parameter in self.parameters.values():
+                parameter.grad = None
+            torch.clear_autocast_cache()
+            with applied(patches):
                 yield recording
         finally:
-            hook.remove()
             torch.clear_autocast_cache()
             with private.unobserved():
-                self._undo(recording)
+                try:
+                    self._undo(recording)
+                except Exception as error:
+                    # Comparing tensors allocates a little. Undoing twice does no harm.
+                    logger.debug("the restore failed, and is tried again", exc_info=error)
+                    self._undo(recording)
 
     def set_gradient_aside(self, leaf: Tensor) -> None:
         """Keep a backward from adding to a ``.grad`` that is not ours."""
@@ -58,13 +68,10 @@ class SavedState:
 
     def _save_module(self, module: nn.Module) -> None:
         if module not in self._modules:
-            tables: list[Any] = [vars(module), module._buffers, module._parameters]
-            self._modules[module] = [(t, dict(t)) for t in tables if isinstance(t, dict)]
+            self._modules[module] = [(t, dict(t)) for t in private.attribute_tables(module)]
             self._buffers += [(b, b.data) for b in module.buffers(recurse=False)]
 
     def _undo(self, recording: Recording) -> None:
-        for tensor, original in recording.builder.aliasing.originals():
-            _put_back(tensor, original)
         for tables in self._modules.values():
             for table, entries in tables:
                 table.clear()
@@ -74,13 +81,17 @@ class SavedState:
         for parameter, storage, requires_grad in self._storages:
             parameter.data = storage
             parameter.requires_grad_(requires_grad)
-            _put_back(storage, self.originals[id(parameter)])
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient
         self._gradients = {key: pair for key, pair in self._gradients.items() if key in self._names}
         self._random.restore()
         for generator, state in recording.builder.generators.items():
             generator.set_state(state)
+        for tensor, original in recording.builder.aliasing.originals():
+            _put_back(tensor, original)
+        # Last, since a recording with moved weights takes those for the originals.
+        for parameter, storage, _ in self._storages:
+            _put_back(storage, self.originals[id(parameter)])
 
 
 def _put_back(tensor: Tensor, original: Tensor) -> None:

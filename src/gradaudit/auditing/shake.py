@@ -1,27 +1,30 @@
 """Shakes the weights, and finds elements that carry gradient yet fail to follow."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from gradaudit.auditing.analysis import Analysis, gradient_through
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import norm, rms
 from gradaudit.numerics.tensors import computable
 from gradaudit.tape import operators
-from gradaudit.tape.graph import Kind, Op, Tape, Value
+from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
-_SHAKE = 0.25  # of a tensor's RMS
-_SMALLEST_RMS = 0.02
-# Low precision absorbs some small addends by chance; those come loose under a harder push.
-_HARD_PUSH = 16
+_DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR
 
 Carrying = Callable[[Value], Tensor | None]
+"""For a value, a tensor that is nonzero where it carries gradient."""
 
 
 @dataclass
@@ -39,18 +42,18 @@ class Stuck:
         return self.op.outputs[0]
 
 
-def shaken_replay(tape: Tape) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
+def shaken_replay(analysis: Analysis) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
     """The forward pass with every weight moved and every decision frozen."""
     return replay(
-        tape.live,
+        analysis.tape.live,
         lambda value: _shaken(value) if value.name else None,
         Precision.RECORDED,
-        repair=_keep_moving,
+        repair=partial(_keep_moving, analysis),
     )
 
 
-def stuck_elements(tape: Tape, carrying: Carrying) -> Iterator[Stuck]:
-    for op, inputs, outputs in shaken_replay(tape):
+def stuck_elements(analysis: Analysis, carrying: Carrying) -> Iterator[Stuck]:
+    for op, inputs, outputs in shaken_replay(analysis):
         name = traits_of(op.func).name
         if op.kind is not Kind.COMPUTE or name in operators.EXACT or not _is_judged(op.outputs[0]):
             continue
@@ -66,7 +69,8 @@ def stuck_elements(tape: Tape, carrying: Carrying) -> Iterator[Stuck]:
             try:
                 shaken = outputs[0] if operands == moving else None
                 found = _probe(op, operands, inputs, shaken, gradient)
-            except (ReplayError, RuntimeError):  # no second derivative, or outside its domain
+            except Exception as error:
+                analysis.unchecked.mark_failure(gradient_through(name, op.origin), error)
                 continue
             if found is not None:
                 yield found
@@ -102,7 +106,7 @@ def _operand_groups(op: Op, name: str, moving: list[int]) -> list[list[int]]:
 
 def _dominates(bias: Value, output: Value) -> bool:
     low, high = contents(output).aminmax()
-    return bool(contents(bias).abs().max() >= 0.99 * max(-low, high))
+    return bool(thresholds.EQUAL_WITHIN * contents(bias).abs().max() >= max(-low, high))
 
 
 def _probe(
@@ -121,16 +125,17 @@ def _probe(
         return None
     start = [contents(value) for value in op.inputs]
     changes = [
-        Precision.SINGLE.cast(inputs[n]) - start[n] if n in operands else None
+        Precision.SINGLE.cast(inputs[n]) - computable(start[n]) if n in operands else None
         for n in range(len(start))
     ]
 
     def survives(pushes: list[Tensor | None], factor: float) -> bool:
         pushed = [
-            x if push is None else (x + factor * push).to(x.dtype)
+            x if push is None else (computable(x) + factor * push).to(x.dtype)
             for x, push in zip(start, pushes, strict=True)
         ]
-        mask.logical_and_(output_with(op, operands, pushed) == recorded)
+        with suppress(ReplayError):  # a push that leaves the domain frees no element
+            mask.logical_and_(output_with(op, operands, pushed) == recorded)
         return _any(mask)
 
     if not survives(changes, -1) or not survives([_magnitude(c) for c in changes], 1):
@@ -148,7 +153,9 @@ def _probe(
         erased = mask & (output_with(op, operands, cleared) == recorded)
     hard = [_at_least_typical(change) for change in changes]
     pushes = [
-        (p, k) for p in (hard, list(map(_magnitude, hard))) for k in (_HARD_PUSH, -_HARD_PUSH)
+        (p, k)
+        for p in (hard, list(map(_magnitude, hard)))
+        for k in (thresholds.HARD_PUSH, -thresholds.HARD_PUSH)
     ]
     firm = all(survives(push, factor) for push, factor in pushes)
     if erased is not None and erased.count_nonzero() > mask.count_nonzero():
@@ -168,7 +175,7 @@ def _at_least_typical(change: Tensor | None) -> Tensor | None:
     """Among millions of changes, some are tiny by chance."""
     if change is None:
         return None
-    typical = norm(change) / max(int(change.count_nonzero()), 1) ** 0.5
+    typical = norm(change) / math.sqrt(max(int(change.count_nonzero()), 1))
     return change.sign() * change.abs().clamp(min=typical)
 
 
@@ -178,13 +185,15 @@ def _shaken(value: Value) -> Tensor:
         return data
     wide = Precision.SINGLE.cast(data)
     pattern = draw(data, value.op.index if value.op else 0, away_from_zero=True)
-    distance = _SHAKE * max(rms(wide), _SMALLEST_RMS)
+    distance = thresholds.SHAKE_SHARE * max(rms(wide), thresholds.SMALLEST_WEIGHT_SCALE)
     return torch.add(wide, pattern, alpha=distance).to(data.dtype)
 
 
-def _keep_moving(op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
+def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
     """Where the shake cannot get through, start it afresh, so that what follows is still tried."""
-    hidden = op.kind is Kind.EXIT and op.function_call is not None and op.function_call.opaque
+    hidden = op.kind is Kind.EXIT and op.function_call in analysis.black_boxes
+    if outputs is None and traits_of(op.func).derivative_trusted:  # the others are measured
+        analysis.mark_not_replayable(op, ReplayError("it fails when the weights move"))
     if outputs is None or hidden:
         return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
     if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
@@ -192,6 +201,3 @@ def _keep_moving(op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
             if _is_judged(value) and computable(tensor).sum().isnan():
                 outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
     return outputs
-
-
-_DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR

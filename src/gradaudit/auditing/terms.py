@@ -1,4 +1,4 @@
-"""Splits a loss at the additions that end in it, and weighs each term alone."""
+"""Splits a loss at the additions that end in it."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -7,21 +7,12 @@ from pathlib import PurePath
 
 from torch import Tensor
 
-from gradaudit.numerics.affected_weights import AffectedWeights
-from gradaudit.numerics.noise import eps
-from gradaudit.numerics.reductions import norm
-from gradaudit.report.finding import Finding, Severity
-from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, ancestors
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Point
-
-# Below this share of the total, a term changes no digit that people log.
-_INVISIBLE = 1e-5
-_MOST_SILENT_TERMS = 8
-_DOMINANCE = 2.0
 
 
 @dataclass(eq=False)
@@ -41,16 +32,20 @@ class Term:
     def value(self) -> float:
         return sum(k * float(contents(part).sum()) for part, k in self.parts.items())
 
+    @property
+    def has_weight(self) -> bool:
+        """A term that is multiplied by zero sends no gradient."""
+        return any(self.parts.values())
+
     @cached_property
     def ops(self) -> list[Op]:
         return ancestors(self.tape.live, self.parts)
 
-    def gradients(self) -> Iterator[tuple[str, Tensor]]:
+    def gradients(self, black_boxes: Collection[FunctionCall]) -> Iterator[tuple[str, Tensor]]:
         """This term's share of each parameter's gradient, along autograd's graph."""
         scale = next(iter(self.tape.seeds.values())).sum()
         seeds = {part: (k * scale).expand(part.shape) for part, k in self.parts.items()}
-        opaque = [call for call in self.tape.function_calls if call.opaque]
-        backward = BackwardPass(Point(), seeds, stops=lambda op: True, approximated=opaque)
+        backward = BackwardPass(Point(), seeds, stops=lambda op: True, approximated=black_boxes)
         return ((name, g) for name, g in backward.weights(self.ops) if g is not None)
 
 
@@ -85,35 +80,6 @@ def term_of(ops: Collection[Op], terms: list[Term]) -> Term | None:
     """The one term that these operations feed, if there is only one."""
     fed = [term for term in terms if not set(ops).isdisjoint(term.ops)]
     return fed[0] if len(fed) == 1 else None
-
-
-def silent_terms(terms: list[Term], tape: Tape) -> Iterator[tuple[Finding, Origin | None]]:
-    total = abs(sum(term.value for term in terms))
-    threshold = total * max(_INVISIBLE, eps(next(iter(tape.seeds)).dtype) / 2)
-    faint = [term for term in terms if len(terms) > 1 and abs(term.value) < threshold]
-    for term in faint[:_MOST_SILENT_TERMS]:
-        affected = AffectedWeights()
-        for name, gradient in term.gradients():
-            applied = tape.weights[name].observed_grad
-            if applied is not None and (mask := _dominated(gradient, applied)) is not None:
-                affected.add(name, mask, gradient, norm(gradient * mask))
-        if affected.regions:
-            summary = "a term too small to see in the total dominates the gradient of {weights}"
-            finding = affected.finding("silent-term", Severity.WARNING, summary, term.origin)
-            finding.term = term.name
-            finding.evidence = f"the term is {term.value:.1e} in a total of {total:.4g}"
-            yield finding, term.origin
-
-
-def _dominated(gradient: Tensor, applied: Tensor) -> Tensor | None:
-    own, rest = gradient.abs(), (applied - gradient).abs()
-    mask = own > _DOMINANCE * rest
-    # Among many weights, a few get almost nothing from the other terms by chance.
-    if mask.count_nonzero() < 0.05 * own.count_nonzero():
-        mask = own > rest / max(4 * eps(applied.dtype), 1e-5)
-        if mask.count_nonzero() < 1e-4 * own.count_nonzero():
-            return None
-    return mask if mask.any() else None
 
 
 def _name(origin: Origin, taken: Collection[Term]) -> str:

@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 
 from gradaudit.diffing.files import Stored, paired_rows
-
-# Saving rounds each side once, and the fitted factor inherits some of that.
-_ROUNDINGS = 1.5
-# Training rounds on every step. How much that adds up to is read from the quieter idle rows.
-_TIMES_TYPICAL = 4.0
-_MOST_DRIFT = {False: 0.02, True: 0.1}  # by whether a checkpoint has 16 bits or fewer
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import is_low_precision
 
 
 @dataclass
@@ -30,8 +26,8 @@ class DecayFit:
 
 def fit_decay(before: Stored, after: Stored, idle: Tensor) -> DecayFit:
     # Allocated once: small results kept between large chunks would pin the chunks' memory.
-    table = torch.zeros(5, len(idle), dtype=torch.float64, device="cpu")
-    inner, old_size, new_size, deviation, distance = table
+    inner = torch.zeros(len(idle), dtype=torch.float64, device="cpu")
+    old_size, new_size, deviation, distance = (inner.clone() for _ in range(4))
     for start, old, new in paired_rows(before, after):
         rows, old, new = slice(start, start + len(old)), old.double(), new.double()
         inner[rows] = (old * new).sum(1)
@@ -44,10 +40,20 @@ def fit_decay(before: Stored, after: Stored, idle: Tensor) -> DecayFit:
         rows, gap = slice(start, start + len(old)), (new - factor * old).abs()
         size = torch.maximum(new.abs(), factor * old.abs()).clamp(min=smallest)
         deviation[rows], distance[rows] = (gap / size).amax(1), gap.norm(dim=1)
-    quiet = deviation[idle].nan_to_num(1.0).kthvalue(max(1, int(idle.sum()) // 4)).values
-    drift = _TIMES_TYPICAL * float(quiet)
-    allowance = max(_ROUNDINGS * rounding, 16 * min(rounding, torch.finfo(torch.float32).eps))
-    if drift <= _MOST_DRIFT[rounding > 1e-4]:
+    quiet = (
+        deviation[idle]
+        .nan_to_num(1.0)
+        .kthvalue(max(1, int(thresholds.QUIET_QUANTILE * int(idle.sum()))))
+        .values
+    )
+    drift = thresholds.TENSOR_MARGIN * float(quiet)
+    allowance = max(
+        thresholds.SAVED_ROUNDINGS * rounding,
+        thresholds.ROUNDINGS_OF_A_KERNEL * min(rounding, torch.finfo(torch.float32).eps),
+    )
+    if drift <= (
+        thresholds.MOST_DRIFT_16_BITS if is_low_precision(rounding) else thresholds.MOST_DRIFT
+    ):
         allowance = max(allowance, drift)
     likeness = float((inner / (old_size * new_size))[idle].nanmedian().nan_to_num(1.0))
     shrinking = float((new_size < old_size)[idle].double().mean())

@@ -11,7 +11,9 @@ from gradaudit.diffing.checkpoint import Checkpoint
 from gradaudit.diffing.decay import DecayFit, fit_decay
 from gradaudit.diffing.files import Stored
 from gradaudit.diffing.movement import comparable
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
+from gradaudit.numerics.reductions import mostly
 from gradaudit.numerics.regions import boxes, heat_map
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
@@ -73,7 +75,9 @@ class IdleRows:
                 and not idle.all()
             ):
                 moved = fit_decay(*pair, idle).unexplained.float()
-                found += [name] if moved[idle].mean() < 0.5 < moved[~idle].mean() else []
+                found += (
+                    [name] if moved[idle].mean() < thresholds.MAJORITY < moved[~idle].mean() else []
+                )
         return found
 
     def _judge_table(self, name: str, report: Report) -> None:
@@ -94,7 +98,8 @@ class IdleRows:
         idle = idle & trained if (idle & trained).any() else idle  # frozen rows do not decay
         fit = fit_decay(old, new, idle)
         flagged = fit.unexplained & idle
-        if 2 * flagged.sum() > idle.sum() > 3 and (why := self._why_most_moved(name, fit)):
+        enough = idle.sum() >= thresholds.FEWEST_IDLE_ROWS_TO_GENERALISE
+        if enough and mostly(flagged[idle]) and (why := self._why_most_moved(name, fit)):
             report.unchecked.append(f"idle rows of {name}: most of them moved; {why}")
             return
         report.coverage.parameters += 1
@@ -116,7 +121,7 @@ class IdleRows:
     def _is_tied(self, name: str) -> bool:
         table, heads, config = self._after.tensors[name], self._heads(name), self._after.config
         if heads:
-            count = min(table.length, 16)
+            count = min(table.length, thresholds.ROWS_COMPARED_FOR_TYING)
             return any(
                 torch.equal(h.rows(0, count).float(), table.rows(0, count).float()) for h in heads
             )
@@ -127,17 +132,20 @@ class IdleRows:
         )
 
     def _why_most_moved(self, name: str, fit: DecayFit) -> str | None:
-        if abs(fit.likeness) < 0.1 and not self._used_rows_resemble(name):
+        if abs(fit.likeness) < thresholds.UNRELATED_COSINE and not self._used_rows_resemble(name):
             return "the two checkpoints seem unrelated"
         if not self._heads(name):
             return "with no output layer saved, the embeddings are probably tied"
-        if fit.shrinking > 0.9:
+        if fit.shrinking > thresholds.NEARLY_ALL:
             return "they shrank unevenly, as under an L2 penalty with Adam"
         return None
 
     def _used_rows_resemble(self, name: str) -> bool:
         used = ~self._idle(name)
-        return bool(used.any()) and fit_decay(*self._tables[name], used).likeness > 0.1
+        return (
+            bool(used.any())
+            and fit_decay(*self._tables[name], used).likeness > thresholds.UNRELATED_COSINE
+        )
 
     def _report(self, name: str, flagged: Tensor, fit: DecayFit, report: Report) -> None:
         rows, width = flagged.nonzero().flatten().tolist(), self._tables[name][1].shape[1]

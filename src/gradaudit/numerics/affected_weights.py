@@ -1,14 +1,13 @@
 """The weights that something affects, in the form that a finding reports them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from gradaudit.numerics.regions import boxes, heat_map
-from gradaudit.report.finding import Box, Finding, HeatMap, Severity
-from gradaudit.tape.origin import Origin
+from gradaudit.report.finding import Box, Finding, HeatMap, Location, Severity
 
 _MOST_HEAT_MAPS = 4
 
@@ -36,11 +35,10 @@ class AffectedWeights:
             self.heat[name] = heat_map(mask if magnitude is None else magnitude.abs() * mask)
 
     def finding(
-        self, rule: str, severity: Severity, summary: str, origin: Origin | None = None
+        self, rule: str, severity: Severity, summary: str, locations: Sequence[Location] = ()
     ) -> Finding:
-        """``{weights}`` in the summary becomes their number."""
+        """``{weights}`` in the summary becomes their number. ``locations`` begin with the line."""
         weights = f"{self.weights:,} weight{'' if self.weights == 1 else 's'}"
-        locations = origin.locations() if origin else []
         return Finding(
             rule,
             severity,
@@ -48,7 +46,7 @@ class AffectedWeights:
             parameters=list(self.regions),
             regions=self.regions,
             location=locations[0] if locations else None,
-            callers=locations[1:],
+            callers=list(locations[1:]),
             error=self.error or None,
             noise=self.noise if self.error else None,
             heat=self.heat,

@@ -8,23 +8,15 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from gradaudit.numerics.noise import eps
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.reductions import dot, finite, norm
+from gradaudit.numerics.random_pool import draw, seed_of
+from gradaudit.numerics.reductions import dot, finite, norm, sample
 from gradaudit.numerics.tensors import dense
+from gradaudit.report.failures import raise_if_out_of_memory
 
 Direction = Sequence[Tensor | None]
-
-# Relative steps, largest first, for results in 16, 32 and 64 bits.
-_STEPS_16 = [2.0**-n for n in range(2, 7)]
-_STEPS_32 = [2.0**-n for n in range(3, 17, 2)]
-_STEPS_64 = [1.6e-3 * 4.0**-n for n in range(8)]
-_MARGIN = 4.0
-# A measurement that cannot see an error of this share of the signal proves nothing.
-_COARSEST_RESOLUTION = 0.25
-# What the recorded precision must lose before it overrules agreement in a wider one.
-_ERASED_SHARE = 0.3
 
 
 class Outcome(Enum):
@@ -89,14 +81,14 @@ class BlackBox:
         return None if claimed is None else finite(claimed).sgn() * self.scale(index)
 
     def random(self, index: int, seed: int) -> Tensor:
-        return draw(self.inputs[index], 1000 * seed + index, True) * self.scale(index)
+        return draw(self.inputs[index], seed_of(seed, index), True) * self.scale(index)
 
     def scale(self, index: int) -> Tensor:
         """How far each element may move at a step of 1."""
         tensor = Precision.SINGLE.cast(self.inputs[index])
         magnitude = finite(tensor).abs()
-        sample = magnitude.flatten()[:: magnitude.numel() // 4096 + 1]
-        typical = sample[sample > 0].median() if sample.any() else magnitude.new_ones(())
+        sampled = sample(magnitude)
+        typical = sampled[sampled > 0].median() if sampled.any() else magnitude.new_ones(())
         positive = not tensor.is_complex() and bool((tensor > 0).all())
         scale = (magnitude.minimum(typical) if positive else typical) * tensor.isfinite()
         if self.confined and not tensor.is_complex():
@@ -115,7 +107,9 @@ class BlackBox:
             # A wider dtype can restore a value that the recorded one erases.
             narrow = self._compare(direction, Precision.RECORDED, coherent)
             lost = abs(narrow.predicted) - abs(narrow.measured)
-            if narrow.outcome is Outcome.DIFFERS and lost > _ERASED_SHARE * abs(narrow.predicted):
+            if narrow.outcome is Outcome.DIFFERS and lost > thresholds.LOST_SHARE * abs(
+                narrow.predicted
+            ):
                 return narrow
         return result
 
@@ -124,7 +118,8 @@ class BlackBox:
         ends = [self._moved(direction, sign * step, precision) for sign in (1, -1)]
         try:
             ahead, behind = (self._function(end, precision) for end in ends)
-        except Exception:  # the step left the function's domain
+        except Exception as error:  # the step left the function's domain
+            raise_if_out_of_memory(error)
             return None
         if base is None or any(
             a.shape != b.shape for a, b in zip(ahead + behind, base * 2, strict=False)
@@ -167,26 +162,30 @@ class BlackBox:
         middle = self.slope(direction, steps[len(steps) // 2], precision)
         if middle is not None:
             allowed = self._claim_noise(middle, coherent) + middle.rounding
-            if abs(middle.defect) <= allowed <= _COARSEST_RESOLUTION * _signal(middle):
+            if abs(middle.defect) <= allowed <= thresholds.USELESS_ERROR_SHARE * _signal(middle):
                 return Measurement(Outcome.AGREES, middle.predicted, middle.measured, allowed)
         ladder = _smooth_part([self.slope(direction, step, precision) for step in steps])
         estimates = [_extrapolate(*ladder[n : n + 3]) for n in range(len(ladder) - 2)]
         if not estimates:
             return Measurement(Outcome.UNRESOLVED)
         uncertainty, defect, slope = min(estimates, key=lambda estimate: estimate[0])
-        noise = _MARGIN * uncertainty + self._claim_noise(slope, coherent)
+        noise = thresholds.TENSOR_MARGIN * uncertainty + self._claim_noise(slope, coherent)
         outcome = Outcome.AGREES
         if abs(defect) > noise + _kink(ladder):
             outcome = Outcome.DIFFERS
-        elif _signal(slope) and uncertainty > _COARSEST_RESOLUTION * _signal(slope):
+        elif _signal(slope) and uncertainty > thresholds.USELESS_ERROR_SHARE * _signal(slope):
             outcome = Outcome.UNRESOLVED
         return Measurement(outcome, slope.predicted, slope.predicted + defect, noise)
 
     def _claim_noise(self, slope: Slope, coherent: bool) -> float:
         """The claimed gradient was itself computed in the recorded precision."""
         rounding = self.rounding
-        relative = rounding if rounding > 1e-4 else max(256 * rounding, 1e-7)
-        noise = max(relative, self.claim_error) * (abs(slope.predicted) + _MARGIN * slope.spread)
+        relative = rounding
+        if not is_low_precision(rounding):
+            relative = max(thresholds.CLAIM_ROUNDINGS * rounding, thresholds.SMALLEST_CLAIM_ERROR)
+        noise = max(relative, self.claim_error) * (
+            abs(slope.predicted) + thresholds.TENSOR_MARGIN * slope.spread
+        )
         return noise + (rounding * slope.gross if coherent else 0.0)
 
     def _steps(self, precision: Precision) -> list[float]:
@@ -197,7 +196,11 @@ class BlackBox:
         coarsest = max(map(eps, real))
         if precision is not Precision.DOUBLE:
             coarsest = max(coarsest, self.rounding if not precision else 0.0)
-        return _STEPS_16 if coarsest > 1e-4 else _STEPS_32 if coarsest > 1e-10 else _STEPS_64
+        if is_low_precision(coarsest):
+            return thresholds.STEPS_16_BITS
+        if coarsest > thresholds.SINGLE_PRECISION_EPS:
+            return thresholds.STEPS_32_BITS
+        return thresholds.STEPS_64_BITS
 
     def _moved(self, direction: Direction, step: float, precision: Precision) -> list[Tensor]:
         return [
@@ -216,7 +219,8 @@ class BlackBox:
                         outputs, self._recorded, self._grad_outputs, strict=False
                     )
                 )
-            except Exception:
+            except Exception as error:
+                raise_if_out_of_memory(error)
                 same = False
             self._bases[precision] = outputs if same else None
         return self._bases[precision]
@@ -229,7 +233,9 @@ def _wide(tensor: Tensor) -> Tensor:
 def _resembles(new: Tensor, old: Tensor, rounding: float) -> bool:
     error = norm(finite(_wide(new) - _wide(old)))
     same_holes = torch.equal(dense(new).isfinite(), dense(old).isfinite())
-    return same_holes and error <= max(32 * rounding, 1e-2) * norm(finite(_wide(old)))
+    return same_holes and error <= max(
+        thresholds.JITTER_ROUNDINGS * rounding, thresholds.SMALLEST_RESEMBLANCE
+    ) * norm(finite(_wide(old)))
 
 
 def _resolution(values: Tensor) -> float:
@@ -249,14 +255,17 @@ def _signal(slope: Slope) -> float:
 
 def is_continuous(far: Slope, near: Slope) -> bool:
     """Jumps also average to a slope; but then fewer outputs move, and each to one side only."""
-    return near.moved >= 0.9 * far.moved and near.bend < 0.5 * near.gross
+    return (
+        near.moved >= thresholds.NEARLY_ALL * far.moved
+        and near.bend < thresholds.MAJORITY * near.gross
+    )
 
 
 def _smooth_part(slopes: list[Slope | None]) -> list[Slope]:
     """Drop steps too small for a function of limited resolution, such as a solver, to answer."""
     ladder = [slope for slope in slopes if slope is not None]
     if len(ladder) >= 3 and is_continuous(ladder[0], ladder[2]):
-        return [slope for slope in ladder if slope.moved >= 0.9 * ladder[0].moved]
+        return [slope for slope in ladder if slope.moved >= thresholds.NEARLY_ALL * ladder[0].moved]
     return ladder
 
 
@@ -276,9 +285,10 @@ def _extrapolate(large: Slope, medium: Slope, small: Slope) -> tuple[float, floa
 
 def _kink(ladder: list[Slope]) -> float:
     """At a corner the one-sided slopes stay apart, and anything between them is a subgradient."""
+    least, most = thresholds.STEADY_BEND
     steady = [
         fine.bend
         for coarse, fine in zip(ladder, ladder[1:], strict=False)
-        if 0.75 * coarse.bend <= fine.bend <= 1.3 * coarse.bend
+        if least * coarse.bend <= fine.bend <= most * coarse.bend
     ]
-    return 1.5 * min(steady) if len(steady) >= 2 else 0.0
+    return thresholds.KINK_MARGIN * min(steady) if len(steady) >= 2 else 0.0

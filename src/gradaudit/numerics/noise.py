@@ -7,21 +7,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import rows
-
-# How many times the noise a difference must be: in one element, or over a whole tensor.
-_ELEMENT_MARGIN = 12.0
-_TENSOR_MARGIN = 4.0
-_FEWEST_FOR_TENSOR_TEST = 8
 
 
 def eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps
 
 
+def is_low_precision(rounding: float) -> bool:
+    """Whether an epsilon is that of 16 bits or fewer."""
+    return rounding > thresholds.LOW_PRECISION_EPS
+
+
 def jitter_amplitude(rounding: float) -> float:
     """Kernels accumulate many float32 roundings, but round a 16-bit result only once."""
-    return rounding / 2 if rounding > 1e-4 else max(32 * rounding, 1e-9)
+    if is_low_precision(rounding):
+        return rounding / 2
+    return max(thresholds.JITTER_ROUNDINGS * rounding, thresholds.SMALLEST_JITTER)
 
 
 @dataclass
@@ -52,10 +55,13 @@ class Difference:
             pooled = table.mean(1, keepdim=True) / overall * table.mean(0, keepdim=True)
             torch.maximum(table, pooled.clamp_(min=overall), out=table)
         floor = table.sqrt_().reshape(magnitude.shape)
-        mask = magnitude > _ELEMENT_MARGIN * floor
-        overall_counts = exact.numel() >= _FEWEST_FOR_TENSOR_TEST and size > _TENSOR_MARGIN * noise
+        mask = magnitude > thresholds.ELEMENT_MARGIN * floor
+        overall_counts = (
+            exact.numel() >= thresholds.FEWEST_FOR_TENSOR_TEST
+            and size > thresholds.TENSOR_MARGIN * noise
+        )
         if overall_counts or mask.any():
-            mask = magnitude > _TENSOR_MARGIN * floor if overall_counts else mask
+            mask = magnitude > thresholds.TENSOR_MARGIN * floor if overall_counts else mask
             support = magnitude > 0
             if not mask.any() or mask.count_nonzero() > support.count_nonzero() / 2:
                 mask = support

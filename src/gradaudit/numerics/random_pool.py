@@ -41,3 +41,8 @@ def draw(like: Shaped, seed: int, away_from_zero: bool = False) -> Tensor:
     elif start + count > len(pool):
         pool = pool.repeat(math.ceil((start + count) / len(pool)))
     return pool[start : start + count].view(like.shape)
+
+
+def seed_of(trial: int, index: int) -> int:
+    """A seed of its own for each trial of each tensor."""
+    return trial * _POOL_SIZE + index

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import dense
 
@@ -26,7 +27,7 @@ def norm(tensor: Tensor | None) -> float:
 def rms(tensor: Tensor) -> float:
     """The root mean square; 0 if it is not finite."""
     size = float(torch.linalg.vector_norm(Precision.SINGLE.cast(tensor)))
-    return size / max(tensor.numel(), 1) ** 0.5 if math.isfinite(size) else 0.0
+    return size / math.sqrt(max(tensor.numel(), 1)) if math.isfinite(size) else 0.0
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
@@ -41,3 +42,13 @@ def rows(tensor: Tensor) -> Tensor:
 
 def is_non_finite(gradient: Tensor | None) -> bool:
     return gradient is not None and not gradient.sum().isfinite() and not gradient.isfinite().all()
+
+
+def mostly(flags: Tensor) -> bool:
+    """Whether most of these are true."""
+    return int(flags.count_nonzero()) > thresholds.MAJORITY * flags.numel()
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Evenly spaced elements: all of a small tensor, and a fixed number of a large one."""
+    return tensor.flatten()[:: tensor.numel() // thresholds.SAMPLED_ELEMENTS + 1]

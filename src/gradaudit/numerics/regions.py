@@ -10,6 +10,7 @@ from gradaudit.report.finding import Box, HeatMap
 
 _MOST_BOXES = 2048
 _HEAT_MAP_SIDE = 48
+_HEAT_LEVELS = 100
 
 
 def boxes(mask: Tensor) -> list[Box]:
@@ -34,7 +35,9 @@ def heat_map(magnitude: Tensor) -> HeatMap:
     table = magnitude.reshape(magnitude.shape[0] if magnitude.dim() > 1 else 1, -1).float()
     size = [min(side, _HEAT_MAP_SIDE) for side in table.shape]
     cells = F.adaptive_max_pool2d(table.nan_to_num(1.0, 1.0)[None], size)[0].cpu().double()
-    cells = (cells / cells.max().clamp(min=1e-300) * 100).ceil() / 100
+    cells = (
+        cells / cells.max().clamp(min=torch.finfo(torch.float64).tiny) * _HEAT_LEVELS
+    ).ceil() / _HEAT_LEVELS
     return HeatMap(tuple(magnitude.shape), cells.tolist())
 
 

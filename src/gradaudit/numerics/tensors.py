@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradaudit.report.failures import raise_if_out_of_memory
+
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDEST_WORD = max(_SAME_WIDTH_INTEGER)
+_FEWEST_FOR_WIDE_WORDS = 1024
 
 
 class Geometry(NamedTuple):
@@ -53,10 +57,17 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     if not (is_plain(first) and is_plain(second)) or first.is_neg() or second.is_neg():
         return torch.equal(first, second)
     width, count = first.element_size(), first.numel()
-    if count > 1024 and first.stride() == second.stride() and Geometry.of(first).span == count:
+    if (
+        count > _FEWEST_FOR_WIDE_WORDS
+        and first.stride() == second.stride()
+        and Geometry.of(first).span == count
+    ):
         first, second = (t.as_strided((count,), (1,)) for t in (first, second))
-        if not any(n * width % 8 for n in (count, first.storage_offset(), second.storage_offset())):
-            width = 8  # the comparison is not vectorised, so wider words are faster
+        if not any(
+            n * width % _WIDEST_WORD
+            for n in (count, first.storage_offset(), second.storage_offset())
+        ):
+            width = _WIDEST_WORD  # the comparison is not vectorised, so wider words are faster
     integer = _SAME_WIDTH_INTEGER[width]
     return torch.equal(first.view(integer), second.view(integer))
 
@@ -83,7 +94,8 @@ def laid_out(tensor: Tensor, stride: tuple[int, ...] | None) -> Tensor:
     copy = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device)
     try:
         overwrite(copy, tensor.detach())
-    except RuntimeError:  # overlapping windows, as from unfold
+    except RuntimeError as error:  # overlapping windows, as from unfold
+        raise_if_out_of_memory(error)
         return tensor.detach().clone()
     return copy
 

@@ -1,13 +1,8 @@
-"""Errors: input that gradaudit cannot work with, and failures of its own."""
+"""What gradaudit raises for input that it cannot work with, and what a watch warns with."""
 
 
 class UsageError(ValueError):
     """The input cannot be audited; the message names the cause."""
-
-
-def own_failure(error: Exception) -> str:
-    """The unchecked item for an exception inside gradaudit."""
-    return f"gradaudit failed: {type(error).__name__}: {error}"[:300]
 
 
 class GradientWarning(UserWarning):

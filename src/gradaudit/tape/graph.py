@@ -1,6 +1,6 @@
 """The tape: the graph of the loss's value, whatever autograd made of it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.tape.origin import Origin
+from gradaudit.tape.store import StoredTensor, TensorStore
 
 
 class Kind(Enum):
@@ -23,37 +24,54 @@ class Kind(Enum):
     NOT_REPLAYABLE = auto()  # must not or cannot run again, like a collective
 
 
+class Visibility(Enum):
+    """How much of a Function's forward is on the tape."""
+
+    RECORDED = auto()
+    PARTLY_RECORDED = auto()  # values left or entered it through NumPy, .item() or a raw pointer
+    COMPILED = auto()  # it ran unrecorded, and is judged in an eager call of its own
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
-    """One state of one tensor. A write makes a new value; ``data`` never changes."""
+    """One state of one tensor. A write makes a new value, so its contents never change."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    data: Tensor | None = None
-    op: "Op | None" = None
-    name: str | None = None
-    depends_on_weights: bool = False  # depends on an audited parameter
-    in_autograd_graph: bool = False  # and autograd knows that it does
+    stored: StoredTensor | None = None  # None for a view that no operation read
+    op: "Op | None" = None  # None for a constant
+    name: str | None = None  # of an audited parameter
+    depends_on_weights: bool = False
+    in_autograd_graph: bool = False  # autograd knows that it depends on them
     requires_grad: bool = False
     grad_observed: bool = False  # the user's backward was observed here
-    observed_grad: Tensor | None = None  # what it delivered; None is zero
-    hook: Origin | None = None
-    overwritten: Origin | None = None
+    stored_grad: StoredTensor | None = None  # what that delivered; None is zero
+    hook: Origin | None = None  # where a gradient hook was put on it
+    overwritten: Origin | None = None  # where its memory was changed behind autograd's back
     consumers: list["Op"] = field(default_factory=list)
 
     @staticmethod
-    def like(tensor: "Tensor | Value", data: Tensor | None = None) -> "Value":
-        return Value(tensor.shape, tensor.dtype, tensor.device, data)
+    def like(tensor: "Tensor | Value", stored: StoredTensor | None = None) -> "Value":
+        return Value(tensor.shape, tensor.dtype, tensor.device, stored)
 
     @property
     def continuous(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
+    def data(self) -> Tensor | None:
+        return None if self.stored is None else self.stored.load()
+
+    @property
     def recorded(self) -> Tensor:
-        assert self.data is not None
-        return self.data
+        """The contents of a value that is known to have been stored."""
+        assert self.stored is not None
+        return self.stored.load()
+
+    @property
+    def observed_grad(self) -> Tensor | None:
+        return None if self.stored_grad is None else self.stored_grad.load()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +81,10 @@ class Slot:
     index: int
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
 class Op:
+    """One call of an operator, or a step of the tape's own."""
+
     kind: Kind
     func: Callable[..., Any]
     inputs: list[Value]
@@ -80,7 +100,6 @@ class Op:
     sequence: int = 0  # autograd's node counter at the time
     serial: int = 0  # how many operations were recorded before it
     index: int = 0
-    reproduced: dict[int, bool] | None = None  # by precision: whether its kernel there is sound
     passes_grad: bool = True  # autograd passes gradient from its outputs to its inputs
 
 
@@ -94,15 +113,14 @@ class FunctionCall:
     grad_enabled: bool = True
     has_node: bool = False  # autograd will call its backward
     recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
-    blind: bool = False  # values left or entered it out of the tape's sight
-    opaque: bool = False  # the tape does not give its derivative
-    unseen: bool = False  # compiled code that ran unrecorded, and is judged on its own
+    visibility: Visibility = Visibility.RECORDED
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     rerun_forward: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def with_parents(self) -> Iterator["FunctionCall"]:
+        """This call, then those that enclose it."""
         call: FunctionCall | None = self
         while call is not None:
             yield call
@@ -120,6 +138,9 @@ class Escape:
 
 @dataclass(eq=False, repr=False)
 class Tape:
+    """Facts only: recording writes them, and no check changes them."""
+
+    store: TensorStore = field(default_factory=TensorStore)
     ops: list[Op] = field(default_factory=list)
     weights: dict[str, Value] = field(default_factory=dict)
     function_calls: list[FunctionCall] = field(default_factory=list)
@@ -173,11 +194,15 @@ def differentiating_call(op: Op) -> FunctionCall | None:
     return next((call for call in op.function_call.with_parents() if call.has_node), None)
 
 
-def in_black_box(op: Op) -> bool:
-    """Whether it lies within a Function that is judged as a whole."""
-    return op.function_call is not None and any(
-        call.opaque for call in op.function_call.with_parents()
-    )
+def lies_within(op: Op, calls: Collection[FunctionCall]) -> bool:
+    """Whether an operation is part of one of these calls, at any depth."""
+    if op.function_call is None:
+        return False
+    return any(call in calls for call in op.function_call.with_parents())
+
+
+def is_compiled(op: Op) -> bool:
+    return op.function_call is not None and op.function_call.visibility is Visibility.COMPILED
 
 
 def _mark_passes_grad(op: Op) -> None:

@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 
-from gradaudit.torch_api.private import HigherOrderOperator, OpOverload
+from gradaudit.torch_api.private import (
+    HigherOrderOperator,
+    OpOverload,
+    overload_name,
+    schema_arguments,
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -93,7 +98,7 @@ def _from_schema(func: Any) -> Traits:
     builtin = func.namespace == "aten"
     full_name = func.overloadpacket.__name__
     name = full_name.removesuffix("_") if builtin else f"{func.namespace}::{full_name}"
-    arguments = func._schema.arguments
+    arguments = schema_arguments(func)
     written = tuple(
         (position, argument.name)
         for position, argument in enumerate(arguments)
@@ -101,7 +106,7 @@ def _from_schema(func: Any) -> Traits:
     )
     pointwise = builtin and torch.Tag.pointwise in func.tags
     view = builtin and (func.is_view or name == "_unsafe_view")
-    refills = full_name == "normal_" or (full_name, func._overloadname) == ("bernoulli_", "float")
+    refills = full_name == "normal_" or (full_name, overload_name(func)) == ("bernoulli_", "float")
     return Traits(
         name,
         builtin=builtin,

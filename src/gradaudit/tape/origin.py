@@ -10,11 +10,12 @@ from itertools import groupby, islice
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Location
 from gradaudit.report.intent import current_reason
 
 _OUR_PACKAGE = __name__.partition(".")[0]
-_DEEPEST_STACK = 64
+_MOST_LOCATIONS = 4
 _DEFINITION, _DECORATOR = -1, -2
 _PLUMBING = {"torch", _OUR_PACKAGE, "contextlib", "functools", "runpy", "importlib"}
 
@@ -51,7 +52,7 @@ class Origin:
     def here() -> "Origin":
         flat: list[Any] = []
         frame: FrameType | None = sys._getframe(1)
-        for _ in range(_DEEPEST_STACK):
+        for _ in range(thresholds.DEEPEST_STACK):
             if frame is None:
                 break
             flat += frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")
@@ -105,7 +106,9 @@ class Origin:
         frames = [*runs[0][:1], *runs[0][1:][-1:]] if runs else []
         if len(runs) == 1:
             frames = runs[0]
-        return [_locate(frame) for frame in [*frames, *(run[0] for run in runs[1:])][:4]]
+        return [
+            _locate(frame) for frame in [*frames, *(run[0] for run in runs[1:])][:_MOST_LOCATIONS]
+        ]
 
     def modules(self) -> set[str]:
         """The modules that hold the line itself: its callers do not count."""

@@ -1,13 +1,18 @@
 """Overhears each call of a custom autograd Function, even through an ``apply`` bound earlier."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionMeta, _SingleLevelFunction
+
+from gradaudit.torch_api.interrupts import call_interruptibly
+from gradaudit.torch_api.patches import Patch, applied
+from gradaudit.torch_api.self_check import UnsupportedTorchError
 
 Views = list[tuple[Tensor, Tensor]]
 
@@ -23,21 +28,39 @@ class FunctionListener(Protocol):
 
 
 def overheard_functions(listener: FunctionListener) -> AbstractContextManager[None]:
-    in_python = isinstance(vars(Function)["apply"], classmethod)  # until torch 2.13
+    require_functions_are_heard()
+    return _patched_for(listener)
+
+
+def _patched_for(listener: FunctionListener) -> AbstractContextManager[None]:
+    in_python = isinstance(vars(Function).get("apply"), classmethod)  # until torch 2.13
     return _beneath_apply(listener) if in_python else _within_apply(listener)
 
 
-@contextmanager
-def _added(owner: type, name: str, attribute: Any) -> Iterator[None]:
-    previous = vars(owner).get(name)
-    setattr(owner, name, attribute)
-    try:
-        yield
-    finally:
-        if previous is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, previous)
+@cache
+def require_functions_are_heard() -> None:
+    """A patch can apply and still hear nothing, and then every custom backward would pass."""
+    heard = []
+
+    class Listener:
+        def function_begins(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> Any:
+            return cls
+
+        def views_from_now(self) -> Views:
+            return []
+
+        def function_ends(self, token: Any, result: Any, returned: bool) -> None:
+            heard.append(token)
+
+    class Probe(Function):
+        @staticmethod
+        def forward(ctx: Any) -> None:
+            return None
+
+    with _patched_for(Listener()):
+        Probe.apply()  # type: ignore[no-untyped-call]
+    if heard != [Probe]:
+        raise UnsupportedTorchError("calls of a custom autograd Function cannot be observed")
 
 
 def _beneath_apply(listener: FunctionListener) -> AbstractContextManager[None]:
@@ -51,12 +74,12 @@ def _beneath_apply(listener: FunctionListener) -> AbstractContextManager[None]:
             return beneath(*args, **kwargs)
         result, returned = None, False
         try:
-            result, returned = beneath(*args, **kwargs), True
+            result, returned = call_interruptibly(beneath, *args, **kwargs), True
         finally:
             listener.function_ends(token, result, returned)
         return result
 
-    return _added(base, "apply", classmethod(apply))
+    return applied({Patch.FUNCTION_APPLY: lambda _: classmethod(apply)})
 
 
 def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
@@ -82,7 +105,7 @@ def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
         weakref.finalize(make_context, call.end)
         return make_context
 
-    return _added(FunctionMeta, "__getattribute__", look_up)
+    return applied({Patch.FUNCTION_LOOKUP: lambda _: look_up})
 
 
 class _CppApply:
@@ -98,7 +121,7 @@ class _CppApply:
         def run(*args: Any, **kwargs: Any) -> Any:
             inputs = args[1:] if args and args[0] is self.context else args
             self._token = self._listener.function_begins(self.cls, inputs, self.grad_enabled)
-            result = forward(*args, **kwargs)
+            result = call_interruptibly(forward, *args, **kwargs)
             if self._token is not None:
                 self._outputs = result if isinstance(result, tuple) else (result,)
                 self._views = self._listener.views_from_now()

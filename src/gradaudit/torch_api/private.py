@@ -1,4 +1,4 @@
-"""The private parts of torch that recording needs, behind names of our own."""
+"""The private parts of torch that gradaudit reads, behind names of our own."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -26,7 +26,11 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
-in_backward: Callable[[], bool] = lambda: _C._current_graph_task_id() != -1  # noqa: E731
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
 
 
 @contextmanager
@@ -38,7 +42,7 @@ def unobserved() -> Iterator[None]:
 
 def autocast_now() -> Callable[[], AbstractContextManager[object]]:
     """A way to enter the present autocast settings again."""
-    devices = [d for d in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(d)]
+    devices = [d for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)]
     settings = [(device, torch.get_autocast_dtype(device)) for device in devices]
 
     @contextmanager
@@ -55,7 +59,7 @@ def autocast_now() -> Callable[[], AbstractContextManager[object]]:
 def analysing() -> Iterator[None]:
     """Plain arithmetic, whatever the caller has turned on. The user's code may run within it."""
     with ExitStack() as stack:
-        for device in ("cpu", "cuda", "mps", "xpu"):
+        for device in _AUTOCAST_DEVICES:
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
         stack.enter_context(torch.inference_mode(False))
@@ -82,10 +86,13 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
 
     def rebuild(present: bool) -> None:
         for mode, length, pop, push in stacks:
-            others = [m for m in [pop() for _ in range(length())][::-1] if m is not mode]
+            popped = [pop() for _ in range(length())]
+            others = [other for other in reversed(popped) if other is not mode]
             # The default device insists on being the lowest.
             lowest = int(bool(others) and isinstance(others[0], DeviceContext))
-            for each in others[:lowest] + [mode] * present + others[lowest:]:
+            if present:
+                others.insert(lowest, mode)
+            for each in others:
                 push(each)
 
     rebuild(present=True)
@@ -93,19 +100,6 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
         yield
     finally:
         rebuild(present=False)
-
-
-@contextmanager
-def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace an attribute with a wrapper around it, for a while."""
-    original = getattr(owner, name)
-    replacement = wrap(original)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if getattr(owner, name) is replacement:  # else someone wrapped ours, and still needs it
-            setattr(owner, name, original)
 
 
 def shared_store(prefix: str) -> Any:
@@ -160,3 +154,22 @@ def leaves_behind(nodes: list[Node]) -> list[Tensor]:
                 seen.add(parent)
                 stack.append(parent)
     return leaves
+
+
+def function_class_of(node: Node | None) -> Any:
+    """The Python Function that made this node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def schema_arguments(operator: Any) -> list[Any]:
+    return list(operator._schema.arguments)
+
+
+def overload_name(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dictionaries in which a module keeps its attributes, buffers and parameters."""
+    tables = [vars(module), module._buffers, module._parameters]
+    return [table for table in tables if isinstance(table, dict)]  # a scripted module has others

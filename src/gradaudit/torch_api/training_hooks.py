@@ -1,31 +1,30 @@
 """Places where a training loop can be overheard, that torch offers no hook for."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad, stateless
+from torch.nn.utils import stateless
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from gradaudit.torch_api.private import patched
+from gradaudit.torch_api.patches import Patch
+from gradaudit.torch_api.self_check import UnsupportedTorchError, resolve
 
 
-@contextmanager
-def compiled_calls(
+def compiled_call_patches(
     entering: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], None],
     leaving: Callable[[Any], None],
-) -> Iterator[None]:
-    """Hear of each outermost call of compiled code, before it looks at the active modes."""
-    from torch._dynamo import eval_frame
-
+) -> dict[Patch, Any]:
+    """Patches that hear each outermost call of compiled code, before it looks at the modes."""
+    eval_frame = resolve("torch._dynamo.eval_frame")
+    _require_known_wrapper()
     running: list[FrameType] = []
     last_line = [0]
 
-    # torch's wrapper calls one of the two on its first line, and the other on its last.
     def wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def set_eval_frame(callback: Any) -> Any:
             frame = sys._getframe(1)
@@ -42,11 +41,18 @@ def compiled_calls(
         eval_frame.skip_code(set_eval_frame.__code__)
         return set_eval_frame
 
-    with (
-        patched(eval_frame, "set_eval_frame", wrap),
-        patched(eval_frame, "_maybe_set_eval_frame", wrap),
-    ):
-        yield
+    return {Patch.SET_EVAL_FRAME: wrap, Patch.MAYBE_SET_EVAL_FRAME: wrap}
+
+
+def _require_known_wrapper() -> None:
+    """The patches find torch's wrapper by its name, and read its variables."""
+    enclosing = resolve("torch._dynamo.eval_frame._TorchDynamoContext").__call__.__code__
+    for code in enclosing.co_consts:
+        if getattr(code, "co_name", None) == "compile_wrapper":
+            used = {*code.co_varnames, *code.co_freevars, *code.co_cellvars, *code.co_names}
+            if used >= {"fn", "args", "kwargs", "set_eval_frame"}:
+                return
+    raise UnsupportedTorchError("calls of compiled code cannot be observed")
 
 
 def _on_return(frame: FrameType, hear: Callable[[Any], None]) -> None:
@@ -63,8 +69,8 @@ def _on_return(frame: FrameType, hear: Callable[[Any], None]) -> None:
     sys.setprofile(profile)
 
 
-def norm_clipping(heard: Callable[[list[Tensor]], None]) -> AbstractContextManager[None]:
-    """Hear which parameters ``clip_grad_norm_`` scales, however it was imported."""
+def norm_clipping_patch(heard: Callable[[list[Tensor]], None]) -> dict[Patch, Any]:
+    """A patch that hears which parameters ``clip_grad_norm_`` scales, however it was imported."""
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
@@ -74,7 +80,7 @@ def norm_clipping(heard: Callable[[list[Tensor]], None]) -> AbstractContextManag
 
         return clip
 
-    return patched(clip_grad, "_clip_grads_with_norm_", wrap)
+    return {Patch.CLIP_BY_NORM: wrap}
 
 
 def innermost_step_hooks(

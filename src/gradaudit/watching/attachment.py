@@ -1,7 +1,6 @@
 """Connects a ``Loop`` to torch, and disconnects it again."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from gradaudit.auditing import running_watches
 from gradaudit.report import intent
 from gradaudit.torch_api import private, training_hooks
+from gradaudit.torch_api.function_hooks import require_functions_are_heard
+from gradaudit.torch_api.interrupts import interrupts_deferred
+from gradaudit.torch_api.patches import Patch, applied, stock_step
 from gradaudit.watching.loop import Loop
 
 # Our hooks must stay out of the user's compiled graphs.
@@ -35,24 +33,33 @@ class Attachment(ExitStack):
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._depth = 0  # a subclass that calls super().step() fires the hooks twice
         self._in_closure = self._in_backward = self._closed = False
-        self.callback(setattr, self, "_closed", True)
-        self.enter_context(private.patched(Tensor, "backward", self._around_method))
-        self.enter_context(private.patched(torch.autograd, "backward", self._around_backward))
-        self.enter_context(private.patched(Optimizer, "__init__", self._around_construction))
-        self.enter_context(
-            training_hooks.compiled_calls(
-                self._if_heard(loop.enter_compiled), self._if_heard(loop.leave_compiled)
-            )
-        )
-        self.enter_context(training_hooks.norm_clipping(_uncompiled(self._if_heard(loop.clipping))))
-        self.enter_context(register_optimizer_step_pre_hook(_uncompiled(self._step_begins)))
-        self.enter_context(register_optimizer_step_post_hook(_uncompiled(self._step_ends)))
+        require_functions_are_heard()
+        self.enter_context(applied(self._patches()))  # nothing after this can fail
         border = self._if_heard(lambda _, entering: loop.intent_border(entering))
         running_watches.suspenders.append(loop.suspended)
         self.callback(running_watches.suspenders.remove, loop.suspended)
         intent.listeners.append(border)
         self.callback(intent.stop_listening, border)
-        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
+        self.callback(setattr, self, "_closed", True)
+
+    def __exit__(self, *exception: Any) -> bool:
+        with interrupts_deferred():
+            return bool(super().__exit__(*exception))
+
+    def _patches(self) -> dict[Patch, Any]:
+        loop = self._loop
+        return {
+            Patch.TENSOR_BACKWARD: self._around_method,
+            Patch.AUTOGRAD_BACKWARD: self._around_backward,
+            Patch.OPTIMIZER_INIT: self._around_construction,
+            Patch.BEFORE_ANY_STEP: _uncompiled(self._step_begins),
+            Patch.AFTER_ANY_STEP: _uncompiled(self._step_ends),
+            Patch.GLOBAL_HOOK_WARNING: None,
+            **training_hooks.norm_clipping_patch(_uncompiled(self._if_heard(loop.clipping))),
+            **training_hooks.compiled_call_patches(
+                self._if_heard(loop.enter_compiled), self._if_heard(loop.leave_compiled)
+            ),
+        }
 
     @property
     def _heard(self) -> bool:
@@ -122,9 +129,7 @@ class Attachment(ExitStack):
         if stock is None:
             self._loop.log.note(f"the update rule of {type(optimizer).__name__} was trusted")
         elif stock is not stepping[0]:
-            self.enter_context(
-                private.patched(stock, "step", partial(self._around_step, optimizer))
-            )
+            self.enter_context(applied({stock_step(stock): partial(self._around_step, optimizer)}))
 
     def _around_step(self, subject: Optimizer, original: Callable[..., Any]) -> Callable[..., Any]:
         hear, watched = _uncompiled(self._if_heard(self._loop.stock_step)), weakref.ref(subject)

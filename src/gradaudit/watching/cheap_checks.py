@@ -1,16 +1,17 @@
 """The checks that need no tape, and the order in which they hear of a step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
 
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_hook
 from torch.optim import Optimizer
 
 from gradaudit.auditing.examination import Examination
+from gradaudit.numerics import thresholds
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.watching.inventory import Inventory, local
 from gradaudit.watching.ranks import Ranks
 from gradaudit.watching.rules.gradients import GradientCheck
@@ -19,6 +20,12 @@ from gradaudit.watching.rules.optimizer_state import StateCheck
 from gradaudit.watching.rules.untrained import UntrainedCheck
 from gradaudit.watching.rules.weights import WeightCheck
 from gradaudit.watching.run_log import RunLog
+
+
+class _Remembering(Protocol):
+    covers: str
+
+    def forget(self) -> None: ...
 
 
 class CheapChecks:
@@ -35,13 +42,12 @@ class CheapChecks:
     def turn_on(self, limit: int, on_call: Callable[..., Any], step: int) -> None:
         self._stop_hearing_calls()
         if not self._compiles:  # a global hook would make compiled code recompile
-            self._call_hook.enter_context(register_module_forward_hook(on_call, with_kwargs=True))
-        self.following = (
-            3 * sum(local(p).nbytes for p in self._inventory.parameters.values()) <= limit
-        )
+            self._call_hook.enter_context(applied({Patch.AFTER_ANY_MODULE: on_call}))
+        size = sum(local(p).nbytes for p in self._inventory.parameters.values())
+        self.following = thresholds.COPIES_OF_THE_WEIGHTS * size <= limit
         if not self.following:
             self._forget()
-            self._log.mark_unchecked(
+            self._log.unchecked.mark(
                 "gradients and weights between steps: copies would pass max_memory", step
             )
 
@@ -56,69 +62,94 @@ class CheapChecks:
             self._stop_hearing_calls()
             self._log.note("idle-rows cannot see the tokens of a run with compiled code")
 
-    def before_backward(self, roots: Sequence[Tensor]) -> None:
-        self._finite_loss = all(bool(local(root).isfinite().all()) for root in roots)
-        self.gradients.before_backward(self._inventory.parameters)
+    def before_backward(self, roots: Sequence[Tensor], step: int) -> None:
+        with self._alone(self.gradients, step):
+            self._finite_loss = all(bool(local(root).isfinite().all()) for root in roots)
+            self.gradients.before_backward(self._inventory.parameters)
 
     def after_backward(self, audit: Examination | None, step: int, alone: bool) -> None:
         """Unless this rank is ``alone``, ``.grad`` also holds the rows of the others."""
-        weights = audit.tape.weights.items() if audit else ()
+        weights = audit.analysis.tape.weights if audit else {}
         delivered = {
-            n: w.observed_grad
-            for n, w in weights
-            if w.observed_grad is not None and w.grad_observed
+            name: weight.observed_grad
+            for name, weight in weights.items()
+            if weight.observed_grad is not None and weight.grad_observed
         }
-        added = self.gradients.after_backward(
-            self._inventory.parameters, Origin.here(), delivered if alone else {}
-        )
-        self.idle.after_backward(added if alone else delivered, audit, step)
+        added = {}
+        with self._alone(self.gradients, step):
+            added = self.gradients.after_backward(
+                self._inventory.parameters, Origin.here(), delivered if alone else {}
+            )
+        with self._alone(self.idle, step):
+            self.idle.after_backward(added if alone else delivered, audit, step)
 
     def before_update(self, optimizer: Optimizer, step: int, ranks: Ranks | None) -> None:
-        self._untrained.before_update(optimizer, step)
+        with self._log.unchecked.guard("never-trained", step):
+            self._untrained.before_update(optimizer, step)
         if not self.following:
             return
         parameters = self._compare(optimizer, step)
-        if not private.in_backward() and not _skips_itself(optimizer):
-            self.gradients.before_update(parameters, step, ranks, self._finite_loss)
+        with self._alone(self.gradients, step):
+            if not private.in_backward() and not _skips_itself(optimizer):
+                self.gradients.before_update(parameters, step, ranks, self._finite_loss)
 
     def stock_step(self, optimizer: Optimizer, step: int, entering: bool) -> None:
         """A subclass calls the step that it inherits. That alone is the optimizer's rule."""
         parameters = self._inventory.named(optimizer)
-        if entering:
-            self._weights.compare(parameters, step, self.idle.self_normalising)
-        else:
-            self.after_update(optimizer, step)
-            self._weights.remember(parameters)
+        with self._alone(self._weights, step):
+            if entering:
+                self._weights.compare(parameters, step, self.idle.self_normalising)
+            else:
+                self.after_update(optimizer, step)
+                self._weights.remember(parameters)
         self._stock_step_ran = not entering
 
     def after_update(self, optimizer: Optimizer, step: int) -> None:
         parameters = self._inventory.named(optimizer)
-        if self._stock_step_ran:
-            self._weights.compare(parameters, step, self.idle.self_normalising)
-        elif not _skips_itself(optimizer):
-            self._weights.after_update(optimizer, parameters, step)
+        with self._alone(self._weights, step):
+            if self._stock_step_ran:
+                self._weights.compare(parameters, step, self.idle.self_normalising)
+            elif not _skips_itself(optimizer):
+                self._weights.after_update(optimizer, parameters, step)
         self._stock_step_ran = False
 
-    def remember(self, optimizer: Optimizer) -> None:
+    def remember(self, optimizer: Optimizer, step: int) -> None:
         parameters = self._inventory.named(optimizer)
-        self.gradients.after_update(parameters)
-        self._weights.remember(parameters)
-        self._states.remember(optimizer, parameters)
+        with self._alone(self.gradients, step):
+            self.gradients.after_update(parameters)
+        with self._alone(self._weights, step):
+            self._weights.remember(parameters)
+        with self._alone(self._states, step):
+            self._states.remember(optimizer, parameters)
 
     def intent_border(self, optimizer: Optimizer, step: int, entering: bool) -> None:
         """Edits before an ``intended`` block are not its own, and those inside it are."""
-        self.gradients.excuse_edits(self._compare(optimizer, step), step, inside=not entering)
+        parameters = self._compare(optimizer, step)
+        with self._alone(self.gradients, step):
+            self.gradients.excuse_edits(parameters, step, inside=not entering)
 
-    def at_end(self) -> None:
-        self.turn_off()
-        self.idle.at_end()
-        self._untrained.at_end()
+    def at_end(self, step: int) -> None:
+        with self._alone(self.idle, step):
+            self.idle.at_end()
+        with self._log.unchecked.guard("never-trained", step):
+            self._untrained.at_end()
 
     def _compare(self, optimizer: Optimizer, step: int) -> dict[str, Tensor]:
         parameters = self._inventory.named(optimizer)
-        self._weights.compare(parameters, step, self.idle.self_normalising)
-        self._states.compare(optimizer, parameters, step)
+        with self._alone(self._weights, step):
+            self._weights.compare(parameters, step, self.idle.self_normalising)
+        with self._alone(self._states, step):
+            self._states.compare(optimizer, parameters, step)
         return parameters
+
+    @contextmanager
+    def _alone(self, check: _Remembering, step: int) -> Iterator[None]:
+        """A check that fails costs no other. It starts afresh, or its stale copies would accuse."""
+        try:
+            yield
+        except Exception as error:
+            check.forget()
+            self._log.unchecked.mark_failure(check.covers, error, step)
 
     def _stop_hearing_calls(self) -> None:
         self._call_hook.close()

@@ -6,36 +6,38 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.auditing.examination import Examination
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.examination import Examination, examine
 from gradaudit.auditing.loss import Loss
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import Difference, eps, jitter_amplitude
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Severity
-from gradaudit.tape.graph import Kind, Tape, Value
+from gradaudit.tape.graph import Kind, Tape, Value, is_compiled
 from gradaudit.tape.operators import has_dropout, traits_of
 from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import call_interruptibly
+from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.torch_api.training_hooks import substituted
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.live_recording import CompiledCall, LiveRecording
 from gradaudit.watching.run_log import RunLog
 
-# A compiler rounds the whole forward pass differently, so this is wider than an audit's margin.
-_TIMES_NOISE = 8.0
-
 
 class EagerRerun:
     """The step's compiled calls, weighted by the gradients that they really received."""
 
-    def __init__(self, recording: LiveRecording, outer: Examination, inventory: Inventory) -> None:
+    def __init__(self, recording: LiveRecording, outer: Analysis, inventory: Inventory) -> None:
         self._outer, self._inventory = outer, inventory
         self._calls: list[tuple[CompiledCall, dict[int, Tensor]]] = []
         # What compiled code stashed elsewhere cannot be found again in the eager call.
-        self._stashed = recording.builder.function_calls.compiled_outputs & outer.gradients.keys()
+        self._stashed = (
+            recording.builder.function_calls.compiled_outputs & outer.rederivation.gradients.keys()
+        )
         for call in recording.compiled_calls:
             grad_outputs = {}
             for index, leaf in enumerate(private.tree_leaves(call.result)):
@@ -43,26 +45,27 @@ class EagerRerun:
                     value = recording.builder.edges.get((leaf.grad_fn, leaf.output_nr))
                     if value is not None and value in self._stashed:
                         self._stashed.remove(value)
-                        grad_outputs[index] = outer.gradients[value]
+                        grad_outputs[index] = outer.rederivation.gradients[value]
             self._calls += [(call, grad_outputs)] if grad_outputs else []
 
     def examine(self, log: RunLog, step: int) -> Examination | None:
         if self._stashed:
-            log.mark_unchecked("a tensor that compiled code hands out without returning it", step)
+            log.unchecked.mark("a tensor that compiled code hands out without returning it", step)
         if not self._calls:
             return None
         if any(hasattr(p, "to_local") for p in self._inventory.parameters.values()):
-            log.mark_unchecked(
+            log.unchecked.mark(
                 "compiled code with sharded parameters, which cannot be run alone", step
             )
             return None
         log.note("compiled code was audited in an extra eager call, on copies of the weights")
         tape = self._record(jitter=None)
-        examination = Examination(tape, log.acceptance).run()
+        examination = examine(Analysis(tape), log.acceptance)
         if any(traits_of(op.func).seeded and _draws(op.func, op.args) for op in tape.live):
             log.note("compiler-changed needs a step without random draws, such as dropout")
         elif not self._stashed:
-            self._compare(tape, log, step)
+            with log.unchecked.guard("compiler-changed", step):
+                self._compare(tape, log, step)
         return examination
 
     def _compare(self, eager: Tape, log: RunLog, step: int) -> None:
@@ -72,17 +75,25 @@ class EagerRerun:
             twin = eager.weights.get(name)
             if twin is not None and _only_in_compiled_code(weight):
                 gap = _gradient(weight) - _gradient(twin)
-                if norm(gap) > 1000 * eps(torch.float32) * norm(twin.observed_grad):
+                if norm(gap) > thresholds.FAR_ABOVE_ROUNDING * eps(torch.float32) * norm(
+                    twin.observed_grad
+                ):
                     gaps[name] = gap
         if not gaps:
             return
-        jittered, affected = [self._record(seed) for seed in (1, 2, 3)], AffectedWeights()
+        jittered, affected = (
+            [self._record(seed) for seed in range(1, thresholds.NOISE_SAMPLES + 1)],
+            AffectedWeights(),
+        )
         for name, gap in gaps.items():
             compiled = _gradient(self._outer.tape.weights[name])
             found = Difference.judge(
                 [gap, *(compiled - _gradient(t.weights[name]) for t in jittered)]
             )
-            if found.significant is not None and found.size > _TIMES_NOISE * found.noise:
+            if (
+                found.significant is not None
+                and found.size > thresholds.COMPILER_MARGIN * found.noise
+            ):
                 affected.add(name, found.significant, gap, found.size, found.noise)
         if affected.regions:
             summary = "compiled and eager code give {weights} different gradients"
@@ -114,7 +125,7 @@ class EagerRerun:
             for call, grad_outputs in self._calls:
                 args, kwargs = private.tree_map(stand_in, call.arguments)
                 with call.random.revisited(), call.autocast():
-                    leaves = private.tree_leaves(call.function(*args, **kwargs))
+                    leaves = private.tree_leaves(call_interruptibly(call.function, *args, **kwargs))
                 parts += [
                     (leaves[n] * g).real.nan_to_num(0, 0, 0).sum() for n, g in grad_outputs.items()
                 ]
@@ -129,7 +140,7 @@ def _on_copies(models: list[nn.Module], copies: dict[int, nn.Parameter]) -> Iter
         return lambda wrapper, *args, **kwargs: wrapper.module(*args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(private.patched(DistributedDataParallel, "forward", alone))
+        stack.enter_context(applied({Patch.DDP_FORWARD: alone}))
         for model in models:
             tensors: dict[str, Tensor] = {n: b.clone() for n, b in model.named_buffers()}
             tensors.update(
@@ -162,7 +173,4 @@ def _gradient(weight: Value) -> Tensor:
 
 
 def _only_in_compiled_code(weight: Value) -> bool:
-    return all(
-        op.kind is Kind.ENTER and op.function_call and op.function_call.unseen
-        for op in weight.consumers
-    )
+    return all(op.kind is Kind.ENTER and is_compiled(op) for op in weight.consumers)

@@ -7,13 +7,14 @@ from functools import reduce
 
 from torch import Tensor
 
+from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.terms import Term
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import finite
 from gradaudit.report.report import LedgerEntry
-from gradaudit.tape.graph import Tape
 
-_MOST_TERMS, _MOST_POINTS = 32, 200
+_OTHER_TERMS = "(all other terms)"
 
 
 class Ledger:
@@ -25,14 +26,17 @@ class Ledger:
     def entries(self) -> list[LedgerEntry]:
         return list(self._entries.values())
 
-    def record(self, terms: list[Term], tape: Tape, adaptive: Collection[str], step: int) -> None:
+    def record(self, analysis: Analysis, adaptive: Collection[str], step: int) -> None:
         """``adaptive`` names the parameters whose optimizer ignores a gradient's scale."""
-        if not 0 < len(terms) <= _MOST_TERMS:
+        if not analysis.terms:
             return
-        # The largest term is what the others leave over, which saves its sweep.
+        terms, tape = self._within_capacity(analysis.terms), analysis.tape
+        # The largest term is what the others leave over, which saves its backward pass.
         reached = {t: {v.name for op in t.ops for v in op.outputs if v.name} for t in terms}
         main = max(terms, key=lambda term: len(reached[term]))
-        gradients = {term: dict(term.gradients()) for term in terms if term is not main}
+        gradients = {
+            term: dict(term.gradients(analysis.black_boxes)) for term in terms if term is not main
+        }
         shares: dict[Term, dict[str, float]] = {term: {} for term in terms}
         sizes = {}
         for name, weight in tape.weights.items():
@@ -46,7 +50,10 @@ class Ledger:
             if name in reached[main]:
                 others = reduce(Tensor.add, parts.values())
                 rest = finite(weight.observed_grad - others)
-                parts[main] = rest * (rest.abs() > 8 * eps(weight.dtype) * abs(others))
+                parts[main] = rest * (
+                    rest.abs()
+                    > thresholds.ROUNDINGS_OF_A_DIFFERENCE * eps(weight.dtype) * abs(others)
+                )
             for term, share in zip(parts, _split([*parts.values()], name in adaptive), strict=True):
                 shares[term].update({name: share} if share else {})
         for term in terms:
@@ -55,9 +62,18 @@ class Ledger:
             )
             self._enter(term, step, shares[term], overall)
 
+    def _within_capacity(self, terms: list[Term]) -> list[Term]:
+        """The terms that have an entry or room for one, and then all others as one term."""
+        room = max(thresholds.MOST_TERMS - len(self._entries), 0)
+        without_entry = [term for term in terms if term.name not in self._entries][room:]
+        if not without_entry:
+            return terms
+        others = Term(_OTHER_TERMS, None, terms[0].tape, terms[0].scale)
+        for term in without_entry:
+            others.parts.update(term.parts)
+        return [*(term for term in terms if term not in without_entry), others]
+
     def _enter(self, term: Term, step: int, shares: dict[str, float], overall: float) -> None:
-        if term.name not in self._entries and len(self._entries) >= 2 * _MOST_TERMS:
-            return
         location = next(iter(term.origin.locations()), None) if term.origin else None
         entry = self._entries.setdefault(term.name, LedgerEntry(term.name, location))
         self._visits[term.name] += 1
@@ -66,7 +82,7 @@ class Ledger:
             entry.parameters[name] = mean + (shares.get(name, 0.0) - mean) / self._visits[term.name]
         value = term.value / (term.scale or 1.0)
         if math.isfinite(value) and entry.steps[-1:] != [step]:
-            if len(entry.steps) >= _MOST_POINTS:
+            if len(entry.steps) >= thresholds.MOST_LEDGER_POINTS:
                 entry.steps, entry.values, entry.shares = (
                     entry.steps[::2],
                     entry.values[::2],

@@ -1,7 +1,7 @@
 """A recording inside someone else's loop, where nothing marks the start of the loss."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,19 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.tape.graph import Kind, Value
-from gradaudit.tape.record.aliasing import TapeTooLargeError
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import Recording
+from gradaudit.tape.store import TapeTooLargeError
 from gradaudit.torch_api import private
-
-# Work without gradients may be a target network, which belongs to the loss. Past this much it is
-# an evaluation or a generation, and is dropped.
-_MOST_OPS_WITHOUT_GRAD = 5000
-_MOST_REOPENINGS = 3
 
 
 @dataclass
@@ -77,7 +73,9 @@ class LiveRecording(Recording):
                 t.requires_grad for t in flat_tensors(args)
             )
             too_large = isinstance(self.failure, TapeTooLargeError)
-            if not self._begun and (too_large or len(self.tape.ops) > _MOST_OPS_WITHOUT_GRAD):
+            if not self._begun and (
+                too_large or len(self.tape.ops) > thresholds.MOST_OPS_WITHOUT_GRAD
+            ):
                 super().release()
                 self._start_afresh()
                 self.dropped_no_grad_work, self.failure = True, None
@@ -107,7 +105,7 @@ class LiveRecording(Recording):
             self._paused_at = self._call = None
             self.start()
 
-    def restrict_to(self, names: Collection[str | None]) -> None:
+    def restrict_to(self, names: Iterable[str | None]) -> None:
         """Treat all other parameters as constants, for this backward."""
         for name in self.tape.weights.keys() - set(names):
             self._set_aside[name] = weight = self.tape.weights.pop(name)
@@ -116,7 +114,9 @@ class LiveRecording(Recording):
             sources = op.inputs + (
                 op.function_call.inputs if op.kind is Kind.EXIT and op.function_call else []
             )
-            for value in op.outputs if op.kind is not Kind.WEIGHT else ():
+            if op.kind is Kind.WEIGHT:
+                continue
+            for value in op.outputs:
                 if value.depends_on_weights and not any(
                     source.depends_on_weights for source in sources
                 ):
@@ -125,8 +125,8 @@ class LiveRecording(Recording):
 
     def reopen_if_needed(self, retained: bool) -> bool:
         """Keep the forward if a later backward may run through it, as in a GAN's second half."""
-        room = 2 * self.builder.aliasing.bytes < self._settings[1]
-        if self.compiled_calls or self._reopened >= _MOST_REOPENINGS or not room:
+        room = 2 * self.tape.store.bytes < self._settings[1]
+        if self.compiled_calls or self._reopened >= thresholds.MOST_REOPENINGS or not room:
             return False
         if not retained and not any(
             v.grad_observed and v.observed_grad is None for v in self._held()
@@ -140,7 +140,9 @@ class LiveRecording(Recording):
         self._deactivated, self._set_aside = [], {}
         for op in self.tape.ops:
             for value in op.outputs:
-                value.grad_observed, value.observed_grad = False, None
+                if value.stored_grad is not None:
+                    value.stored_grad.free()
+                value.grad_observed, value.stored_grad = False, None
         self.tape.seeds, self.tape.total, self.tape.unrecorded = {}, 0.0, set()
         return True
 

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.auditing.examination import Examination
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import RandomState
-from gradaudit.report.errors import own_failure
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.cheap_checks import CheapChecks
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.ledger import Ledger
@@ -25,9 +26,6 @@ from gradaudit.watching.rules.idle_rows import may_select_rows
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.schedule import Plan, Schedule
 from gradaudit.watching.step_audit import audit_backward
-
-# By default, how many backward calls of one step are audited when gradients accumulate.
-_AUDITS_PER_STEP = 2
 
 
 class Loop:
@@ -53,14 +51,16 @@ class Loop:
     @contextmanager
     def guarded(self, on_audit: bool = False) -> Iterator[None]:
         """A failure of ours becomes an unchecked item, and never stops the training."""
-        was_busy, self.busy, start = self.busy, True, time.perf_counter()
-        try:
-            yield
-        except Exception as error:
-            self.log.mark_unchecked(own_failure(error), self.steps)
-        finally:
-            self.busy = was_busy
-            self._schedule.spent(time.perf_counter() - start, on_audit)
+        what = "the audit of a step" if on_audit else "the checks of a step"
+        # Only an audit changes modes, random state and modules, which Ctrl-C must not strand.
+        with interrupts_deferred() if on_audit else nullcontext():
+            was_busy, self.busy, start = self.busy, True, time.perf_counter()
+            try:
+                with self.log.unchecked.guard(what, self.steps):
+                    yield
+            finally:
+                self.busy = was_busy
+                self._schedule.spent(time.perf_counter() - start, on_audit)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Loop:
             self.begin_step()
 
     def listen(self) -> None:
-        within_quota = self._audits < _AUDITS_PER_STEP or self._schedule.every is not None
+        within_quota = self._audits < thresholds.AUDITS_PER_STEP or self._schedule.every is not None
         if private.in_backward():
             return
         self._was_not_recording = not (self.plan.audit and (within_quota or self._graph_left))
@@ -119,13 +119,15 @@ class Loop:
 
     def stop_listening(self) -> None:
         if self._recording is not None:
-            self._recording.stop()
+            with self.guarded(on_audit=True):
+                self._recording.stop()
 
     def discard_recording(self) -> None:
-        recording, self._recording = self._recording, None
-        if recording is not None:
-            recording.stop()
-            recording.release()
+        if self._recording is not None:
+            with self.guarded(on_audit=True):
+                recording, self._recording = self._recording, None
+                recording.stop()
+                recording.release()
 
     def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         if self.busy:
@@ -154,15 +156,16 @@ class Loop:
         nodes = private.next_sequence() - self._nodes_so_far
         self._schedule.saw_graph(nodes, self.steps, self.plan.audit)
         if recording is not None and recording.paused:
-            self.log.mark_unchecked("a backward that is called from compiled code", self.steps)
+            self.log.unchecked.mark("a backward that is called from compiled code", self.steps)
             recording = None
         if recording is not None and restricted is not None:
-            recording.restrict_to([*map(self.inventory.name_of, private.tree_leaves(restricted))])
+            names = map(self.inventory.name_of, private.tree_leaves(restricted))
+            recording.safely(recording.restrict_to, names)
         if checking:
             with self.guarded(), private.analysing():
                 self._join_ranks()
                 self._find_models(roots)
-                self._checks.before_backward(roots)
+                self._checks.before_backward(roots, self.steps)
         self._graph_left = False
         try:
             with ExitStack() as stack:
@@ -197,7 +200,7 @@ class Loop:
         others = (o for o in self.inventory.optimizers if o is not optimizer)
         waiting = any(self._count(other) <= count for other in others)
         if self._recording is not None and self._graph_left and waiting:
-            self._recording.stop()
+            self.stop_listening()
             self._recording.safely(self._recording.retire, self.inventory.named(optimizer))
         else:
             self.discard_recording()
@@ -219,7 +222,7 @@ class Loop:
         self._plan_step()
         if self._checks.following:
             with self.guarded(), private.analysing():
-                self._checks.remember(optimizer)
+                self._checks.remember(optimizer, step)
 
     def clipping(self, parameters: list[Tensor]) -> None:
         if self._checks.following and not self.busy:
@@ -234,11 +237,16 @@ class Loop:
                 for optimizer in self.inventory.optimizers:
                     self._checks.intent_border(optimizer, self._count(optimizer), entering)
 
-    def finish(self) -> None:
+    def detach(self) -> None:
+        """Take the modes and the module hook off again."""
         self.discard_recording()
         self.plan = Plan()
+        self._checks.turn_off()
+
+    def finish(self) -> None:
+        self.detach()
         with self.guarded():
-            self._checks.at_end()
+            self._checks.at_end(self.steps)
 
     def _count(self, optimizer: Optimizer) -> int:
         return self._counts.get(optimizer, 0)
@@ -269,7 +277,7 @@ class Loop:
 
     def _join_ranks(self) -> None:
         if self.ranks is None and is_distributed():
-            self.ranks = Ranks()
+            self.ranks = Ranks(self.log.unchecked)
             self.log.rank = self.ranks.rank
 
     def _step_of(self, recording: LiveRecording | None) -> int:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 
-_UNKNOWN_HOST_MEMORY = 8 * 2**30
+_KILO, _KIBI = 1000, 1024
 
 
 def parse_size(size: object) -> int | None:
@@ -20,7 +21,7 @@ def parse_size(size: object) -> int | None:
     match = re.fullmatch(r"(\d[\d.e+]*)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     with suppress(ValueError, OverflowError):
         if match:
-            unit = (1024 if match[3] else 1000) ** (" kmgt".index(match[2] or " "))
+            unit = (_KIBI if match[3] else _KILO) ** (" kmgt".index(match[2] or " "))
             if (count := int(float(match[1]) * unit)) > 0:
                 return count
     raise UsageError(f'max_memory must be a number of bytes or a size such as "4GB", not {size!r}')
@@ -35,13 +36,13 @@ def default_limit(devices: Iterable[torch.device]) -> int:
         - torch.cuda.memory_allocated(gpu)
         for gpu in gpus
     ]
-    return (min(free) if free else _free_host_memory()) // 3
+    return (min(free) if free else _free_host_memory()) // thresholds.FREE_MEMORY_PARTS
 
 
 def _free_host_memory() -> int:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/meminfo").read_text().splitlines()
-        return 1024 * int(next(line for line in lines if "MemAvailable" in line).split()[1])
+        return _KIBI * int(next(line for line in lines if "MemAvailable" in line).split()[1])
     with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    return _UNKNOWN_HOST_MEMORY
+    return thresholds.UNKNOWN_HOST_MEMORY

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.report import Report
+from gradaudit.report.unchecked import Unchecked
 from gradaudit.torch_api import private
 
-_PATIENCE_SECONDS = 30.0
-_MOST_WAITING = 64
 _watches = count()
 
 
@@ -23,7 +23,8 @@ def is_distributed() -> bool:
 class Ranks:
     """Messages through the process group's key-value store."""
 
-    def __init__(self) -> None:
+    def __init__(self, unchecked: Unchecked) -> None:
+        self._unchecked = unchecked
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
         self._store = private.shared_store(f"gradaudit/{next(_watches)}")
         self._store.set(f"present/{self.rank}", "")
@@ -32,8 +33,10 @@ class Ranks:
     def compare(self, topic: str, message: Any, judge: Callable[[list[Any]], None]) -> None:
         """Post a message, and call ``judge`` with every rank's once they are all there."""
         self._store.set(f"{topic}/{self.rank}", json.dumps(message))
-        if len(self._waiting) < _MOST_WAITING:
+        if len(self._waiting) < thresholds.MOST_WAITING_COMPARISONS:
             self._waiting[topic] = judge
+        else:
+            self._unchecked.mark("gradients across ranks: too many steps wait for another rank")
 
     def poll(self) -> None:
         for topic in list(self._waiting):
@@ -47,14 +50,14 @@ class Ranks:
     def merged(self, own: Callable[[], Report], patient: bool) -> Report:
         """This rank's report together with those of the others that watch."""
         others = [r for r in range(self._size) if r != self.rank and self._has(f"present/{r}")]
-        deadline = time.monotonic() + (_PATIENCE_SECONDS if patient else 0)
+        deadline = time.monotonic() + (thresholds.PATIENCE_SECONDS if patient else 0)
 
         def meet(point: str, message: str = "") -> list[int]:
             self._store.set(f"{point}/{self.rank}", message)
             while time.monotonic() < deadline and not all(
                 self._has(f"{point}/{r}") for r in others
             ):
-                time.sleep(0.02)
+                time.sleep(thresholds.POLL_SECONDS)
             return [rank for rank in others if self._has(f"{point}/{rank}")]
 
         meet("finished")

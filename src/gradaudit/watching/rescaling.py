@@ -6,8 +6,10 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import sample
 from gradaudit.numerics.tensors import same_bits
 
 
@@ -37,8 +39,7 @@ def beyond_rescaling(
 
 def _factor(produced: Tensor, gradient: Tensor) -> float:
     """The ratio that most elements share; the smaller ones, since value clipping cuts the large."""
-    stride = produced.numel() // 1024 + 1
-    before, after = (Precision.SINGLE.cast(t.flatten()[::stride]) for t in (produced, gradient))
+    before, after = (Precision.SINGLE.cast(sample(t)) for t in (produced, gradient))
     if not before.any():
         before, after = (Precision.SINGLE.cast(t[produced != 0]) for t in (produced, gradient))
     usable = before != 0
@@ -49,7 +50,7 @@ def _factor(produced: Tensor, gradient: Tensor) -> float:
 
 def _unexplained(produced: Tensor, gradient: Tensor, factor: float, height: float) -> Tensor:
     expected = Precision.SINGLE.cast(produced) * (factor if factor > 0 else 1.0)
-    rounding = 4 * eps(gradient.dtype)
+    rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(gradient.dtype)
     allowed = rounding * expected.abs() + torch.finfo(gradient.dtype).tiny
     mask = ~((gradient - expected).abs() <= allowed)
     if height and mask.any() and not gradient.is_complex():

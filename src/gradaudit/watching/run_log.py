@@ -7,6 +7,7 @@ from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import current_reason
 from gradaudit.report.report import Coverage, LedgerEntry, Report
+from gradaudit.report.unchecked import Unchecked
 
 CHECKS = (
     "audit",
@@ -17,7 +18,7 @@ CHECKS = (
     "never-trained",
     "lost-update",
 )
-_MOST_ITEMS = 100
+_MOST_NOTES = 100
 
 
 class RunLog:
@@ -26,7 +27,7 @@ class RunLog:
         self.rank: int | None = None
         self.fresh: list[Finding] = []  # not yet announced
         self._findings: dict[object, Finding] = {}
-        self._unchecked: dict[str, int] = {}  # with the first step
+        self.unchecked = Unchecked()
         self._notes: dict[str, None] = {}
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
         self._last_covered: dict[str, int] = {}
@@ -53,12 +54,8 @@ class RunLog:
                 first.parameters.append(name)
                 first.regions[name] = finding.regions.get(name, [])
 
-    def mark_unchecked(self, item: str, step: int) -> None:
-        if len(self._unchecked) < _MOST_ITEMS:
-            self._unchecked.setdefault(item, step)
-
     def note(self, text: str) -> None:
-        if len(self._notes) < _MOST_ITEMS:
+        if len(self._notes) < _MOST_NOTES:
             self._notes[text] = None
 
     def covered(self, check: str, step: int) -> None:
@@ -68,7 +65,10 @@ class RunLog:
 
     def report(self, steps: int, sizes: list[int], ledger: list[LedgerEntry]) -> Report:
         where = "" if self.rank is None else f"rank {self.rank}, "
-        unchecked = [f"{item} ({where}first at step {n})" for item, n in self._unchecked.items()]
+        unchecked = [
+            item if step is None else f"{item} ({where}first at step {step})"
+            for item, step in self.unchecked.first_steps.items()
+        ]
         if not self._covered["audit"]:
             unchecked.append("everything: no step was audited")
         scope = (

@@ -4,14 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-_FIRST_AUDITED, _FIRST_CHECKED = 2, 10
-# Shares of the run's own time that later audits and cheap checks may take.
-_AUDIT_BUDGET, _CHECK_BUDGET = 0.004, 0.003
-_CHECK_GRACE_SECONDS = 0.05
-# A graph of a new size earns an audit: a few at once, then rarely, since some models always vary.
-_FREE_SURPRISES, _STEPS_PER_SURPRISE = 3, 2000
-# Ranks wait for each other, so they must choose the same steps; clocks would not agree.
-_AUDIT_GAP_ON_RANKS, _CHECK_GAP_ON_RANKS = 1000, 50
+from gradaudit.numerics import thresholds
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,9 @@ class Schedule:
 
     def plan(self, step: int, distributed: bool) -> Plan:
         if step not in self._plans:
-            self._plans = {n: plan for n, plan in self._plans.items() if n > step - 4}
+            self._plans = {
+                n: plan for n, plan in self._plans.items() if n > step - thresholds.PLANS_KEPT
+            }
             plan = self._decide(step, distributed)
             self._plans[step] = Plan(True, True) if self.audit_next else plan
             self.audit_next = False
@@ -46,7 +41,9 @@ class Schedule:
         if audited and self.every is None:
             self._audited_sizes.add(nodes)
         elif nodes not in self._audited_sizes:
-            self._surprised = self._surprises < _FREE_SURPRISES + step // _STEPS_PER_SURPRISE
+            self._surprised = (
+                self._surprises < thresholds.FREE_SURPRISES + step // thresholds.STEPS_PER_SURPRISE
+            )
 
     def spent(self, seconds: float, on_audit: bool) -> None:
         if on_audit:
@@ -60,21 +57,24 @@ class Schedule:
         if self._surprised and not distributed:
             self._surprised, self._surprises = False, self._surprises + 1
             return Plan(True, True)
-        if step < _FIRST_CHECKED:
-            if 0 < step < _FIRST_AUDITED:
+        if step < thresholds.FIRST_CHECKED_STEPS:
+            if 0 < step < thresholds.FIRST_AUDITED_STEPS:
                 self._last_audit = 0.0  # step 0 pays for imports, and would mislead the estimate
-            return Plan(True, step < _FIRST_AUDITED)
+            return Plan(True, step < thresholds.FIRST_AUDITED_STEPS)
         if distributed:
-            block, place = divmod(step, _AUDIT_GAP_ON_RANKS)
-            audit = place == random.Random(block).randrange(_AUDIT_GAP_ON_RANKS)
-            return Plan(audit or step % _CHECK_GAP_ON_RANKS == 0, audit)
+            block, place = divmod(step, thresholds.AUDIT_GAP_ON_RANKS)
+            audit = place == random.Random(block).randrange(thresholds.AUDIT_GAP_ON_RANKS)
+            return Plan(audit or step % thresholds.CHECK_GAP_ON_RANKS == 0, audit)
         self._start = self._start or time.perf_counter()
         elapsed = time.perf_counter() - self._start
         if self._last_audit:
-            gap = self._last_audit / _AUDIT_BUDGET
-            self._next_audit, self._last_audit = elapsed + self._random.uniform(0.2, 1.8) * gap, 0.0
+            gap = self._last_audit / thresholds.AUDIT_TIME_SHARE
+            self._next_audit, self._last_audit = (
+                elapsed + self._random.uniform(*thresholds.AUDIT_GAP_SPREAD) * gap,
+                0.0,
+            )
         if elapsed >= self._next_audit:
-            self._last_audit = 1e-3  # even a step that cannot be audited must wait its turn
+            self._last_audit = thresholds.SHORTEST_AUDIT_SECONDS
             return Plan(True, True)
-        allowance = _CHECK_GRACE_SECONDS + _CHECK_BUDGET * elapsed
+        allowance = thresholds.CHECK_GRACE_SECONDS + thresholds.CHECK_TIME_SHARE * elapsed
         return Plan(self._check_seconds < allowance)

@@ -15,11 +15,13 @@ from typing import Literal
 from torch import nn
 from torch.optim import Optimizer
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.acceptance import Acceptance, AcceptEntries, unknown_name
 from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.storage import for_rank, require_writable, write_text
+from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
@@ -28,8 +30,6 @@ from gradaudit.watching.run_log import RunLog
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
 Save = Callable[[Report, int | None], None]
-
-_SECONDS_BETWEEN_SAVES = 30.0
 
 
 def watch(
@@ -105,15 +105,18 @@ class Watch:
     def __enter__(self) -> "Watch":
         if self._stack is not None or self._final is not None:
             raise UsageError("a watch can be entered only once; call watch() again")
-        self._stack = stack = ExitStack()
-        stack.enter_context(Attachment(self._loop, self._deliver))
-        atexit.register(self._abandon)
-        stack.callback(atexit.unregister, self._abandon)
-        if self._save is not None and threading.current_thread() is threading.main_thread():
-            self._save_on_termination(stack)
-        self._write()
-        if not self._loop.inventory.open_ended:
-            self._loop.begin_step()
+        with ExitStack() as stack:  # which undoes a start that fails halfway
+            with interrupts_deferred():
+                stack.enter_context(Attachment(self._loop, self._deliver))
+                stack.callback(self._loop.detach)
+            atexit.register(self._abandon)
+            stack.callback(atexit.unregister, self._abandon)
+            if self._save is not None and threading.current_thread() is threading.main_thread():
+                self._save_on_termination(stack)
+            self._write()
+            if not self._loop.inventory.open_ended:
+                self._loop.begin_step()
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -142,8 +145,8 @@ class Watch:
         fresh = self._log.fresh
         if (
             fresh
-            or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-            or self._loop.steps <= 2
+            or time.monotonic() - self._saved_at > thresholds.SECONDS_BETWEEN_SAVES
+            or self._loop.steps <= thresholds.FIRST_AUDITED_STEPS
         ):
             self._write()
         while fresh:

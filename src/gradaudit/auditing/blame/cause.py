@@ -1,10 +1,11 @@
-"""A place where the applied gradient parts from the derivative of the value."""
+"""A place where the observed gradient parts from the derivative of the value."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.finding import Severity
 from gradaudit.tape.graph import Op, Value
 from gradaudit.tape.origin import Origin
@@ -15,14 +16,14 @@ NOT_THE_DERIVATIVE = "the gradient of {weights} is not the derivative of the los
 
 @dataclass(eq=False)
 class Cause:
-    """``error(point)`` is applied minus true gradient, at the values where it arises."""
+    """``error(point)`` is observed minus true gradient, at the values where it arises."""
 
     rule: str
     origin: Origin | None
     summary: str  # a sentence with {weights} for the number that it reaches
-    label: str
-    ops: list[Op]
-    error: Callable[[Point], Mapping[Value, Tensor]]
+    label: str = ""  # stands under the line
+    ops: list[Op] = field(default_factory=list)
+    error: Callable[[Point], Mapping[Value, Tensor]] = lambda point: {}
     severity: Severity = Severity.ERROR
     size: float = 0.0
     noise: float = 0.0
@@ -30,7 +31,9 @@ class Cause:
     advice: str = ""
     exact: bool = True  # otherwise the error only marks what the fault reaches
     only: set[str] | None = None  # the parameters that a measurement confirmed
-    reason: str | None = None
+    reason: str | None = None  # why it is accepted
+    affected: AffectedWeights | None = None  # if the check knows them, and nothing is to be traced
+    term: str | None = None  # if ``ops`` do not say
     others: list["Cause"] = field(default_factory=list)  # more occurrences on the same line
 
     def errors(self, point: Point) -> dict[Value, Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.tape.graph import Kind, Op, Value
@@ -19,7 +20,8 @@ _DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss")
 
 def idiom_of_break(op: Op) -> str:
     source, output = _unviewed(op.inputs[0]), op.outputs[0]
-    for user in output.consumers if op.kind is Kind.DETACH else ():
+    users = output.consumers if op.kind is Kind.DETACH else []
+    for user in users:
         name = traits_of(user.func).name
         others = [_unviewed(value) for value in user.inputs if value is not output]
         if name in ("sub", "div") and source in others:
@@ -78,7 +80,11 @@ def _factor(applied: Tensor, other: Tensor) -> float | None:
         return None
     factor = float(dot(other, applied).sum() / dot(other, other).sum())
     rest = norm(finite(applied - factor * other))
-    return factor if rest <= max(2 * eps(applied.dtype), 1e-5) * norm(finite(applied)) else None
+    return (
+        factor
+        if rest <= max(2 * eps(applied.dtype), thresholds.INVISIBLE_SHARE) * norm(finite(applied))
+        else None
+    )
 
 
 def _unviewed(value: Value) -> Value:

@@ -1,44 +1,10 @@
-"""Explains a gradient that differs from what the operations downstream of it imply."""
+"""Picks the line that can have changed a gradient between two points where it was observed."""
 
-from functools import partial
-
-from torch import Tensor
-
-from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
-from gradaudit.auditing.blame.idioms import idiom_of_backward
-from gradaudit.auditing.blame.precision_loss import precision_cause
-from gradaudit.auditing.rederive import Rederivation
+from gradaudit.auditing.blame.cause import Cause
 from gradaudit.numerics.noise import Difference
-from gradaudit.numerics.reductions import finite, norm
 from gradaudit.tape.graph import Kind, Op, Value, differentiating_call
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
-from gradaudit.tape.replay.jitter import points
-from gradaudit.tape.replay.point import AsRecorded, Point
-
-
-def explain(value: Value, found: Rederivation) -> Cause | None:
-    """The cause of a suspect difference at a value, unless it is ordinary rounding."""
-    residual = found.residual(value, Point())
-    same_precision = found.residual(value, AsRecorded())
-    if norm(same_precision) <= 0.5 * norm(residual):
-        return precision_cause(value, residual, found)
-    difference = Difference.judge([found.residual(value, point) for point in points()])
-    if difference.significant is None:
-        return None
-    ops = up_to_observed_grads(grad_sources(value))
-    rule, origin, label = suspect_among(value, ops)
-    summary = (
-        NOT_THE_DERIVATIVE
-        if rule == "wrong-backward"
-        else "the loss depends on {weights} in a way that autograd does not see"
-    )
-    cause = Cause(rule, origin, summary, label, ops, partial(_error, value, found))
-    expected = found.expected(value, Point())
-    describe(cause, difference, norm(expected))
-    cause.advice = idiom_of_backward(value.observed_grad, expected, ())
-    return cause
 
 
 def describe(cause: Cause, difference: Difference, expected: float) -> None:
@@ -69,11 +35,9 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
         if call is not None and op.kind is not Kind.ENTER:
             return "detached", call.origin, f"{call.name} uses a tensor that is not its input"
     for op in ops:
-        for saved in (
-            (*op.outputs, *op.inputs)
-            if op.kind is Kind.COMPUTE and op.outputs[0].in_autograd_graph
-            else ()
-        ):
+        if op.kind is not Kind.COMPUTE or not op.outputs[0].in_autograd_graph:
+            continue
+        for saved in (*op.outputs, *op.inputs):
             if saved.overwritten is not None:
                 label = (
                     f"this overwrites a tensor that {traits_of(op.func).name} saved for backward"
@@ -87,7 +51,3 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
         return "wrong-backward", None, "gradient arrives from outside the loss"
     op = min(computing, key=lambda op: traits_of(op.func).derivative_trusted)
     return "wrong-backward", op.origin, "the gradient changes here; the culprit is not known"
-
-
-def _error(value: Value, found: Rederivation, point: Point) -> dict[Value, Tensor]:
-    return {value: finite(found.residual(value, point))}

@@ -1,1 +1,1 @@
-"""The witnesses: one check a file, all with one signature."""
+"""The witnesses: one check a file, all with one signature. ``auditing.examination`` lists them."""

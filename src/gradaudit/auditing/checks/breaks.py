@@ -1,13 +1,13 @@
 """Paths of the value that autograd does not follow."""
 
-from collections.abc import Collection
+from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
 
+from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_break
-from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.noise import Difference
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.origin import Origin
@@ -16,21 +16,17 @@ from gradaudit.tape.replay.jitter import points
 from gradaudit.tape.replay.point import Point
 
 
-def break_causes(found: Rederivation, diverging: Collection[Value]) -> list[Cause]:
-    """``diverging`` are values where the user's backward already differs from the tape's."""
-    passes = (
-        [found.backward_through(found.breaks, point) for point in points()] if found.breaks else []
-    )
+def check_breaks(analysis: Analysis) -> Iterator[Cause]:
+    found = analysis.rederivation
+    if not found.breaks:
+        return
+    passes = [found.backward_through(found.breaks, point) for point in points()]
     real = [op for op in found.breaks if _withholds(op, passes)]
-    withheld = _Withheld(found, real, diverging)
-    causes = []
+    withheld = _Withheld(analysis, real)
     for op in real:
         origin, label = place_of_break(op)
         error = partial(withheld.at, op)
-        causes.append(
-            Cause("detached", origin, DETACHED, label, [op], error, advice=idiom_of_break(op))
-        )
-    return causes
+        yield Cause("detached", origin, DETACHED, label, [op], error, advice=idiom_of_break(op))
 
 
 def place_of_break(op: Op) -> tuple[Origin, str]:
@@ -63,15 +59,17 @@ class _Withheld:
     indifference to a shift. They are used only where the tape cannot stand in for them.
     """
 
-    def __init__(self, found: Rederivation, ops: list[Op], diverging: Collection[Value]) -> None:
+    def __init__(self, analysis: Analysis, ops: list[Op]) -> None:
         first = min((op.index for op in ops), default=0)
-        self._ops = [op for op in found.tape.live if op.index >= first]
-        self._seeds, self._diverging = found.tape.seeds, diverging
+        self._ops = [op for op in analysis.tape.live if op.index >= first]
+        self._analysis = analysis
         self._passes: dict[Point, BackwardPass] = {}
 
     def at(self, op: Op, point: Point) -> dict[Value, Tensor]:
         if point not in self._passes:
-            anchored = self._diverging.__contains__
-            backward = BackwardPass(point, self._seeds, stops=lambda op: True, anchored=anchored)
+            anchored = self._analysis.diverging.__contains__
+            backward = self._analysis.backward_pass(
+                point, self._analysis.tape.seeds, stops=lambda op: True, anchored=anchored
+            )
             self._passes[point] = backward.finish(self._ops)
         return {v: -held for v, held in self._passes[point].withheld.get(op, {}).items()}

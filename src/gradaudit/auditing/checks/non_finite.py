@@ -1,7 +1,12 @@
 """Traces a NaN or infinite gradient back to the operation that made it."""
 
+from collections.abc import Iterator
+
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.suspects import suspect_among
 from gradaudit.auditing.rederive import Rederivation
+from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
@@ -11,8 +16,24 @@ from gradaudit.tape.replay.derivatives import vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import AsRecorded
 
+_SUMMARY = "the loss is finite, yet the gradient of {weights} is NaN or infinite"
 
-def source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, list[Op]]:
+
+def check_non_finite(analysis: Analysis) -> Iterator[Cause]:
+    by_line: dict[object, Cause] = {}
+    for name, weight in analysis.tape.weights.items():
+        gradient = weight.observed_grad
+        if gradient is None or not is_non_finite(gradient):
+            continue
+        origin, label, ops = _source_of(weight, analysis.rederivation)
+        cause = Cause("non-finite", origin, _SUMMARY, label, ops)
+        cause = by_line.setdefault(origin.line() if origin else None, cause)
+        cause.affected = cause.affected or AffectedWeights()
+        cause.affected.add(name, ~gradient.isfinite())
+    yield from by_line.values()
+
+
+def _source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, list[Op]]:
     """The line, a label for it and its operations."""
     while True:
         ops = up_to_observed_grads(grad_sources(value))

@@ -4,74 +4,100 @@ Whatever comes back looks like a constant. So call the real loss with moved weig
 whether any constant moves with them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.changed_constants import (
     Change,
     applied_if,
     changes_between,
-    is_real,
     python_numbers,
+    real_part,
     same_program,
 )
-from gradaudit.auditing.examination import Examination
 from gradaudit.auditing.loss import Loss
-from gradaudit.numerics.noise import eps
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, norm
 from gradaudit.numerics.tensors import dense
-from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
+from gradaudit.report.failures import logger, raise_if_out_of_memory
+from gradaudit.report.unchecked import UncheckedError
+from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors, lies_within
 from gradaudit.tape.replay.backward import BackwardPass
-from gradaudit.tape.replay.forward import ReplayError, contents, replay
+from gradaudit.tape.replay.forward import contents, replay
 from gradaudit.tape.replay.point import Point
 
-_MOST_PARAMETERS_TRIED_ALONE = 16
-_MOST_LINES_TRIED = 8
+T = TypeVar("T")
+_NOT_REPEATABLE = (
+    "the loss as a whole: loss_fn gave another value when called again with the same weights and "
+    "random state; it must use the same batch on every call"
+)
 
 
-class RerunCheck:
-    def __init__(self, loss: Loss, tape: Tape) -> None:
-        self._loss, self._tape = loss, tape
-        values = (v for op in tape.live for v in op.outputs if v.depends_on_weights)
-        self._rounding = max(
-            map(eps, {value.dtype for value in values}), default=eps(torch.float32)
-        )
-        self._step = 2.0**-3 if self._rounding > 1e-4 else 2.0**-9
+class _RerunFailedError(UncheckedError):
+    """The user's loss raised an exception when it was called again."""
 
-    def causes(self, examination: Examination) -> list[Cause]:
-        tape = self._tape
-        first = self._direction(seed=0)
-        other = self._rerun(first, self._step)
-        changes = None if other is None else list(changes_between(self._tape, other))
-        if other is not None and not changes and same_program(tape, other):
-            return []
-        again = self._rerun({}, 0.0)
-        if again is None or self._other_loss(again):
-            examination.mark_unchecked(
-                "the loss as a whole: loss_fn gave another value when called again with the same "
-                "weights and random state; it must use the same batch on every call"
-            )
-            return []
-        if changes is None:
-            examination.mark_unchecked(
-                "paths outside autograd: loss_fn fails when the weights move a little"
-            )
-            return []
+
+def check_by_rerunning(analysis: Analysis) -> Iterator[Cause]:
+    if analysis.loss is not None:
+        yield from _RerunCheck(analysis.loss, analysis).causes()
+
+
+class _RerunCheck:
+    def __init__(self, loss: Loss, analysis: Analysis) -> None:
+        self._loss, self._analysis, self._tape = loss, analysis, analysis.tape
+        dtypes = {v.dtype for op in self._tape.live for v in op.outputs if v.depends_on_weights}
+        self._rounding = max(map(eps, dtypes), default=eps(torch.float32))
+        self._step, self._shrink = thresholds.RERUN_STEP, thresholds.RERUN_SHRINK
+        if is_low_precision(self._rounding):
+            self._step = thresholds.RERUN_STEP_16_BITS
+            self._shrink = thresholds.RERUN_SHRINK_16_BITS
+
+    def causes(self) -> Iterator[Cause]:
+        tape, direction = self._tape, self._direction(seed=0)
+        other = self._within_domain(lambda: self._rerun(direction, self._step))
+        changes = list(changes_between(tape, other))
+        if not changes and same_program(tape, other):
+            return
+        if self._other_loss(self._rerun({}, 0.0)):
+            raise UncheckedError(_NOT_REPEATABLE)
         lines: dict[object, list[Change]] = {}
-        for change in changes:
-            if is_real(change):
-                escapes = self._escapes_for(change)
-                lines.setdefault(escapes[-1].origin.line() if escapes else None, []).append(change)
-        causes = [self._judge(group) for group in lines.values()]
-        return [cause for cause in causes if cause is not None]
+        for change in self._real(changes):
+            escapes = self._escapes_for(change)
+            lines.setdefault(escapes[-1].origin.line() if escapes else None, []).append(change)
+        for group in lines.values():
+            cause = None
+            with self._analysis.unchecked.guard("paths outside autograd"):
+                cause = self._within_domain(partial(self._judge, group))
+            if cause is not None:
+                yield cause
+
+    def _within_domain(self, attempt: Callable[[], T]) -> T:
+        """Try again with smaller steps while the loss fails. What still fails is unchecked."""
+        usual = self._step
+        try:
+            for _ in range(thresholds.RERUN_RETRIES):
+                with suppress(_RerunFailedError):
+                    return attempt()
+                self._step /= self._shrink
+            return attempt()
+        finally:
+            self._step = usual
+
+    def _real(self, changes: Iterable[Change]) -> list[Change]:
+        """The changes of real numbers, outside the Functions that were measured whole."""
+        outside = (c for c in changes if not lies_within(c.op, self._analysis.black_boxes))
+        return [change for change in map(real_part, outside) if change is not None]
 
     def _judge(self, group: list[Change]) -> Cause | None:
         ops = {change.op for change in group}
@@ -82,7 +108,7 @@ class RerunCheck:
             return None
         direction = self._direction(0, escapes)
         only = None
-        if len(direction) <= _MOST_PARAMETERS_TRIED_ALONE:
+        if len(direction) <= thresholds.MOST_PARAMETERS_TRIED_ALONE:
             only = {
                 name
                 for name in direction
@@ -114,11 +140,14 @@ class RerunCheck:
         """Tell reads that come back from reads for a log, by changing one line's at a time."""
         lines = list(dict.fromkeys(escape.origin.line() for escape in escapes))
         feeding = set()
-        for line in lines[-_MOST_LINES_TRIED:] if len(lines) > 1 else ():
-            other = self._rerun({}, 0.0, line)
-            if other is None or any(
-                change.op in ops for change in changes_between(self._tape, other)
-            ):
+        if len(lines) < 2:
+            return escapes
+        for line in lines[-thresholds.MOST_LINES_TRIED :]:
+            try:
+                changes = changes_between(self._tape, self._rerun({}, 0.0, line))
+                if any(change.op in ops for change in changes):
+                    feeding.add(line)
+            except _RerunFailedError:  # so something depends on the number
                 feeding.add(line)
         return [escape for escape in escapes if escape.origin.line() in feeding] or escapes
 
@@ -133,31 +162,34 @@ class RerunCheck:
             if not ahead:
                 continue
             behind = self._shift(ops, direction, -self._step)
-            shrink = 4 if self._rounding > 1e-4 else 64
-            near = self._shift(ops, direction, self._step / shrink)
+            near = self._shift(ops, direction, self._step / self._shrink)
             slope = (ahead - behind) / 2
-            if ahead * behind < 0 and 0.5 < shrink * near / slope < 2:
+            if (
+                ahead * behind < 0
+                and 1 / thresholds.DOMINANCE < self._shrink * near / slope < thresholds.DOMINANCE
+            ):
                 return slope
         return None
 
     def _shift(self, ops: set[Op], direction: Mapping[str, Tensor], step: float) -> float:
         """What the moved constants alone do to the loss; 0 if rounding explains it."""
-        other = self._rerun(direction, step)
-        changes = [c for c in changes_between(self._tape, other) if c.op in ops] if other else []
-        changes = [change for change in changes if is_real(change)]
-        if not changes:
+        changes = changes_between(self._tape, self._rerun(direction, step))
+        moved = self._real(change for change in changes if change.op in ops)
+        if not moved:
             return 0.0
-        try:
-            base = self._replayed_loss([applied_if(c, False) for c in changes])
-            shift = self._replayed_loss(changes) - base
+        base = self._replayed_loss([applied_if(change, False) for change in moved])
+        shift = self._replayed_loss(moved) - base
+        gross_share = thresholds.ROUNDINGS_OF_A_CONSTANT * self._rounding
+        floor = thresholds.FLOAT64_NOISE * abs(base)
+        floor += self._gross(moved) * min(thresholds.LARGEST_GROSS_SHARE, gross_share)
+        if len(moved) > 1:
             # Uses that cancel, as in a log-sum-exp, leave only the constants' own rounding.
-            noise = sum(
-                abs(self._replayed_loss([applied_if(c, c is one) for c in changes]) - base)
-                for one in changes[:4]
-            ) * (min(0.1, 8 * self._rounding / abs(step)) if len(changes) > 1 else 0.0)
-        except ReplayError:
-            return 0.0
-        floor = 1e-13 * abs(base) + noise + self._gross(changes) * min(0.02, 100 * self._rounding)
+            separate = sum(
+                abs(self._replayed_loss([applied_if(c, c is one) for c in moved]) - base)
+                for one in moved[: thresholds.MOST_CHANGES_TRIED_ALONE]
+            )
+            share = thresholds.ROUNDINGS_OF_A_DIFFERENCE * self._rounding / abs(step)
+            floor += separate * min(thresholds.LARGEST_CANCELLED_SHARE, share)
         return shift if abs(shift) > floor else 0.0
 
     def _gross(self, changes: list[Change]) -> float:
@@ -183,7 +215,7 @@ class RerunCheck:
         for op, _, outputs in replay(ops, moved, Precision.DOUBLE, start=set(edited.values())):
             value = op.outputs[0]
             gradient = self._tape.seeds.get(value)
-            if op.kind is Kind.ENTER and op.function_call is not None and op.function_call.opaque:
+            if op.kind is Kind.ENTER and op.function_call in self._analysis.black_boxes:
                 gradient = value.observed_grad  # the replay cannot pass through it
             if gradient is not None:
                 total += float(dot(gradient, outputs[0]).sum())
@@ -203,7 +235,7 @@ class RerunCheck:
         return {
             name: signs[name]
             if name in signs
-            else draw(tensor, 977 * seed + n, away_from_zero=True)
+            else draw(tensor, seed_of(seed, n), away_from_zero=True)
             for n, (name, tensor) in enumerate(self._loss.parameters.items())
             if tensor.layout is torch.strided
         }
@@ -217,11 +249,18 @@ class RerunCheck:
         direction: Mapping[str, Tensor],
         step: float,
         tampered_line: tuple[str, int] | None = None,
-    ) -> Tape | None:
+    ) -> Tape:
         try:
             return self._loss.rerun(direction, step, self._tape.raw_writes, tampered_line)
-        except Exception:  # it ran at the audited point, so the move left its domain
-            return None
+        except Exception as error:  # it ran at the audited point, so the move left its domain
+            raise_if_out_of_memory(error)
+            logger.debug("loss_fn failed when it was called again", exc_info=error)
+            if not direction:
+                raise _RerunFailedError(_NOT_REPEATABLE) from error
+            raise _RerunFailedError(
+                "paths outside autograd: loss_fn fails when the weights move a little "
+                f"({type(error).__name__}), or when it is called again"
+            ) from error
 
     def _other_loss(self, again: Tape) -> bool:
         """Whether a second call at the same point saw other inputs and got another value."""
@@ -235,7 +274,7 @@ class RerunCheck:
         earlier = [e for e in self._tape.escapes if e.serial <= change.op.serial]
         numbers = {n for n in python_numbers(change.op) if isinstance(n, float)}
         for value in change.tensors:
-            numbers.update(value.recorded.flatten()[:64].tolist())
+            numbers.update(value.recorded.flatten()[: thresholds.NUMBERS_COMPARED].tolist())
         unseen = [e for e in self._dead_ends if e.serial <= change.op.serial]
         for reads in (earlier, unseen):
             if equal := [e for e in reads if _first(e.value) in numbers - {0.0}]:

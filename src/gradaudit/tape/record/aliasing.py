@@ -9,19 +9,14 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, is_plain, same_bits, without_repeats
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.origin import Origin
+from gradaudit.tape.store import StoredTensor, TensorStore
 from gradaudit.torch_api.private import is_view, storage_id
 
-# Larger frozen tensors are copied only if something writes to them.
-_LARGEST_COPIED_CONSTANT = 2**16
-
 Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
-
-
-class TapeTooLargeError(Exception):
-    """The tape would pass its memory limit."""
 
 
 @dataclass(eq=False)
@@ -32,7 +27,7 @@ class StorageState:
     layers: list[tuple[Geometry, Value]] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     generation: int = 0
-    snapshot: Tensor | None = None  # a snapshot of all of it, while that is current
+    snapshot: StoredTensor | None = None  # of all of it, while that is current
     made_outside: bool = False
     borrowed: bool = False
     uninitialised: bool = False
@@ -55,28 +50,17 @@ class _Binding:
 class AliasTracker:
     """Knows which value each tensor holds now, and what the recorded code overwrote."""
 
-    def __init__(self, emit: Emit, snapshots: bool, limit: int | None) -> None:
+    def __init__(self, emit: Emit, store: TensorStore, snapshots: bool) -> None:
         self._emit = emit
         self._snapshots = snapshots
-        self._limit = limit
+        self._store = store
         self._storages: dict[int, StorageState] = {}
         self._bindings: dict[int, _Binding] = {}
         self.places: dict[Value, tuple[StorageState, int]] = {}
-        self._originals: list[tuple[StorageState, Tensor, Tensor]] = []
-        self.bytes = 0
+        self._originals: list[tuple[StorageState, Tensor, StoredTensor]] = []
         self.borrows = True  # off where a storage may be freed under us, as by FSDP
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        self.bytes += tensor.numel() * tensor.element_size()
-        if self._limit is not None and self.bytes > self._limit:
-            raise TapeTooLargeError
-        return tensor.detach().clone()
-
     def release(self) -> None:
-        for storage in self._storages.values():
-            storage.snapshot = None
-            for value in storage.values:
-                value.data = None
         for table in (self._originals, self._storages, self._bindings, self.places):
             table.clear()
 
@@ -101,7 +85,7 @@ class AliasTracker:
         """Outside tensors with their old contents, latest first."""
         for storage, tensor, contents in reversed(self._originals):
             if storage.memory_owner is None or storage.memory_owner() is not None:
-                yield tensor, contents
+                yield tensor, contents.load()
 
     def held(self) -> Iterator[Value]:
         """The values of tensors that still exist."""
@@ -129,11 +113,11 @@ class AliasTracker:
         )
         if not storage.layers or (constant and not storage.generation) or not can_reassemble:
             return self.adopt(
-                tensor, borrow=self.borrows and tensor.numel() > _LARGEST_COPIED_CONSTANT
+                tensor, borrow=self.borrows and tensor.numel() > thresholds.LARGEST_COPIED_CONSTANT
             )
         return self._reassemble(tensor, storage)
 
-    def adopt(self, tensor: Tensor, borrow: bool, data: Tensor | None = None) -> Value:
+    def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
         """Meet a tensor that no recorded operation made."""
         storage = self.storage(tensor)
         if not storage.layers and is_plain(tensor) and not tensor.untyped_storage().resizable():
@@ -141,17 +125,17 @@ class AliasTracker:
         storage.made_outside = storage.made_outside or not storage.layers
         storage.uninitialised = False
         if borrow:
-            storage.borrowed, data = True, tensor.detach()
-        elif data is None:
-            data = self.copy(tensor)
-            self._originals.append((storage, tensor.detach(), data))
-        value = Value.like(tensor, data)
+            storage.borrowed, stored = True, self._store.borrow(tensor.detach())
+        elif stored is None:
+            stored = self._store.copy(tensor)
+            self._originals.append((storage, tensor.detach(), stored))
+        value = Value.like(tensor, stored)
         self._add_layer(tensor, value, storage)
         return value
 
     def created(self, tensor: Tensor, uninitialised: bool) -> Value:
         storage = self.storage(tensor)
-        value = Value.like(tensor, self.copy(tensor) if self._snapshots else None)
+        value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
         storage.uninitialised = uninitialised
         self._add_layer(tensor, value, storage)
         return value
@@ -160,9 +144,9 @@ class AliasTracker:
         storage = self.storage(tensor)
         value, snapshot = Value.like(tensor), storage.snapshot
         if storage.borrowed:
-            value.data = tensor.detach()
-        elif snapshot is not None and snapshot.dtype == tensor.dtype and _is_literal(tensor):
-            value.data = snapshot.as_strided(*Geometry.of(tensor))
+            value.stored = self._store.borrow(tensor.detach())
+        elif snapshot is not None and snapshot.load().dtype == tensor.dtype and _is_literal(tensor):
+            value.stored = self._store.window(snapshot, Geometry.of(tensor))
         self.bind(tensor, value, storage)
         return value
 
@@ -170,10 +154,10 @@ class AliasTracker:
         storage = self.storage(tensor)
         if storage.borrowed:
             for value in storage.values:
-                value.data = None if value.data is None else self.copy(value.data)
+                value.stored = None if value.stored is None else self._store.copy(value.recorded)
             storage.borrowed = False
         if storage.made_outside:
-            self._originals.append((storage, tensor.detach(), self.copy(tensor)))
+            self._originals.append((storage, tensor.detach(), self._store.copy(tensor)))
 
     def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
         storage = self.storage(tensor)
@@ -183,21 +167,23 @@ class AliasTracker:
         storage.generation += 1
         storage.uninitialised = False
         storage.written_through_view = storage.written_through_view or is_view(tensor)
-        value = Value.like(tensor, self.copy(tensor) if self._snapshots else None)
+        value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
         self._add_layer(tensor, value, storage)
         return value
 
     def snapshot_is_stale(self, tensor: Tensor, value: Value) -> bool:
-        """Take the value's snapshot if it has none; else say whether it still holds."""
+        """Whether something has written to the tensor without going through torch."""
         storage = self.places[value][0]
         if storage.uninitialised:
             return True
         if not self._snapshots or storage.borrowed or not is_plain(tensor):
             return False
-        if value.data is None:
-            value.data = self.copy(tensor)
-            return False
-        return not same_bits(tensor, value.data)
+        return value.stored is not None and not same_bits(tensor, value.recorded)
+
+    def take_missing_snapshot(self, tensor: Tensor, value: Value) -> None:
+        """A view is copied only once an operation reads it."""
+        if value.stored is None and self._snapshots and is_plain(tensor):
+            value.stored = self._store.copy(tensor)
 
     def _add_layer(self, tensor: Tensor, value: Value, storage: StorageState) -> None:
         storage.snapshot = None
@@ -207,7 +193,7 @@ class AliasTracker:
             if size == tensor.untyped_storage().nbytes() and geometry.span == tensor.numel():
                 storage.layers = []
                 if data is not None and data.stride() == geometry.stride and _is_literal(tensor):
-                    storage.snapshot = data
+                    storage.snapshot = value.stored
             storage.layers.append((geometry, value))
         self.bind(tensor, value, storage)
 

@@ -17,6 +17,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
 from gradaudit.tape.record.operator_call import OperatorCall
+from gradaudit.tape.store import TensorStore
 from gradaudit.torch_api import private
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
@@ -29,8 +30,8 @@ class TapeBuilder:
     """Builds one tape. Its methods expect to run unobserved by any mode."""
 
     def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
-        self.tape = Tape()
-        self.aliasing = AliasTracker(self.emit, snapshots, limit)
+        self.tape = Tape(TensorStore(limit))
+        self.aliasing = AliasTracker(self.emit, self.tape.store, snapshots)
         self.function_calls = FunctionCallTracker(self)
         self.edges: dict[Edge, Value] = {}
         self.parameters: dict[int, tuple[Tensor, Value]] = {}
@@ -139,6 +140,8 @@ class TapeBuilder:
             value = self._rebase(tensor)
         if contents and self.aliasing.snapshot_is_stale(tensor, value):
             value = self._raw_write(tensor, value)
+        elif contents:
+            self.aliasing.take_missing_snapshot(tensor, value)
         if not differentiable or not value.continuous:
             return value
         if tensor.requires_grad:
@@ -157,7 +160,8 @@ class TapeBuilder:
         if name is None:
             return
         original = self.originals.get(id(tensor))
-        value = self.aliasing.adopt(tensor, borrow=not self._snapshots, data=original)
+        stored = None if original is None else self.tape.store.borrow(original)
+        value = self.aliasing.adopt(tensor, borrow=not self._snapshots, stored=stored)
         value.op = Op(Kind.WEIGHT, identity, [], [value], Origin(()))
         self.tape.ops.append(value.op)
         value.name, value.depends_on_weights, value.requires_grad = name, True, True
@@ -169,7 +173,7 @@ class TapeBuilder:
 
     def derive(self, kind: Kind, tensor: Tensor, inputs: list[Value], passes_grad: bool) -> Value:
         """Give a tensor a new value with the contents of ``inputs[0]``."""
-        value = Value.like(tensor, inputs[0].data)
+        value = Value.like(tensor, inputs[0].stored)
         self.emit(kind, identity, inputs, value, passes_grad)
         self.aliasing.bind(tensor, value)
         return value
@@ -212,16 +216,14 @@ class TapeBuilder:
         """Something wrote here without going through torch: NumPy, or a kernel's pointer."""
         self.tape.raw_writes = True
         self.function_calls.mark_partly_recorded()
-        fresh = self.aliasing.places[old][0].uninitialised or old.data is None
+        fresh = self.aliasing.places[old][0].uninitialised or old.stored is None
         origin = (
             self.function_calls.current.origin
             if self.function_calls.current
             else self._exposure_of(old)
         )
         value = self.aliasing.written(tensor, origin)
-        contents = Value.like(
-            tensor, self.aliasing.copy(tensor) if value.data is None else value.data
-        )
+        contents = Value.like(tensor, value.stored or self.tape.store.copy(tensor))
         if fresh or not old.depends_on_weights:
             self.emit(Kind.VIEW, identity, [contents], value, False)
         else:
@@ -268,7 +270,7 @@ class TapeBuilder:
         return reattached
 
     def _meet_edge(self, tensor: Tensor, value: Value, node: Node) -> Value:
-        if hasattr(node, "_forward_cls") and self.function_calls.current is not None:
+        if private.function_class_of(node) and self.function_calls.current is not None:
             return value  # autograd is saving the output of a Function that has not returned yet
         if any(private.node_sequence(node) in span for span in self.compiled_sequences):
             return self.function_calls.close_compiled_code(node, tensor, value)
@@ -300,7 +302,7 @@ def _node_of(tensor: Tensor) -> Node | None:
 
 
 def _same_contents(value: Value, tensor: Tensor) -> bool:
-    return value.data is None or same_bits(value.data, tensor)
+    return value.stored is None or same_bits(value.recorded, tensor)
 
 
 def _patch(unchanged: Tensor, new: Tensor, old: Tensor) -> Tensor:

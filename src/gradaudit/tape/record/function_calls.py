@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import flat_tensors, is_plain, laid_out
-from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, identity
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, Visibility, identity
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.torch_api import private
@@ -63,7 +63,7 @@ class FunctionCallTracker:
 
     def mark_partly_recorded(self) -> None:
         for call in self.current.with_parents() if self.current else ():
-            call.blind = True
+            call.visibility = Visibility.PARTLY_RECORDED
 
     def open(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> PendingFunctionCall:
         builder = self._builder
@@ -86,7 +86,7 @@ class FunctionCallTracker:
         if inside and call.origin.reason is None and not call.recomputes:
             call.origin = replace(call.origin, reason=inside[0].origin.reason)
         nodes = (tensor.grad_fn for tensor in outputs if call.grad_enabled)
-        node = next((n for n in nodes if getattr(n, "_forward_cls", None) is pending.cls), None)
+        node = next((n for n in nodes if private.function_class_of(n) is pending.cls), None)
         if node is not None:
             sources = zip(pending.tensors, pending.values, strict=True)
             wanted = [value if tensor.requires_grad else None for tensor, value in sources]
@@ -113,7 +113,8 @@ class FunctionCallTracker:
             self._enter(call, node, ops.index(inside[0]) if inside else len(ops), sources)
         call = self.nodes[node][0]
         # Only a dispatched operator shows all of its work; anything else may use raw pointers.
-        call.blind = call.blind or not value.depends_on_weights
+        if not value.depends_on_weights:
+            call.visibility = Visibility.PARTLY_RECORDED
         return self._exit(call, node, tensor, value)
 
     def close_compiled_code(self, node: Node, tensor: Tensor, value: Value) -> Value:
@@ -127,9 +128,9 @@ class FunctionCallTracker:
                 elif parent is not None and parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
-        call = FunctionCall("compiled code", Origin.here(), opaque=True, unseen=True)
+        call = FunctionCall("compiled code", Origin.here(), visibility=Visibility.COMPILED)
         self._enter(call, node, len(self._builder.tape.ops), sources)
-        del self.nodes[node]  # its own inputs are not the block's, so it is not observed
+        del self.nodes[node]  # its own inputs are not the call's, so it is not observed
         output = self._exit(call, node, tensor, value)
         self.compiled_outputs.add(output)
         return output
@@ -144,13 +145,13 @@ class FunctionCallTracker:
     def _enter(
         self, call: FunctionCall, node: Node, start: int, sources: list[Value | None]
     ) -> dict[Value, Value]:
-        """Give the block its own copy of each input, where its backward alone is observed."""
+        """Give the call its own copy of each input, where its backward alone is observed."""
         tape = self._builder.tape
         entered: dict[Value, Value] = {}
         borders = []
         for source in sources:
             if source is not None and source.depends_on_weights and source not in entered:
-                value = entered[source] = Value.like(source, source.data)
+                value = entered[source] = Value.like(source, source.stored)
                 value.op = Op(Kind.ENTER, identity, [source], [value], call.origin, (Slot(0),))
                 value.op.function_call, value.depends_on_weights = call, True
                 borders.append(value.op)
@@ -168,7 +169,7 @@ class FunctionCallTracker:
 
     def _exit(self, call: FunctionCall, node: Node, tensor: Tensor, inner: Value) -> Value:
         builder, passes_grad = self._builder, tensor.grad_fn is node
-        value = Value.like(tensor, inner.data)
+        value = Value.like(tensor, inner.stored)
         builder.emit(Kind.EXIT, identity, [inner], value, passes_grad)
         assert value.op is not None
         value.op.function_call, value.op.origin = call, call.origin

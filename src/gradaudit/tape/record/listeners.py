@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import call_interruptibly
 
 T = TypeVar("T")
 _EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
@@ -24,7 +25,10 @@ class Owner(Protocol):
 
     builder: TapeBuilder
     listening: bool
+    must_be_undone: bool
     tampered_line: tuple[str, int] | None
+
+    def raise_if_failed(self) -> None: ...
 
     def admits(self, func: Any, args: tuple[Any, ...]) -> bool: ...
 
@@ -52,11 +56,13 @@ class OperatorListener(private.TorchDispatchMode):
         recording, kwargs = self._recording, kwargs or {}
         with private.no_function_modes():
             if not recording.admits(func, args):
-                return func(*args, **kwargs)
+                return call_interruptibly(func, *args, **kwargs)
             call = recording.safely(recording.builder.before, func, args, kwargs)
+            if call is None and recording.must_be_undone:
+                recording.raise_if_failed()
             if func is _READ_NUMBER:
                 args = (recording.as_read(args[0]),)
-            result = func(*args, **kwargs)
+            result = call_interruptibly(func, *args, **kwargs)
             if call is not None:
                 recording.safely(recording.builder.after, call, result)
         return result

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import computable, dense
 from gradaudit.report import intent
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value, differentiating_call
@@ -30,8 +31,8 @@ T = TypeVar("T")
 class Recording:
     """One forward and backward pass, observed without changing either.
 
-    A failure of the recorder never reaches the observed code. It ends the recording and is kept
-    in ``failure``.
+    A failure of ours ends the recording, and is kept in ``failure``. The observed code goes on,
+    unless ``must_be_undone`` is set.
     """
 
     def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
@@ -40,6 +41,7 @@ class Recording:
         self.listening = False
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
         self.refuses_collectives = False
+        self.must_be_undone = False  # then no operator may run unrecorded, since it may write
         self.probing = False  # the weights or values are ours, not the user's
         self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
@@ -63,6 +65,10 @@ class Recording:
         """Like ``safely``, from a place where the modes are still listening."""
         with private.unobserved():
             return self.safely(action, *args)
+
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
+            raise RecordingError(repr(self.failure)) from self.failure
 
     def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
         """Whether to record an operator that is about to run."""
@@ -103,9 +109,10 @@ class Recording:
         builder = self.builder
         for op in self.tape.ops:
             for value in (*op.inputs, *op.outputs):
-                value.data = value.observed_grad = value.op = None
+                value.op = None
                 value.consumers = []
         builder.aliasing.release()
+        self.tape.store.release()
         for call in self.tape.function_calls:
             call.ops, call.rerun_forward = [], None
         for held in (
@@ -145,7 +152,9 @@ class Recording:
     def as_read(self, tensor: Tensor) -> Tensor:
         if self.tampered_line is None or not tensor.is_floating_point():
             return tensor
-        return tensor.detach() * 1.125 if Origin.here().line() == self.tampered_line else tensor
+        if Origin.here().line() != self.tampered_line:
+            return tensor
+        return tensor.detach() * thresholds.TAMPER_FACTOR
 
     def _end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         builder = self.builder
@@ -223,11 +232,14 @@ class Recording:
                 self.safely_unobserved(self._keep, value, gradient)
 
     def _keep(self, value: Value, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            copy = computable(self.builder.aliasing.copy(dense(gradient)))
-            value.observed_grad = (
-                copy if value.observed_grad is None else value.observed_grad + copy
-            )
+        if gradient is None:
+            return
+        gradient, earlier = computable(dense(gradient)), value.stored_grad
+        if earlier is None:
+            value.stored_grad = self.tape.store.copy(gradient)
+        else:
+            value.stored_grad = self.tape.store.borrow(earlier.load() + gradient)
+            earlier.free()
 
     @contextmanager
     def _hearing_intent(self) -> Iterator[None]:
@@ -241,3 +253,7 @@ class Recording:
             yield
         finally:
             intent.stop_listening(mark_running_backward)
+
+
+class RecordingError(Exception):
+    """The loss ran, but gradaudit could not follow it."""

@@ -11,11 +11,14 @@ def unshare_casts(tape: Tape) -> set[Value]:
 
     A Function's backward answers for its own use of the weight, whoever cast it first.
     """
+    if not tape.function_calls:
+        return set()
     ops: list[Op] = []
     shared: set[Value] = set()
-    for op in tape.ops if tape.function_calls else ():
+    for op in tape.ops:
         call = differentiating_call(op)
-        for position, value in enumerate(op.inputs if op.kind in (Kind.COMPUTE, Kind.VIEW) else ()):
+        used = op.inputs if op.kind in (Kind.COMPUTE, Kind.VIEW) else []
+        for position, value in enumerate(used):
             cast, weight = value.op, _weight_behind(value)
             if cast is not None and weight is not None and differentiating_call(cast) is not call:
                 shared.add(value)
@@ -24,7 +27,7 @@ def unshare_casts(tape: Tape) -> set[Value]:
                 own.op.function_call, own.op.origin = op.function_call, op.origin
                 ops.append(own.op)
         ops.append(op)
-    tape.ops = ops or tape.ops
+    tape.ops = ops
     return shared
 
 

@@ -9,7 +9,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.numerics.tensors import computable
-from gradaudit.tape.graph import FunctionCall, Kind, Op, Value
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Value, Visibility
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import Gradients, Point
@@ -21,6 +21,7 @@ class BackwardPass:
     ``stops`` says which breaks in autograd's graph to respect; what they hold back is kept in
     ``withheld``. At an ``anchored`` value the pass continues from the gradient that the user's
     backward delivered there, so that each comparison carries only local rounding.
+    ``on_failure`` hears of each operation at which gradient is lost because it cannot be replayed.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class BackwardPass:
         stops: Callable[[Op], bool] = lambda op: False,
         anchored: Callable[[Value], bool] = lambda value: False,
         approximated: Collection[FunctionCall] = (),
+        on_failure: Callable[[Op, ReplayError], None] = lambda op, error: None,
     ) -> None:
         self.point = point
         self.withheld: dict[Op, dict[Value, Tensor]] = {}
@@ -38,6 +40,7 @@ class BackwardPass:
         self.unknown: set[Value] = set()  # fed by an operation that could not be differentiated
         self.gross: dict[Value, float | Tensor] = {}  # on request, the sum of |contributions|
         self._stops, self._anchored, self._approximated = stops, anchored, approximated
+        self._on_failure = on_failure
         self._pending: dict[Value, list[Tensor]] = {}
         self._projections: dict[FunctionCall, float] = {}
         for value, gradient in (seeds or {}).items():
@@ -66,7 +69,7 @@ class BackwardPass:
         return computable(total.to(self.point.precision.dtype(value.dtype)))
 
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
-        """Yield each active value with the sum of what its consumers passed back."""
+        """Yield each weight-dependent value with the sum of what its consumers passed back."""
         for op in reversed(ops):
             grad_outputs: Gradients = []
             for value in op.outputs:
@@ -107,6 +110,7 @@ class BackwardPass:
             self.failed[op] = error
             if op.passes_grad and not isinstance(error, NoDerivativeError):
                 self.unknown.update(op.inputs)
+                self._on_failure(op, error)
             return
         broken = not op.passes_grad and self._stops(op)
         for value, gradient in zip(op.inputs, gradients, strict=True):
@@ -118,7 +122,7 @@ class BackwardPass:
             else:
                 self.add(value, gradient, op.kind is Kind.VIEW and not op.outputs[0].grad_observed)
 
-    # The tape cannot say what a relayed block does to another upstream gradient. A linear stand-in
+    # The tape cannot say what a black box does to another gradient. A linear stand-in
     # reaches the same inputs, which is enough to name weights.
 
     def _project_at_exit(self, op: Op, gradient: Tensor) -> None:
@@ -128,7 +132,7 @@ class BackwardPass:
         self._projections[op.function_call] = self._projections.get(op.function_call, 0.0) + share
 
     def _approximate_at_entry(self, call: FunctionCall | None, value: Value) -> Tensor | None:
-        if call is not None and call.unseen and value.op is not None:
+        if call is not None and call.visibility is Visibility.COMPILED and value.op is not None:
             value = value.op.inputs[0]  # only the total that its source received was observed
         applied = observed_grad_at(value, self.point)
         if applied is None or call is None or call not in self._projections:
@@ -143,7 +147,7 @@ def observed_grad_at(value: Value, point: Point) -> Tensor | None:
 
 
 def local_backward(point: Point) -> BackwardPass:
-    """A sweep that follows autograd's graph and restarts wherever the backward was observed."""
+    """A pass that follows autograd's graph and restarts wherever the backward was observed."""
     return BackwardPass(point, stops=lambda op: True, anchored=lambda value: value.grad_observed)
 
 
@@ -161,7 +165,7 @@ def up_to_observed_grads(ops: Iterable[Op]) -> list[Op]:
 
 
 def grad_sources(value: Value) -> list[Op]:
-    """The consumers that pass gradient to a value in a sweep that follows autograd's graph."""
+    """The consumers that pass gradient to a value in a pass that follows autograd's graph."""
     return [op for op in value.consumers if op.passes_grad or not value.in_autograd_graph]
 
 

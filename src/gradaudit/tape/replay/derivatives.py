@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import dense
+from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Value, identity
 from gradaudit.tape.operators import GATHERS, traits_of
 from gradaudit.tape.replay.formulas import RULES
-from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precisions_for
+from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precisions_for, run
 from gradaudit.tape.replay.point import Gradients, Point
+from gradaudit.torch_api.interrupts import deliver_interrupts
 
 
 class NoDerivativeError(ReplayError):
@@ -19,7 +23,8 @@ class NoDerivativeError(ReplayError):
 
 
 def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
-    """The gradient of each active input, given those of the outputs."""
+    """The gradient of each input that depends on weights, given those of the outputs."""
+    deliver_interrupts()
     if op.func is identity or op.kind is Kind.DETACH:
         return [grad_outputs[0], *[None] * (len(op.inputs) - 1)]
     name = traits_of(op.func).name
@@ -43,12 +48,51 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
         except NoDerivativeError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             failure = error
     raise ReplayError(str(failure)) from failure
 
 
 def jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
-    """The change of the first output that the derivative predicts."""
+    """The change of the first output that the derivative predicts, at the recorded values."""
+    try:
+        return _jvp_by_double_backward(op, inputs, changes)
+    except (RuntimeError, ValueError) as error:  # no second derivative, as of flash attention
+        raise_if_out_of_memory(error)
+    if traits_of(op.func).pointwise:
+        return _pointwise_jvp(op, inputs, changes)
+    return _jvp_by_differences(op, inputs, changes)
+
+
+def _pointwise_jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
+    """Each element has a slope of its own, which a first derivative gives."""
+    shape = op.outputs[0].shape
+    expanded = [tensor.expand(shape) for tensor in inputs]
+    ones = torch.ones(shape, device=op.outputs[0].device)
+    slopes = _vjp_by_autograd(op, expanded, [ones], Precision.SINGLE)
+    total = torch.zeros_like(ones)
+    for slope, change in zip(slopes, changes, strict=True):
+        if slope is not None and change is not None:
+            total = total + slope * change
+    return total
+
+
+def _jvp_by_differences(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
+    """Central differences in the widest precision, with a step that suits the inputs' size."""
+    moving = [(x, d) for x, d in zip(inputs, changes, strict=True) if d is not None]
+    largest_share = max(norm(d) / (norm(x) or 1.0) for x, d in moving)
+    step = thresholds.JVP_STEP / (largest_share or 1.0)
+    ends = []
+    for signed_step in (step, -step):
+        moved = [
+            x if d is None else Precision.DOUBLE.cast(x) + signed_step * Precision.DOUBLE.cast(d)
+            for x, d in zip(inputs, changes, strict=True)
+        ]
+        ends.append(run(op, moved, Precision.DOUBLE)[0])
+    return ((ends[0] - ends[1]) / (2 * step)).to(Precision.SINGLE.dtype(op.outputs[0].dtype))
+
+
+def _jvp_by_double_backward(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
     with torch.enable_grad():
         leaves = [
             t if change is None else Precision.SINGLE.cast(t).detach().requires_grad_()
@@ -111,7 +155,7 @@ def _placeholder(value: Value, point: Point) -> Tensor:
 
 def _may_stall(op: Op) -> bool:
     """Whether enough addends could meet in one element to stall a float32 sum."""
-    return sum(v.shape.numel() for v in op.inputs[1:]) > 2**20
+    return sum(v.shape.numel() for v in op.inputs[1:]) > thresholds.STALLING_ADDENDS
 
 
 def _is_real_and_dense(op: Op) -> bool:

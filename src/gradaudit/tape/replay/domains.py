@@ -16,8 +16,8 @@ from gradaudit.tape.operators import GATHERS, Traits
 _BOUNDED = {
     "binary_cross_entropy": ((0, 1), 1.0),
     "bernoulli": ((0,), 1.0),
-    "multinomial": ((0,), 1e38),
-    "poisson": ((0,), 1e38),
+    "multinomial": ((0,), torch.finfo(torch.float32).max),
+    "poisson": ((0,), torch.finfo(torch.float32).max),
 }
 _INDEXED = ("scatter", "index_", "nll_loss", "_embedding_bag", "put")
 

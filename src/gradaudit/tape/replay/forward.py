@@ -4,19 +4,27 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import has_dropout, traits_of
 from gradaudit.tape.replay.domains import require_domain, require_known_indices
+from gradaudit.torch_api.interrupts import call_interruptibly
 
 
 class ReplayError(Exception):
-    """An operation could not be run again."""
+    """An operation cannot be run on these values. Running out of memory never becomes one."""
+
+
+# For each operation and precision: whether its kernel there gives the recorded result.
+_sound_kernels: WeakKeyDictionary[Op, dict[Precision, bool]] = WeakKeyDictionary()
 
 
 def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
@@ -60,7 +68,7 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
             for name in traits.out_names:
                 del kwargs[name]
             return flat_tensors(op.func.overloadpacket(*args, **kwargs))  # type: ignore[attr-defined]
-        result = op.func(*args, **kwargs)
+        result = call_interruptibly(op.func, *args, **kwargs)
     written = [tensors[index] for index in op.written]
     return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
 
@@ -87,17 +95,22 @@ def _reproduces(op: Op, precision: Precision) -> bool:
     """Some kernels, like cuDNN's attention, accept a dtype that they then misread."""
     if all(precision.dtype(value.dtype) == value.dtype for value in op.inputs):
         return True
-    op.reproduced = op.reproduced or {}
-    if precision not in op.reproduced:
-        try:
-            old = contents(op.outputs[0])
-            new = execute(op, [contents(value) for value in op.inputs], precision)[0]
-            gap, size = (t.nan_to_num(0, 0, 0).norm() for t in (new - old, old.to(new.dtype)))
-            # An erased value comes back in a wider dtype, so zero is compared with nothing.
-            op.reproduced[precision] = bool(gap <= 0.25 * size or not size)
-        except Exception:
-            op.reproduced[precision] = False
-    return op.reproduced[precision]
+    known = _sound_kernels.setdefault(op, {})
+    if precision not in known:
+        known[precision] = _gives_recorded_result(op, precision)
+    return known[precision]
+
+
+def _gives_recorded_result(op: Op, precision: Precision) -> bool:
+    old = contents(op.outputs[0])
+    try:
+        new = execute(op, [contents(value) for value in op.inputs], precision)[0]
+        gap, size = (t.nan_to_num(0, 0, 0).norm() for t in (new - old, old.to(new.dtype)))
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        return False
+    # An erased value comes back in a wider dtype, so zero is compared with nothing.
+    return bool(gap <= thresholds.USELESS_ERROR_SHARE * size or not size)
 
 
 def run(op: Op, inputs: Sequence[Tensor], widest: Precision) -> list[Tensor]:
@@ -109,6 +122,7 @@ def run(op: Op, inputs: Sequence[Tensor], widest: Precision) -> list[Tensor]:
             given = narrowed(op, inputs, precision) if narrow else inputs
             return execute(op, given, precision)
         except Exception as error:
+            raise_if_out_of_memory(error)
             failure = error
     raise ReplayError(str(failure)) from failure
 
@@ -119,20 +133,18 @@ def narrowed(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Ten
 
 def contents(value: Value) -> Tensor:
     """A value's recorded contents. Those that no operation read are rebuilt from their parts."""
-    if value.data is not None:
-        if value.data.is_inference():  # autograd refuses these
-            value.data = value.data.clone()
-        return value.data
+    if value.stored is not None:
+        return value.stored.load_for_autograd()
     rebuilt: dict[Value, Tensor] = {}
     pending = [value]
     while pending:
         op = pending[-1].op
         assert op is not None
-        missing = [v for v in op.inputs if v.data is None and v not in rebuilt]
+        missing = [v for v in op.inputs if v.stored is None and v not in rebuilt]
         if missing:
             pending += missing
             continue
-        inputs = [rebuilt[v] if v.data is None else v.data for v in op.inputs]
+        inputs = [rebuilt[v] if v.stored is None else v.recorded for v in op.inputs]
         rebuilt.update(zip(op.outputs, run(op, inputs, Precision.RECORDED), strict=True))
         pending.pop()
     return rebuilt[value]

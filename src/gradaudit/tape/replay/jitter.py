@@ -1,24 +1,23 @@
 """The recorded point with other rounding, from which the noise of a gradient is estimated."""
 
-import random
+from itertools import count
 
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, jitter_amplitude
-from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.tape.graph import FunctionCall, Op, Value
 from gradaudit.tape.operators import PRODUCTS, traits_of
 from gradaudit.tape.replay.point import Point
-
-_TF32_EPS = 2.0**-10
 
 
 def rounding_of(op: Op) -> float:
     """The relative rounding of an operation's arithmetic."""
     values = [value for value in (*op.inputs, *op.outputs) if value.continuous]
     coarsest = max((eps(value.dtype) for value in values), default=0.0)
-    return max(coarsest, _TF32_EPS) if _may_use_tf32(op) else coarsest
+    return max(coarsest, thresholds.TF32_EPS) if _may_use_tf32(op) else coarsest
 
 
 def function_rounding(call: FunctionCall) -> float:
@@ -43,7 +42,7 @@ class Jitter(Point):
     """
 
     def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
+        self._seeds = (seed_of(seed, n) for n in count())
         self._function_calls: dict[FunctionCall, float] = {}
 
     def value(self, value: Value) -> Tensor:
@@ -60,11 +59,11 @@ class Jitter(Point):
             if call not in self._function_calls:
                 self._function_calls[call] = function_rounding(call)
             rounding = max(rounding, self._function_calls[call])
-        noise = draw(tensor, self._random.getrandbits(32), away_from_zero=True).to(tensor.dtype)
+        noise = draw(tensor, next(self._seeds), away_from_zero=True).to(tensor.dtype)
         moved = torch.addcmul(tensor, tensor, noise, value=jitter_amplitude(rounding))
         return torch.where(moved.isfinite(), moved, tensor)
 
 
-def points(samples: int = 3) -> list[Point]:
+def points(samples: int = thresholds.NOISE_SAMPLES) -> list[Point]:
     """The recorded point, then the jittered ones that give its noise."""
     return [Point(), *(Jitter(seed) for seed in range(samples))]

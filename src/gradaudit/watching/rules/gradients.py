@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, is_non_finite, norm
@@ -47,6 +48,8 @@ class _History:
 
 
 class GradientCheck:
+    covers = "gradients between backward and step"
+
     def __init__(self, log: RunLog) -> None:
         self._log = log
         self._histories: dict[str, _History] = {}
@@ -75,7 +78,9 @@ class GradientCheck:
         self, parameters: Mapping[str, Tensor], source: Origin, delivered: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """Return what this backward added. ``delivered`` holds what a tape saw arrive, if any."""
-        added = {}
+        added: dict[str, Tensor] = {}
+        if not self._saw_backward:
+            return added  # what it began from is not known
         for name, parameter in parameters.items():
             gradient, before = _gradient(parameter), self._before.get(name)
             if gradient is None or (before is not None and same_bits(gradient, before)):
@@ -126,7 +131,7 @@ class GradientCheck:
         if all(h.used for h in histories.values()) and any(g.any() for g in gradients.values()):
             for name in histories:
                 del self._histories[name]
-            self._log.mark_unchecked("a step with gradients that no backward() left there", step)
+            self._log.unchecked.mark("a step with gradients that no backward() left there", step)
             return
         self._log.covered("gradient-changed", step)
         for name, gradient in gradients.items():
@@ -185,7 +190,8 @@ class GradientCheck:
         for name, (mask, _) in faults.items():
             affected.add(name, mask)
         origin = next(iter(faults.values()))[1]
-        finding = affected.finding("gradient-changed", Severity.ERROR, _SUMMARIES[kind], origin)
+        locations = origin.locations() if origin else []
+        finding = affected.finding("gradient-changed", Severity.ERROR, _SUMMARIES[kind], locations)
         finding.advice, finding.label = (
             _ADVICE.get(kind, ""),
             "this backward left them" if origin else "",
@@ -233,7 +239,7 @@ class GradientCheck:
                 [sketch[name] for sketch in sketches], dtype=torch.float64, device="cpu"
             )
             final, before = table.chunk(2, dim=1)
-            alike = norm(final - final[0]) <= 1e-3 * norm(final)
+            alike = norm(final - final[0]) <= thresholds.RANKS_AGREE_WITHIN * norm(final)
             if name in edits and not (alike and _parallel(final[0], before.mean(0))):
                 edited[name] = edits[name]
             elif name in replicated and not alike:
@@ -247,8 +253,10 @@ def _gradient(parameter: Tensor) -> Tensor | None:
 
 
 def _sketch(gradient: Tensor) -> list[float]:
-    return [float(dot(gradient, draw(gradient, seed)).sum()) for seed in range(4)]
+    return [
+        float(dot(gradient, draw(gradient, seed)).sum()) for seed in range(thresholds.SKETCH_SIZE)
+    ]
 
 
 def _parallel(first: Tensor, second: Tensor) -> bool:
-    return float(first @ second) >= 0.999 * norm(first) * norm(second)
+    return float(first @ second) >= (1 - thresholds.RANKS_AGREE_WITHIN) * norm(first) * norm(second)

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from gradaudit.auditing.examination import Examination
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.finding import Severity
-from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.graph import Kind, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
 from gradaudit.watching.inventory import Inventory, local
 from gradaudit.watching.run_log import RunLog
 
 
 class IdleRowCheck:
+    covers = "idle rows"
+
     def __init__(self, inventory: Inventory, log: RunLog) -> None:
         self._inventory, self._log = inventory, log
         self._selections: dict[str, list[Tensor]] = {}
@@ -65,7 +67,7 @@ class IdleRowCheck:
                 mask = (gradient != 0) & idle.view(-1, *[1] * (gradient.dim() - 1))
                 self._suspects.setdefault(name, (step, mask, gradient.abs()))
         for name in list(self._suspects):
-            if audit is not None and name in audit.tape.weights:
+            if audit is not None and name in audit.analysis.tape.weights:
                 self._explain(name, audit)
             if name in self._shared:
                 del self._suspects[name]
@@ -77,7 +79,7 @@ class IdleRowCheck:
             self._report(name)
 
     def _explain(self, name: str, audit: Examination) -> None:
-        if name in self._tables and _is_read_whole(audit.tape.weights[name]):
+        if name in self._tables and _is_read_whole(audit.analysis.tape.weights[name]):
             self._shared.add(name)
             self._log.note(f"idle-rows does not apply to {name}: another layer reads its rows")
         elif any(f.severity is Severity.ERROR and name in f.parameters for f in audit.findings):
@@ -111,9 +113,7 @@ def _is_read_whole(weight: Value) -> bool:
     while pending:
         for op in pending.pop().consumers:
             traits = traits_of(op.func)
-            if traits.name in PRODUCTS or (
-                op.function_call is not None and op.function_call.unseen
-            ):
+            if traits.name in PRODUCTS or (is_compiled(op)):
                 return True
             lookups += traits.name in GATHERS and not op.origin.outside("torch.nn.modules.sparse")
             if op.kind in (Kind.VIEW, Kind.ENTER) or traits.name in ("_to_copy", "div"):

@@ -14,6 +14,8 @@ from gradaudit.watching.run_log import RunLog
 
 
 class StateCheck:
+    covers = "the optimizer's state"
+
     def __init__(self, log: RunLog) -> None:
         self._log = log
         self._checksums: dict[tuple[int, str], list[int]] = {}

@@ -6,20 +6,19 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
-from gradaudit.numerics.noise import eps
-from gradaudit.numerics.reductions import norm
+from gradaudit.numerics.noise import eps, is_low_precision
+from gradaudit.numerics.reductions import norm, sample
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.report.finding import Severity
 from gradaudit.watching.inventory import local
 from gradaudit.watching.run_log import RunLog
 
-_STEPS_WITHOUT_MOVING = 4
-_STEPS_LEFT_ALONE = 8
-_LEAST_SHARE_MOVING = 0.01
-
 
 class WeightCheck:
+    covers = "weights between steps"
+
     def __init__(self, log: RunLog) -> None:
         self._log = log
         self._copies: dict[str, Tensor] = {}
@@ -62,13 +61,19 @@ class WeightCheck:
         for name, parameter in parameters.items():
             rate, earlier = rates[id(parameter)], self._rates.get(name, 0.0)
             self._rates[name] = rate
-            warming_up = rate > earlier > 0 and eps(parameter.dtype) < 1e-4
+            warming_up = rate > earlier > 0 and not is_low_precision(eps(parameter.dtype))
             if self._stalls[name] < 0:
                 self._stalls[name] += 1  # it moved lately, so it is left alone for a while
             elif rate and not warming_up and name in self._copies and parameter.grad is not None:
                 stalled = _stalled(self._copies[name], parameter)
-                self._stalls[name] = self._stalls[name] + 1 if stalled else -_STEPS_LEFT_ALONE
-        lost = {n: p for n, p in parameters.items() if self._stalls[n] >= _STEPS_WITHOUT_MOVING}
+                self._stalls[name] = (
+                    self._stalls[name] + 1 if stalled else -thresholds.STEPS_LEFT_ALONE
+                )
+        lost = {
+            n: p
+            for n, p in parameters.items()
+            if self._stalls[n] >= thresholds.STEPS_WITHOUT_MOVING
+        }
         if lost:
             self._report_lost(lost, parameters, step)
 
@@ -79,7 +84,9 @@ class WeightCheck:
         affected = AffectedWeights()
         for name, parameter in lost.items():
             # A gradient that is itself rounding noise, as of a bias before a norm, is no loss.
-            if sizes.get(name, 0.0) > 1e-4 * max(sizes.values(), default=0.0):
+            if sizes.get(name, 0.0) > thresholds.NEGLIGIBLE_GRADIENT * max(
+                sizes.values(), default=0.0
+            ):
                 affected.add(name, local(parameter) == self._copies[name])
         if affected.regions:
             dtype = str(lost[next(iter(affected.regions))].dtype).removeprefix("torch.")
@@ -90,9 +97,6 @@ class WeightCheck:
 
 def _stalled(old: Tensor, parameter: Tensor) -> bool:
     assert parameter.grad is not None
-    stride = old.numel() // 4096 + 1  # a sample settles it
-    old, new, gradient = (
-        t.flatten()[::stride] for t in (old, local(parameter), local(parameter.grad))
-    )
+    old, new, gradient = (sample(t) for t in (old, local(parameter), local(parameter.grad)))
     pushed = int(gradient.count_nonzero())
-    return pushed > 0 and int((old != new).sum()) < _LEAST_SHARE_MOVING * pushed
+    return pushed > 0 and int((old != new).sum()) < thresholds.LEAST_SHARE_MOVING * pushed

@@ -1,0 +1,149 @@
+"""What the checks share: the tape, and what follows from it alone, each worked out once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit.auditing.function_review import FunctionReview, Method
+from gradaudit.auditing.loss import Loss
+from gradaudit.auditing.rederive import Rederivation, rederive
+from gradaudit.auditing.terms import Term, split
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import Difference
+from gradaudit.numerics.reductions import norm
+from gradaudit.report.unchecked import Unchecked
+from gradaudit.tape.graph import (
+    FunctionCall,
+    Kind,
+    Op,
+    Tape,
+    Value,
+    differentiating_call,
+    lies_within,
+)
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.replay.backward import BackwardPass, grad_sources, up_to_observed_grads
+from gradaudit.tape.replay.forward import ReplayError
+from gradaudit.tape.replay.jitter import points
+from gradaudit.tape.replay.point import AsRecorded, Point
+
+
+@dataclass
+class Disputes:
+    """Values, outside custom Functions, whose observed gradient is not the re-derived one."""
+
+    wrong: dict[Value, Difference] = field(default_factory=dict)  # by more than rounding
+    from_precision: list[Value] = field(default_factory=list)  # right in the recorded dtype
+
+
+@dataclass
+class HandedInput:
+    """The copy of an input that an operator under test was given."""
+
+    name: str
+    tensor: Tensor
+    version: int  # of the copy, before the call
+
+
+@dataclass
+class Analysis:
+    """``loss`` lets a check call the user's code again, which a watch must never do.
+
+    Nothing here depends on which check asks first, so the checks may run in any order.
+    """
+
+    tape: Tape
+    loss: Loss | None = None
+    handed_inputs: Sequence[HandedInput] = ()
+    unchecked: Unchecked = field(default_factory=Unchecked)
+
+    @cached_property
+    def rederivation(self) -> Rederivation:
+        return rederive(self.tape)
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        return split(self.tape)
+
+    @cached_property
+    def function_reviews(self) -> dict[FunctionCall, FunctionReview]:
+        """For each custom Function: where it is disputed, and how that can be settled."""
+        rederivation, reviews = self.rederivation, {}
+        for call in self.tape.function_calls:
+            with self.unchecked.guard(gradient_through(call.name, call.origin)):
+                reviews[call] = FunctionReview(call, rederivation, self.loss is not None)
+        return reviews
+
+    @cached_property
+    def black_boxes(self) -> set[FunctionCall]:
+        """The Functions whose derivative the tape does not give."""
+        reviews = self.function_reviews
+        return {
+            call
+            for call in self.tape.function_calls
+            if call not in reviews or reviews[call].method is not Method.REDERIVE
+        }
+
+    @cached_property
+    def disputes(self) -> Disputes:
+        disputes = Disputes()
+        for value in self.rederivation.suspects:
+            if value.op is None or value.op.kind is not Kind.ENTER:
+                with self.unchecked.guard(gradient_of(value)):
+                    self._classify(value, disputes)
+        return disputes
+
+    @cached_property
+    def diverging(self) -> set[Value]:
+        """The values past which only the observed gradient can be trusted."""
+        values = {value for value in self.rederivation.unknown if value.grad_observed}
+        for call in self.tape.function_calls:
+            if call in self.black_boxes or self.function_reviews[call].disputed:
+                values.update(call.inputs)
+        values.update(value for value in self.disputes.wrong if not self.feeds_black_box(value))
+        return values
+
+    def feeds_black_box(self, value: Value) -> bool:
+        """Whether a black box uses this value other than as one of its inputs."""
+        ops = up_to_observed_grads(grad_sources(value))
+        users = [differentiating_call(op) for op in ops if op.kind is not Kind.ENTER]
+        return not self.black_boxes.isdisjoint(users)
+
+    def backward_pass(
+        self, point: Point, seeds: Mapping[Value, Tensor] | None = None, **options: Any
+    ) -> BackwardPass:
+        """A pass that says so if it loses gradient at an operation that it cannot replay."""
+        return BackwardPass(point, seeds, on_failure=self.mark_not_replayable, **options)
+
+    def mark_not_replayable(self, op: Op, error: ReplayError) -> None:
+        if not lies_within(op, self.black_boxes):  # those are measured whole
+            what = gradient_through(traits_of(op.func).name, op.origin)
+            self.unchecked.mark(f"{what}: it cannot be run again ({error})")
+
+    def _classify(self, value: Value, disputes: Disputes) -> None:
+        found = self.rederivation
+        in_float32 = norm(found.residual(value, Point()))
+        as_recorded = norm(found.residual(value, AsRecorded()))
+        if as_recorded <= thresholds.EXPLAINED_SHARE * in_float32:
+            disputes.from_precision.append(value)
+            return
+        difference = Difference.judge([found.residual(value, point) for point in points()])
+        if difference.significant is not None:
+            disputes.wrong[value] = difference
+
+
+def gradient_through(name: str, origin: Origin | None) -> str:
+    """The subject of an unchecked item."""
+    line = origin.line() if origin else None
+    where = f" at {line[0]}:{line[1]}" if line else ""
+    return f"the gradient through {name}{where}"
+
+
+def gradient_of(value: Value) -> str:
+    if value.name is not None or value.op is None:
+        return f"the gradient of {value.name or 'a tensor'}"
+    return gradient_through(traits_of(value.op.func).name, value.op.origin)

@@ -1,0 +1,88 @@
+"""Turns causes into findings: merged by line, traced to their weights, and accepted or not."""
+
+from collections.abc import Sequence
+
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.blame.cause import Cause, by_line
+from gradaudit.auditing.blame.effects import trace
+from gradaudit.auditing.terms import term_of
+from gradaudit.numerics.affected_weights import AffectedWeights
+from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.finding import Finding, Severity
+
+
+def findings_for(causes: list[Cause], analysis: Analysis, acceptance: Acceptance) -> list[Finding]:
+    untraced = by_line([cause for cause in causes if cause.affected is None])
+    affected_by = _trace_what_can_be(untraced, analysis, acceptance)
+    affected_by |= {cause: cause.affected for cause in causes if cause.affected is not None}
+    findings: list[Finding] = []
+    for cause, affected in affected_by.items():
+        finding = _finding(cause, affected, analysis)
+        finding.reason = _reason(cause, finding.parameters, acceptance)
+        if finding.reason is not None:
+            finding.severity = Severity.INTENDED
+        findings.append(finding)
+    # That a term is too small to see adds nothing once its fault is named.
+    explained = {finding.term for finding in findings if finding.rule != "silent-term"}
+    return [f for f in findings if f.rule != "silent-term" or f.term not in explained]
+
+
+def _trace_what_can_be(
+    causes: list[Cause], analysis: Analysis, acceptance: Acceptance
+) -> dict[Cause, AffectedWeights]:
+    """Trace the causes together, since they may undo each other. If that fails, each alone."""
+    if not causes:
+        return {}
+    with analysis.unchecked.guard("the weights that suspected faults reach"):
+        return _trace_with_acceptance(causes, analysis, acceptance)
+    affected_by = {}
+    for cause in causes:
+        line = cause.origin.line() if cause.origin else None
+        where = f" at {line[0]}:{line[1]}" if line else ""
+        with analysis.unchecked.guard(f"a suspected {cause.rule}{where}"):
+            affected_by.update(trace([cause], causes, analysis))
+    return affected_by
+
+
+def _trace_with_acceptance(
+    causes: list[Cause], analysis: Analysis, acceptance: Acceptance
+) -> dict[Cause, AffectedWeights]:
+    for cause in causes:
+        cause.reason = _reason(cause, [], acceptance)
+    affected_by = trace(causes, causes, analysis)
+    newly_accepted = False
+    for cause, affected in affected_by.items():
+        if cause.reason is None:
+            cause.reason = _reason(cause, list(affected.regions), acceptance)
+            newly_accepted = newly_accepted or cause.reason is not None
+    if newly_accepted and len(causes) > 1:  # what is accepted changes where the other faults lead
+        return trace(causes, causes, analysis)
+    return affected_by
+
+
+def _reason(cause: Cause, parameters: Sequence[str], acceptance: Acceptance) -> str | None:
+    if cause.origin is None:
+        return acceptance.reason(cause.rule, (), parameters)
+    return cause.origin.reason or acceptance.reason(cause.rule, cause.origin.modules(), parameters)
+
+
+def _finding(cause: Cause, affected: AffectedWeights, analysis: Analysis) -> Finding:
+    title, summary = cause.term, cause.summary
+    with analysis.unchecked.guard("the terms of the loss"):
+        term = term_of(cause.all_ops(), analysis.terms)
+        title = term.title if term else title
+        if cause.rule == "phantom-gradient" and not cause.advice and term and term.value == 0:
+            summary = "this term is exactly 0.0, yet it moves {weights}"
+    locations = cause.origin.locations() if cause.origin else []
+    finding = affected.finding(cause.rule, cause.severity, summary, locations)
+    finding.term, finding.label, finding.advice = title, cause.label, cause.advice
+    finding.evidence = cause.evidence
+    if cause.affected is not None:
+        return finding
+    if cause.evidence:
+        finding.error, finding.noise = cause.size, cause.noise
+    else:
+        finding.evidence = (
+            f"their gradient is off by {affected.error:.1e} (noise {affected.noise:.0e})"
+        )
+    return finding

@@ -1,0 +1,106 @@
+"""Measures the operators whose derivative is not known to hold for every input."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from gradaudit.auditing.analysis import Analysis, gradient_through
+from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.auditing.measurement import MeasuredCode, judge
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.black_box import BlackBox
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import finite, norm
+from gradaudit.tape.graph import Kind, Op, Value, lies_within
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
+from gradaudit.tape.replay.forward import ReplayError, contents, execute, precisions_for
+from gradaudit.tape.replay.jitter import points, rounding_of
+from gradaudit.tape.replay.point import Gradients, Point
+
+
+def check_operators(analysis: Analysis) -> Iterator[Cause]:
+    for op in analysis.tape.live:
+        if not _needs_measuring(op, analysis):
+            continue
+        cause = None
+        with analysis.unchecked.guard(gradient_through(traits_of(op.func).name, op.origin)):
+            cause = _measure(op, analysis)
+        if cause is not None:
+            yield cause
+
+
+def _needs_measuring(op: Op, analysis: Analysis) -> bool:
+    found = analysis.rederivation
+    if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
+        return False
+    if lies_within(op, analysis.black_boxes):
+        return False
+    traits = traits_of(op.func)
+    scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
+    doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
+    return doubtful and any(value in found.gradients for value in op.outputs)
+
+
+def _measure(op: Op, analysis: Analysis) -> Cause | None:
+    found = analysis.rederivation
+    traits = traits_of(op.func)
+    varying = list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
+    code = MeasuredCode(traits.name, op.origin, [op], varying, traits.builtin)
+    grad_outputs = [found.gradients.get(value) for value in op.outputs]
+    grad_outputs = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in grad_outputs]
+    claims: dict[Value, Tensor] = {}
+    try:
+        claims = _claims(op, grad_outputs, Point())
+    except ReplayError as error:
+        if op.kind is Kind.NOT_REPLAYABLE or (
+            op.passes_grad and not isinstance(error, NoDerivativeError)
+        ):
+            raise code.unjudged(f"it cannot be run again ({error})") from None
+
+    def function(moved: list[Tensor], precision: Precision) -> list[Tensor]:
+        if precision not in precisions_for(op, Precision.DOUBLE):
+            raise ReplayError
+        given = dict(zip(varying, moved, strict=True))
+        return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
+
+    box = BlackBox(
+        function,
+        [contents(value) for value in varying],
+        [contents(value) for value in op.outputs],
+        grad_outputs,
+        [claims.get(value) for value in varying],
+        rounding_of(op),
+        second_opinion=not traits.builtin,
+    )
+    cause = judge(box, code, analysis)
+    if cause is not None and claims and traits.builtin:
+        box.claim_error = _sensitivity(op, grad_outputs, claims)
+        if box.claim_error > thresholds.USELESS_ERROR_SHARE:
+            raise code.unjudged("its input is too ill-conditioned for its dtype")
+        cause = judge(box, code, analysis)
+    if cause is not None and not any(claim.any() for claim in claims.values()):
+        cause.rule, cause.summary = "detached", DETACHED
+        cause.label = f"the value of {traits.name} follows its input; no gradient comes back"
+    return cause
+
+
+def _claims(op: Op, grad_outputs: Gradients, point: Point) -> dict[Value, Tensor]:
+    claims: dict[Value, Tensor] = {}
+    for value, gradient in zip(op.inputs, vjp(op, grad_outputs, point), strict=True):
+        if gradient is not None:
+            claims[value] = claims.get(value, 0) + gradient
+    return claims
+
+
+def _sensitivity(op: Op, grad_outputs: Gradients, claims: dict[Value, Tensor]) -> float:
+    """Near a singular matrix, a right formula still magnifies the rounding of its input."""
+    try:
+        jittered = [_claims(op, grad_outputs, point) for point in points()[1:]]
+    except ReplayError:
+        return 0.0
+    return max(
+        norm(finite(other[value] - claim)) / (norm(finite(claim)) or 1.0)
+        for other in jittered
+        for value, claim in claims.items()
+    )

@@ -1,0 +1,66 @@
+"""Terms too small to see in the total that still dominate the gradient of some weights."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.blame.cause import Cause
+from gradaudit.auditing.terms import Term
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.affected_weights import AffectedWeights
+from gradaudit.numerics.noise import eps
+from gradaudit.numerics.reductions import norm
+from gradaudit.report.finding import Severity
+
+_SUMMARY = "a term too small to see in the total dominates the gradient of {weights}"
+
+
+def check_silent_terms(analysis: Analysis) -> Iterator[Cause]:
+    if len(analysis.terms) < 2:
+        return
+    total = abs(sum(term.value for term in analysis.terms))
+    rounding = eps(next(iter(analysis.tape.seeds)).dtype) / 2
+    visible = total * max(thresholds.INVISIBLE_SHARE, rounding)
+    faint = [term for term in analysis.terms if abs(term.value) < visible and term.has_weight]
+    for term in faint[: thresholds.MOST_TERMS]:
+        affected = _dominated_weights(term, analysis)
+        if affected.regions:
+            yield Cause(
+                "silent-term",
+                term.origin,
+                _SUMMARY,
+                severity=Severity.WARNING,
+                evidence=f"the term is {term.value:.1e} in a total of {total:.4g}",
+                affected=affected,
+                term=term.name,
+            )
+    if len(faint) > thresholds.MOST_TERMS:
+        analysis.unchecked.mark(
+            f"silent-term: only {thresholds.MOST_TERMS} of the {len(faint):,} terms that are too "
+            "small to see were weighed"
+        )
+
+
+def _dominated_weights(term: Term, analysis: Analysis) -> AffectedWeights:
+    affected = AffectedWeights()
+    for name, gradient in term.gradients(analysis.black_boxes):
+        whole = analysis.tape.weights[name].observed_grad
+        if whole is not None and (mask := _dominated(gradient, whole)).any():
+            affected.add(name, mask, gradient, norm(gradient * mask))
+    return affected
+
+
+def _dominated(gradient: Tensor, whole: Tensor) -> Tensor:
+    own, rest = gradient.abs(), (whole - gradient).abs()
+    reached = own.count_nonzero()
+    mask = own > thresholds.DOMINANCE * rest
+    if mask.count_nonzero() >= thresholds.DOMINATED_BY_CHANCE * reached:
+        return mask
+    # Among many weights, a few get almost nothing from the other terms by chance.
+    rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(whole.dtype)
+    alone = rest < own * max(rounding, thresholds.INVISIBLE_SHARE)
+    if alone.count_nonzero() >= thresholds.ALONE_BY_CHANCE * reached:
+        return alone
+    return torch.zeros_like(mask)

@@ -1,0 +1,149 @@
+"""Every number by which gradaudit decides something, with its reason.
+
+None is a tolerance for users to set. Tolerances come from the run itself, as multiples of its own
+rounding; these are the multiples, the shares and the budgets. Never loosen one to pass a case.
+"""
+
+# ---- Shares and factors that many decisions have in common
+
+MAJORITY = 0.5  # "most of the elements"
+EXPLAINED_SHARE = 0.5  # an explanation counts if it leaves at most this much of a difference
+DOMINANCE = 2.0  # one quantity outweighs another
+EQUAL_WITHIN = 1.01  # two sizes are the same, but for the rounding of 16 bits
+NEARLY_ALL = 0.9
+# A real change is at least this many representable steps; below that, rounding can hide it.
+FAR_ABOVE_RESOLUTION = 64
+# Times a dtype's epsilon: more than a long chain of honest roundings adds up to.
+FAR_ABOVE_ROUNDING = 1000
+ROUNDINGS_OF_A_SUM = 4  # times epsilon: what one scaling or a few additions leave behind
+ROUNDINGS_OF_A_DIFFERENCE = 8  # the same, for the difference of two such results
+ROUNDINGS_OF_A_KERNEL = 16  # the same, for a float32 kernel that accumulates
+# Below this share of the total, a term changes no digit that people log.
+INVISIBLE_SHARE = 1e-5
+# A measurement or a formula whose own error is this share of the signal proves nothing.
+USELESS_ERROR_SHARE = 0.25
+# Honest bfloat16 is off by up to 12% on a row; real losses of gradient start near 80%.
+LOST_SHARE = 0.3
+DIRECTIONS_TRIED = 3  # one random direction misses by chance; three hardly ever do
+SAMPLED_ELEMENTS = 4096  # enough for a median or a share, at a cost that does not grow
+
+# ---- Dtypes
+
+LOW_PRECISION_EPS = 1e-4  # between float32's epsilon and float16's
+SINGLE_PRECISION_EPS = 1e-10  # between float64's epsilon and float32's
+TF32_EPS = 2.0**-10  # it keeps ten bits of mantissa
+FLOAT64_NOISE = 1e-13  # relative: what a long float64 computation leaves behind
+STALLING_ADDENDS = 2**20  # a float32 sum of this many starts to drop its addends
+
+# ---- Noise floors
+
+NOISE_SAMPLES = 3  # jittered repeats; each costs a pass over the disputed part
+NOISE_SAMPLES_WHEN_CLOSE = 10
+CLEAR_OF_NOISE = 30.0  # below this many times the noise, three samples may be small by chance
+ELEMENT_MARGIN = 12.0  # times its noise, for one element among millions to count
+TENSOR_MARGIN = 4.0  # times its noise, for a sum over many elements to count
+FEWEST_FOR_TENSOR_TEST = 8  # fewer elements do not average out
+JITTER_ROUNDINGS = 32  # kernels accumulate many float32 roundings; 16 bits are rounded once
+SMALLEST_JITTER = 1e-9  # float64 libraries use series that are good to about this
+SMALLEST_ROW_SHARE = 0.1  # a row far smaller than its neighbours may underflow without harm
+# A compiler rounds the whole forward pass differently, so this is wider than TENSOR_MARGIN.
+COMPILER_MARGIN = 8.0
+
+# ---- Recording
+
+DEEPEST_STACK = 64  # frames kept for each operation; a user's line is always nearer than this
+LARGEST_COPIED_CONSTANT = 2**16  # larger frozen tensors are copied only if something writes to them
+TAMPER_FACTOR = 1.125  # exact in 16 bits, and visible in any dtype
+
+# ---- The shake
+
+SHAKE_SHARE = 0.25  # of a tensor's RMS: far above rounding, and still a plausible model
+SMALLEST_WEIGHT_SCALE = 0.02  # a usual initialisation, for tensors that start at zero
+HARD_PUSH = 16  # low precision absorbs some addends by chance; those come loose under this factor
+JVP_STEP = 1e-3  # relative, for an operator without a second derivative; float32 resolves it
+PASSES_TO_FOLLOW_ALONE = 64  # the budget for following suspects one at a time, in forward passes
+CANCELLED_SHARE = 0.05  # a net gradient below this share of its contributions is their rounding
+ATTENTION_MASK_VALUE = -1e4  # the mildest constant that libraries mask with
+MOST_CASTS_BEFORE_SOFTMAX = 4  # views and casts between a mask and its softmax
+
+# ---- Measuring a black box
+
+# Relative steps, largest first. Each ladder runs from where curvature shows to where rounding does.
+STEPS_16_BITS = [2.0**-n for n in range(2, 7)]
+STEPS_32_BITS = [2.0**-n for n in range(3, 17, 2)]
+STEPS_64_BITS = [1.6e-3 * 4.0**-n for n in range(8)]
+# Two steps that show whether a replayed value is continuous, and one that sees only its slope.
+ARBITRATION_STEPS = (1.6e-3, 1e-4, 1e-7)
+TANGENT_STEP = 1e-7  # for a float64 replay: near the square root of its epsilon
+CLAIM_ROUNDINGS = 256  # a float32 backward recomputes and sums, so it is off by this many
+SMALLEST_CLAIM_ERROR = 1e-7  # float64 backwards often hold float32 constants
+SMALLEST_RESEMBLANCE = 1e-2  # a wider kernel may differ this much from a float32 one, as TF32 does
+STEADY_BEND = (0.75, 1.3)  # a corner's bend keeps its size from step to step; a curve's halves
+KINK_MARGIN = 1.5  # times the bend, to cover every subgradient
+SMALLEST_NUDGED_MAGNITUDE = 1e-30  # so that an exact zero, the usual kink, moves too
+MOST_PARAMETERS_TRIED_ALONE = 16  # past this they are named together, which costs no detection
+OUTPUT_WEIGHT_SCALE = 0.8  # keeps random gradients away from 1, which a backward may assume
+
+# ---- Calling the loss again
+
+RERUN_STEP_16_BITS, RERUN_STEP = 2.0**-3, 2.0**-9  # of a tensor's RMS: some ten roundings or more
+RERUN_SHRINK_16_BITS, RERUN_SHRINK = 4, 64  # a second, smaller step tells a slope from a jump
+RERUN_RETRIES = 2  # with smaller steps, where a step leaves the loss's domain
+MOST_LINES_TRIED = 8  # past this a finding may name a later read; its verdict stands
+MOST_CHANGES_TRIED_ALONE = 4  # enough for the size of what cancels
+LARGEST_CANCELLED_SHARE = 0.1  # of the separate effects: the most that rounding can leave
+LARGEST_GROSS_SHARE = 0.02  # the same, of the products within one effect
+ROUNDINGS_OF_A_CONSTANT = 100  # a constant from outside may have been through a long computation
+NUMBERS_COMPARED = 64  # of a tensor, to recognise one that left torch and came back
+
+# ---- Terms
+
+MOST_TERMS = 32  # each costs a backward pass
+DOMINATED_BY_CHANCE = 0.05  # the share of weights at which any term outweighs the others
+ALONE_BY_CHANCE = 1e-4  # the share at which the others are no more than its rounding
+MOST_LEDGER_POINTS = 200  # for each term; the series is thinned beyond that
+
+# ---- The watch
+
+FIRST_AUDITED_STEPS, FIRST_CHECKED_STEPS = 2, 10  # most faults are there from the start
+AUDIT_TIME_SHARE, CHECK_TIME_SHARE = 0.004, 0.003  # of the run's own time, after those steps
+AUDIT_GAP_SPREAD = (0.2, 1.8)  # times the mean gap, so that no loss can foresee an audit
+CHECK_GRACE_SECONDS = 0.05  # lets a very short run be checked throughout
+SHORTEST_AUDIT_SECONDS = 1e-3  # even a step that cannot be audited must wait its turn
+# A graph of a new size earns an audit: a few at once, then rarely, since some models always vary.
+FREE_SURPRISES, STEPS_PER_SURPRISE = 3, 2000
+# Ranks wait for each other, so they must choose the same steps; clocks would not agree.
+AUDIT_GAP_ON_RANKS, CHECK_GAP_ON_RANKS = 1000, 50
+PLANS_KEPT = 4  # optimizers may be a few steps apart
+AUDITS_PER_STEP = 2  # of accumulated backward calls: one to an empty .grad, and one that adds
+# Work without gradients may be a target network. Past this it is an evaluation, and is dropped.
+MOST_OPS_WITHOUT_GRAD = 5000
+MOST_REOPENINGS = 3  # backward calls through one recorded forward, as in a GAN
+OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
+TYPED_NUMBER_ERROR = 2e-7  # a constant typed with four digits is this close to them in float32
+COPIES_OF_THE_WEIGHTS = 3  # what the cheap checks keep: weights, and gradients at two times
+FREE_MEMORY_PARTS = 3  # a tape takes one part of what is free; the analysis needs the rest
+UNKNOWN_HOST_MEMORY = 8 * 2**30  # a small laptop's
+SECONDS_BETWEEN_SAVES = 30.0
+STEPS_WITHOUT_MOVING = 4  # in a row, before updates count as lost
+STEPS_LEFT_ALONE = 8  # after a parameter has moved, to save time
+LEAST_SHARE_MOVING = 0.01  # bfloat16 at a small rate still moves 15% of weights in a step
+NEGLIGIBLE_GRADIENT = 1e-4  # of the largest: rounding noise, as of a bias before a norm
+
+# ---- Several ranks
+
+PATIENCE_SECONDS = 30.0  # how long a finished rank waits for the others' reports
+POLL_SECONDS = 0.02
+MOST_WAITING_COMPARISONS = 64
+SKETCH_SIZE = 4  # random projections that stand for one gradient
+RANKS_AGREE_WITHIN = 1e-3  # relative: an all-reduce may add in another order on each rank
+
+# ---- The diff
+
+SAVED_ROUNDINGS = 1.5  # saving rounds each side once, and the fitted decay inherits some of that
+# Training rounds on every step. How much that adds up to is read from the quieter idle rows.
+QUIET_QUANTILE = 0.25
+MOST_DRIFT_16_BITS, MOST_DRIFT = 0.1, 0.02  # more than this is training, not rounding
+UNRELATED_COSINE = 0.1  # random rows of a hundred elements or more stay below it
+FEWEST_IDLE_ROWS_TO_GENERALISE = 4  # "most of them moved" says nothing of fewer
+ROWS_COMPARED_FOR_TYING = 16  # trained tables that agree on these are one table

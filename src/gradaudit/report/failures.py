@@ -1,0 +1,45 @@
+"""Failures inside gradaudit: how they are told apart, worded and logged."""
+
+import logging
+import os
+
+_LONGEST_MESSAGE = 300
+# Only CUDA's allocator raises a class of its own. The others raise RuntimeError.
+_OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "alloc_failed",
+)
+
+TAPE_LEVEL = logging.DEBUG // 2
+"""A tape's dump is long, so it is logged only on request, beneath DEBUG."""
+
+logger = logging.getLogger("gradaudit")
+logger.addHandler(logging.NullHandler())
+if _wanted := os.environ.get("GRADAUDIT_DEBUG"):
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(TAPE_LEVEL if _wanted == "tape" else logging.DEBUG)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed, in this exception or in one that it was raised from."""
+    while error is not None:
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            return True
+        if any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY_PHRASES):
+            return True
+        error = error.__cause__
+    return False
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Call this wherever an exception is read as a fact, such as "there is no such kernel"."""
+    if is_out_of_memory(error):
+        raise error
+
+
+def describe_failure(error: BaseException) -> str:
+    what = "ran out of memory" if is_out_of_memory(error) else "failed"
+    return f"gradaudit {what}: {type(error).__name__}: {error}"[:_LONGEST_MESSAGE]

@@ -1,0 +1,154 @@
+"""The table of everything that gradaudit changes in torch, and the one way to apply it.
+
+    with applied({Patch.TENSOR_BACKWARD: wrap, Patch.BEFORE_ANY_STEP: hook}):
+        ...
+
+Either all of the changes are made or none is, and all are undone however the block ends.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import Any
+
+from gradaudit.torch_api.self_check import resolve
+
+_INHERITED = object()  # stands for an attribute that its owner did not define itself
+_owner = cache(resolve)
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """Is given ``wrap(original)``, which returns the replacement."""
+
+    owner: str
+    name: str
+    may_be_missing: bool = False
+
+    @contextmanager
+    def install(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        owner = _owner(self.owner)
+        if not self.may_be_missing and not hasattr(owner, self.name):
+            resolve(f"{self.owner}.{self.name}")  # raises, with the name
+        with _replaced(owner, self.name, wrap):
+            yield
+
+
+@dataclass(frozen=True)
+class GlobalHook:
+    """Is given the hook."""
+
+    register: str
+    with_kwargs: bool = False
+
+    @contextmanager
+    def install(self, hook: Callable[..., Any]) -> Iterator[None]:
+        options = {"with_kwargs": True} if self.with_kwargs else {}
+        handle = _owner(self.register)(hook, **options)
+        try:
+            yield
+        finally:
+            handle.remove()
+            if self.with_kwargs:  # torch forgets this entry, and then warns of global hooks
+                _owner("torch.nn.modules.module._global_forward_hooks_with_kwargs").pop(
+                    handle.id, None
+                )
+
+
+@dataclass(frozen=True)
+class IgnoredWarning:
+    """Is given None. Filters that the user adds in the meantime stay."""
+
+    message: str
+
+    @contextmanager
+    def install(self, _: None) -> Iterator[None]:
+        before = list(warnings.filters)
+        warnings.filterwarnings("ignore", self.message)
+        ours = warnings.filters[0]
+        filters: Any = warnings.filters
+        try:
+            yield
+        finally:
+            if ours not in before and ours in filters:
+                filters.remove(ours)
+
+
+class Patch(Enum):
+    # A backward has no hook that comes before it, and a new optimizer has none at all.
+    TENSOR_BACKWARD = Attribute("torch.Tensor", "backward")
+    AUTOGRAD_BACKWARD = Attribute("torch.autograd", "backward")
+    OPTIMIZER_INIT = Attribute("torch.optim.Optimizer", "__init__")
+    BEFORE_ANY_STEP = GlobalHook("torch.optim.optimizer:register_optimizer_step_pre_hook")
+    AFTER_ANY_STEP = GlobalHook("torch.optim.optimizer:register_optimizer_step_post_hook")
+    # clip_grad_norm_ calls this, however it was imported.
+    CLIP_BY_NORM = Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")
+    # The wrapper of compiled code calls one of these on its first line, and the other on its last.
+    SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "set_eval_frame")
+    MAYBE_SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "_maybe_set_eval_frame")
+    # Custom Functions: the first until torch 2.13, the second once apply is written in C++.
+    FUNCTION_APPLY = Attribute(
+        "torch.autograd.function._SingleLevelFunction", "apply", may_be_missing=True
+    )
+    FUNCTION_LOOKUP = Attribute("torch.autograd.function.FunctionMeta", "__getattribute__")
+    # One rank runs its compiled code again, and the others are not waiting for it.
+    DDP_FORWARD = Attribute("torch.nn.parallel.DistributedDataParallel", "forward")
+    BEFORE_ANY_MODULE = GlobalHook("torch.nn.modules.module.register_module_forward_pre_hook")
+    AFTER_ANY_MODULE = GlobalHook(
+        "torch.nn.modules.module.register_module_forward_hook", with_kwargs=True
+    )
+    # The two hooks above would set this off, though they stay out of compiled code.
+    GLOBAL_HOOK_WARNING = IgnoredWarning("Using `torch.compile.module.` when there are global")
+
+
+def stock_step(optimizer_class: type) -> Attribute:
+    """The ``step`` of one of torch's own optimizers, which a subclass calls."""
+    return Attribute(f"{optimizer_class.__module__}:{optimizer_class.__name__}", "step")
+
+
+@contextmanager
+def applied(changes: Mapping[Any, Any]) -> Iterator[None]:
+    """Apply each ``Patch``, or result of ``stock_step``, with what it is given."""
+    with ExitStack() as stack:
+        for patch, given in changes.items():
+            entry = patch.value if isinstance(patch, Patch) else patch
+            stack.enter_context(entry.install(given))
+        yield
+
+
+@dataclass
+class _Layer:
+    original: Any
+    replacement: Any
+    needed: bool = True
+
+
+_layers: dict[tuple[object, str], list[_Layer]] = {}
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Two watches may end in any order, so a wrapper stays until those around it have gone."""
+    original = vars(owner).get(name, _INHERITED)
+    layer = _Layer(original, wrap(getattr(owner, name, None)))
+    setattr(owner, name, layer.replacement)
+    layers = _layers.setdefault((owner, name), [])
+    layers.append(layer)
+    try:
+        yield
+    finally:
+        layer.needed = False
+        _remove_unneeded(owner, name, layers)
+
+
+def _remove_unneeded(owner: Any, name: str, layers: list[_Layer]) -> None:
+    # If another library has wrapped ours, it still calls ours, which by now only passes calls on.
+    while layers and not layers[-1].needed and vars(owner).get(name) is layers[-1].replacement:
+        original = layers.pop().original
+        if original is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)

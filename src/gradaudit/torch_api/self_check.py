@@ -1,0 +1,58 @@
+"""Names a torch that gradaudit cannot work with, before anything relies on it."""
+
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from gradaudit.report.errors import UsageError
+
+PRIVATE_NAMES = (
+    "torch._C.DisableTorchFunction",
+    "torch._C._DisableAutocast",
+    "torch._C._autograd._get_sequence_nr",
+    "torch._C._current_graph_task_id",
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._len_torch_function_stack",
+    "torch._C._pop_torch_function_stack",
+    "torch._C._push_on_torch_function_stack",
+    "torch._C._set_grad_enabled",
+    "torch._ops.HigherOrderOperator",
+    "torch._ops.OpOverload",
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch.Tensor._backward_hooks",
+    "torch.Tensor._is_view",
+    "torch.Tensor._post_accumulate_grad_hooks",
+    "torch.Tensor._version",
+    "torch.UntypedStorage._cdata",
+    "torch.autograd.function._SingleLevelFunction",
+    "torch.nn.utils.stateless._reparametrize_module",
+    "torch.utils._device.DeviceContext",
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch.utils._python_dispatch._disable_current_modes",
+    "torch.utils._python_dispatch._pop_mode",
+    "torch.utils._python_dispatch._push_mode",
+    "torch.utils._pytree.tree_leaves",
+    "torch.utils._pytree.tree_map",
+)
+
+
+class UnsupportedTorchError(UsageError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"gradaudit does not support torch {torch.__version__}: {problem}. It is tested with "
+            "torch 2.11 to 2.14; install one of those, or a newer gradaudit"
+        )
+
+
+def resolve(name: str) -> Any:
+    """The part of torch with this dotted name."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        raise UnsupportedTorchError(f"it has no {name}") from None
+
+
+def require_private_names() -> None:
+    for name in PRIVATE_NAMES:
+        resolve(name)
