@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Pinned for development only, so that measured figures can be repeated.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-versions lint
 
 demo: .venv/.core
 	$(BIN)/gradaudit demo
@@ -14,10 +14,16 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -m slow
 
+# The whole suite twice more: on the oldest of everything that we allow, and on the newest torch.
+test-versions: .venv-oldest/.dev .venv-newest/.dev
+	.venv-oldest/bin/pytest -q -n 2 --dist loadfile
+	.venv-newest/bin/pytest -q -n 2 --dist loadfile
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,4 +32,15 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.core
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	touch $@
+
+.venv-oldest/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/lower_bounds.py > .venv-oldest/lower-bounds.txt
+	.venv-oldest/bin/pip install -q -r .venv-oldest/lower-bounds.txt -e ".[dev]"
+	touch $@
+
+.venv-newest/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q "torch==2.14.*" -e ".[dev]"
 	touch $@

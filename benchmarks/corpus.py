@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.audit import test_cases, test_faults, test_honest, test_loss_styles
+from tests.auditing import test_cases, test_faults, test_honest, test_loss_styles
 from tests.fixtures import disguised_zero_loss, honest_models
 from tests.support import is_marked
 

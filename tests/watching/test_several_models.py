@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.audit.test_loss_styles import Scaled
+from tests.auditing.test_loss_styles import Scaled
 from tests.fixtures.training import assert_harmless, seeded_toy, task_loss, watched
 from tests.support import is_marked, only_error
 

@@ -205,7 +205,7 @@ def test_max_norm_is_a_mismatch_only_where_it_shortens_a_row():
 
 
 def test_our_own_failure_is_inconclusive(monkeypatch):
-    monkeypatch.setattr("gradaudit.auditing.examination.rederive", lambda tape: 1 / 0)
+    monkeypatch.setattr("gradaudit.auditing.analysis.rederive", lambda tape: 1 / 0)
     report = gradaudit.audit(*build(torch.mean))
     assert report.verdict == "inconclusive" and "ZeroDivisionError" in report.unchecked[0]
 

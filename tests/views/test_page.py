@@ -12,7 +12,7 @@ from gradaudit.report.finding import Location, Severity
 from gradaudit.report.report import LedgerEntry, Movement
 from tests.support import ROOT, command
 
-SAMPLES = ROOT / "tests" / "reports"
+SAMPLES = ROOT / "tests" / "report"
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>\"'"
 
 

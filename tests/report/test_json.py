@@ -43,7 +43,7 @@ def test_a_bad_report_is_named(text, message):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "tests" / "reports").glob("v*.json")), ids=lambda p: p.name
+    "path", sorted((ROOT / "tests" / "report").glob("v*.json")), ids=lambda p: p.name
 )
 def test_every_saved_sample_opens_whole(path):
     saved, again = json.loads(path.read_text()), json.loads(Report.load(path).to_json())

@@ -46,7 +46,7 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
-    monkeypatch.setattr("gradaudit.watching.schedule._AUDIT_BUDGET", 20.0)
+    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 20.0)
     late = {"extra": lambda step: (step >= 20) * life_term(model)}  # the graph never changes
     report = watch_training(model, optimizer, 400, {"every": None}, **late)
     assert only_error(report, "phantom-gradient").step >= 20

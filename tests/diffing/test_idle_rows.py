@@ -6,7 +6,7 @@ import torch
 
 import gradaudit
 from gradaudit.lab.experiments import idle
-from tests.diff.conftest import USED, fine_tuned
+from tests.diffing.conftest import USED, fine_tuned
 from tests.fixtures.honest_models import tiny_llama
 from tests.support import assert_clean, command, only_error
 
