@@ -10,7 +10,7 @@ from gradaudit.report.report import InconsistentGradientError, Report
 
 if TYPE_CHECKING:
     from gradaudit.auditing.audit_loss import assert_consistent, audit
-    from gradaudit.auditing.audit_operator import audit_op
+    from gradaudit.auditing.audit_operator import assert_op, audit_op
     from gradaudit.diffing.comparison import diff
     from gradaudit.watching.session import watch
 
@@ -21,6 +21,7 @@ __all__ = [
     "Report",
     "UsageError",
     "assert_consistent",
+    "assert_op",
     "audit",
     "audit_op",
     "diff",
@@ -31,6 +32,7 @@ __all__ = [
 # Loaded on first use, so that the command's --help does not wait for torch.
 _NEEDS_TORCH = {
     "assert_consistent": "gradaudit.auditing.audit_loss",
+    "assert_op": "gradaudit.auditing.audit_operator",
     "audit": "gradaudit.auditing.audit_loss",
     "audit_op": "gradaudit.auditing.audit_operator",
     "watch": "gradaudit.watching.session",

@@ -8,7 +8,9 @@ import torch
 import gradaudit
 from tests.support import ROOT, assert_clean, culprits, errors, only_error
 
-CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+FILES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+OPERATORS = [path for path in FILES if "def build_op(" in path.read_text()]
+CASES = [path for path in FILES if path not in OPERATORS]
 REPAIRED = [path for path in CASES if "def build_fixed" in path.read_text()]
 
 
@@ -31,11 +33,25 @@ def test_verdict_culprits_and_line(path):
     if path.stem == "bf16_embedding_sum_stalls" and torch.get_default_device().type == "cuda":
         case |= {"EXPECT": "consistent", "CULPRITS": []}  # CUDA's kernel sums in float32
     report = gradaudit.audit(*case["build"]())
-    assert report.verdict == case["EXPECT"], str(report)
+    # Where an inconclusive verdict would do, we still expect to name the fault.
+    assert report.verdict == case["EXPECT"].replace("not consistent", "mismatch"), str(report)
     assert culprits(report) == set(case["CULPRITS"])
     for finding in errors(report):
         assert Path(finding.location.file) == path
         assert finding.location.line in acceptable_lines(path)
+
+
+@pytest.mark.parametrize("path", OPERATORS, ids=lambda path: path.stem)
+def test_operators_on_ten_seeds(path):
+    case = load(path.stem)
+    for seed in range(10):
+        fn, inputs = case["build_op"](seed)
+        report = gradaudit.audit_op(fn, *inputs)
+        assert report.verdict == case["EXPECT"], str(report)
+        assert all(finding.location.line in acceptable_lines(path) for finding in errors(report))
+        if "build_op_fixed" in case:
+            fn, inputs = case["build_op_fixed"](seed)
+            assert_clean(gradaudit.audit_op(fn, *inputs))
 
 
 @pytest.mark.parametrize("path", REPAIRED, ids=lambda path: path.stem)

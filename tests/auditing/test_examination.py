@@ -9,9 +9,8 @@ import torch
 
 import gradaudit
 from gradaudit.auditing import audit_loss, examination
+from tests.auditing.test_cases import CASES
 from tests.support import ROOT
-
-CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
 
 
 def facts(tape):

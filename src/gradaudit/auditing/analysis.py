@@ -1,14 +1,16 @@
 """What the checks share: the tape, and what follows from it alone, each worked out once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
+from gradaudit.auditing.call_budget import CallBudget
 from gradaudit.auditing.function_review import FunctionReview, Method
 from gradaudit.auditing.loss import Loss
+from gradaudit.auditing.operator_trial import Trial
 from gradaudit.auditing.rederive import Rederivation, rederive
 from gradaudit.auditing.terms import Term, split
 from gradaudit.numerics import thresholds
@@ -41,15 +43,6 @@ class Disputes:
 
 
 @dataclass
-class HandedInput:
-    """The copy of an input that an operator under test was given."""
-
-    name: str
-    tensor: Tensor
-    version: int  # of the copy, before the call
-
-
-@dataclass
 class Analysis:
     """``loss`` lets a check call the user's code again, which a watch must never do.
 
@@ -58,8 +51,9 @@ class Analysis:
 
     tape: Tape
     loss: Loss | None = None
-    handed_inputs: Sequence[HandedInput] = ()
+    trial: Trial | None = None  # if the loss is one that we made of an operator
     unchecked: Unchecked = field(default_factory=Unchecked)
+    budget: CallBudget = field(default_factory=CallBudget)
 
     @cached_property
     def rederivation(self) -> Rederivation:

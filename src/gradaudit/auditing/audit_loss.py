@@ -1,11 +1,15 @@
 """The audit of a loss at one point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from gradaudit.auditing.analysis import Analysis, HandedInput
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.call_budget import CallBudget
 from gradaudit.auditing.examination import examine
 from gradaudit.auditing.inputs import Parameters, trainable
 from gradaudit.auditing.loss import Loss
+from gradaudit.auditing.operator_trial import Trial
+from gradaudit.auditing.progress import progress_on_terminal, show_progress
 from gradaudit.auditing.running_watches import unwatched
 from gradaudit.numerics.affected_weights import whole_tensors
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
@@ -21,8 +25,14 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
 
 
-@interrupts_deferred()
-@unwatched()
+@contextmanager
+def entry_point() -> Iterator[None]:
+    """What surrounds every audit that a user asks for."""
+    with interrupts_deferred(), unwatched(), progress_on_terminal():
+        yield
+
+
+@entry_point()
 def audit(
     loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
 ) -> Report:
@@ -58,7 +68,11 @@ def assert_consistent(
 
 @young_collections_only()
 def examine_loss(
-    loss: Loss, acceptance: Acceptance, scope: str, handed_inputs: Sequence[HandedInput] = ()
+    loss: Loss,
+    acceptance: Acceptance,
+    scope: str,
+    trial: Trial | None = None,
+    budget: CallBudget | None = None,
 ) -> Report:
     weights = sum(tensor.numel() for tensor in loss.parameters.values())
     report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
@@ -67,7 +81,7 @@ def examine_loss(
         tape = _record(loss, unchecked)
         if tape is not None:
             with private.analysing():
-                analysis = Analysis(tape, loss, handed_inputs, unchecked)
+                analysis = Analysis(tape, loss, trial, unchecked, budget or CallBudget())
                 report.findings = examine(analysis, acceptance).findings
             if any(op.origin.is_compiled() for op in tape.live):
                 report.coverage.notes.append("compiled code was audited as it runs in eager mode")
@@ -75,7 +89,7 @@ def examine_loss(
         loss.release()
     order = {name: position for position, name in enumerate(loss.parameters)}
     for finding in report.findings:
-        finding.parameters.sort(key=order.__getitem__)
+        finding.parameters.sort(key=lambda name: order.get(name, len(order)))
     report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
     report.unchecked = unchecked.items
     return report
@@ -83,6 +97,7 @@ def examine_loss(
 
 def _record(loss: Loss, unchecked: Unchecked) -> Tape | None:
     """An exception of the user's own code is passed on, unless the tape may have caused it."""
+    show_progress("recording the loss")
     try:
         return loss.record()
     except Exception as error:

@@ -1,45 +1,29 @@
 """The audit of a kernel or layer, with no loss around it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
-
-from gradaudit.auditing.analysis import HandedInput
-from gradaudit.auditing.audit_loss import examine_loss
-from gradaudit.auditing.inputs import trainable
-from gradaudit.auditing.loss import Loss
-from gradaudit.auditing.running_watches import unwatched
-from gradaudit.numerics import thresholds
-from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.random_pool import draw, seed_of
-from gradaudit.numerics.tensors import Geometry, dense, is_plain, laid_out
+from gradaudit.auditing.audit_loss import entry_point, examine_loss
+from gradaudit.auditing.call_budget import CallBudget
+from gradaudit.auditing.operator_trial import (
+    GRAD_OUTPUT,
+    NotFiniteError,
+    Operator,
+    Strides,
+    Trial,
+    column_major,
+)
+from gradaudit.auditing.reference import compare_with_reference
+from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import UsageError
-from gradaudit.report.report import Report
-from gradaudit.torch_api import private
-from gradaudit.torch_api.interrupts import call_interruptibly, interrupts_deferred
+from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.report import InconsistentGradientError, Report, Verdict
+
+_SCOPE = "these inputs, under random upstream gradients"
 
 
-class _WeightedSum(torch.autograd.Function):
-    """A weighted sum whose backward hands over the weights in a chosen memory layout."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, weights: Tensor, strided: bool) -> Tensor:
-        ctx.weights, ctx.strided = weights, strided
-        products = (Precision.SINGLE.cast(output) * weights.conj()).real
-        return torch.where(products.isfinite(), products, 0).sum()
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
-        gradient = (ctx.weights * scale).to(ctx.weights.dtype)
-        return laid_out(gradient, _scattered(gradient.shape) if ctx.strided else None), None, None
-
-
-@interrupts_deferred()
-@unwatched()
+@entry_point()
 def audit_op(
     fn: Callable[..., object], *inputs: object, accept: AcceptEntries = None, **kwargs: object
 ) -> Report:
@@ -49,127 +33,159 @@ def audit_op(
     all together. Judged are the inputs that require a gradient and, if ``fn`` is a module, its
     parameters; if there are none of either, all floating-point inputs.
     """
-    if not callable(fn):
-        raise UsageError(f"fn must be a function or a module, not {type(fn).__name__}")
-    acceptance, call = Acceptance(accept), _OperatorUnderTest(fn, inputs, kwargs)
-    scope = "these inputs, under random upstream gradients"
-    reports = []
-    for chosen, strided in call.trials():
-        loss = Loss(partial(call.weighted_sum, chosen, strided), call.parameters, call.modules)
-        call.handed_over = []
-        reports.append(examine_loss(loss, acceptance, scope, call.handed_over))
-    return _merged(reports)
+    trials = _Trials(Acceptance(accept))
+    trials.run_for_each_output(Trial(Operator(fn, inputs, kwargs)))
+    return trials.report
 
 
-class _OperatorUnderTest:
+def assert_op(
+    fn: Callable[..., object],
+    inputs: tuple[object, ...],
+    *,
+    reference: Callable[..., object] | None = None,
+    overwrites: Collection[int | str] = (),
+    order: int = 1,
+    accept: AcceptEntries = None,
+) -> Report:
+    """Test ``fn(*inputs)``, and raise an ``AssertionError`` unless the verdict is consistent.
+
+    Beyond ``audit_op``, each input is frozen in turn, and strided inputs are tried if ``fn`` takes
+    them. ``reference`` is a plain implementation, whose values and gradients ``fn`` must match.
+    ``overwrites`` lists what ``fn`` destroys by design: positions of inputs, or ``"grad_output"``.
+    ``order=2`` also checks second derivatives.
+    """
+    __tracebackhide__ = True
+    _require_valid(inputs, reference, overwrites, order)
+    with entry_point():
+        plain = Trial(Operator(fn, inputs, {}), overwrites=tuple(overwrites))
+        trials = _Trials(Acceptance(accept), reference)
+        trials.run_for_each_output(plain)
+        trials.run_with_each_input_frozen(plain)
+        trials.run_with_strided_inputs(plain)
+        if order == 2:
+            trials.run(replace(plain, condition="in the second derivative", second_order=True))
+    if trials.report.verdict is not Verdict.CONSISTENT:
+        raise InconsistentGradientError(trials.report)
+    return trials.report
+
+
+class _Trials:
+    """Runs trials of one operator, and merges what they find into one report."""
+
     def __init__(
-        self, fn: Callable[..., object], inputs: Sequence[object], kwargs: dict[str, object]
+        self, acceptance: Acceptance, reference: Callable[..., object] | None = None
     ) -> None:
-        self._fn, self._arguments = fn, (inputs, kwargs)
-        self._outputs = 1
-        self.handed_over: list[HandedInput] = []  # in the first call of each trial
-        owner = getattr(fn, "__self__", fn)
-        own: dict[str, Tensor] = (
-            dict(owner.named_parameters()) if isinstance(owner, nn.Module) else {}
-        )
-        self.modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
-        named = dict(_named_tensors("inputs", inputs))
-        for key, value in kwargs.items():
-            named.update(_named_tensors(key, value))
-        asked = any(tensor.requires_grad for tensor in (*named.values(), *own.values()))
-        self._copies: dict[int, Tensor] = {}
-        for name, tensor in named.items():
-            real = tensor.is_floating_point() or tensor.is_complex()
-            if (tensor.requires_grad if asked else real) and id(tensor) not in self._copies:
-                copy = laid_out(tensor, tensor.stride() if is_plain(tensor) else None)
-                own[name] = self._copies[id(tensor)] = copy.requires_grad_()
-        if not any(tensor.requires_grad for tensor in own.values()):
-            raise UsageError("there is no floating-point input or trainable parameter to audit")
-        self.parameters = trainable(own)[0]
+        self.report = Report()
+        self._acceptance, self._reference, self._budget = acceptance, reference, CallBudget()
 
-    def trials(self) -> Iterator[tuple[int | None, bool]]:
-        """Which output gets a gradient, with None for all, and whether it is strided."""
-        yield from ((None, False), (None, True))
-        if self._outputs > 1:
-            for index in range(self._outputs):
-                yield from ((index, False), (index, True))
+    def run_for_each_output(self, plain: Trial) -> None:
+        self.run(plain)
+        strided = replace(plain, condition="when grad_output is strided", strided_gradient=True)
+        self.run(strided)
+        if len(plain.output_names) > 1:
+            for index in range(len(plain.output_names)):
+                self.run(replace(plain, output=index))
+                self.run(replace(strided, output=index))
 
-    def weighted_sum(self, chosen: int | None, strided: bool) -> Tensor:
-        inputs, kwargs = private.tree_map(self._stand_in, self._arguments)
-        leaves = private.tree_leaves(call_interruptibly(self._fn, *inputs, **kwargs))
-        outputs = [
-            dense(leaf)
-            for leaf in leaves
-            if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-        ]
-        # Side outputs that autograd is told to skip, like a kernel's statistics, promise nothing.
-        outputs = [output for output in outputs if output.requires_grad] or outputs
-        if not outputs:
-            raise UsageError("fn must return a floating-point tensor, or a collection with one")
-        with private.unobserved():
-            if any(output.isnan().any() for output in outputs):
-                raise UsageError("fn returned NaN, so it has no derivative at these inputs")
-            if not any(output.isfinite().any() for output in outputs):
-                raise UsageError("fn returned no finite value, so there is nothing to check")
-        self._outputs = len(outputs)
-        total: Any = 0
-        for index, output in enumerate(outputs):
-            if chosen in (None, index):
-                with private.unobserved():
-                    weights = _weights(output, seed=2 * index + strided)
-                total = total + _WeightedSum.apply(output, weights, strided)  # type: ignore[no-untyped-call]
-        return total  # type: ignore[no-any-return]
+    def run_with_each_input_frozen(self, plain: Trial) -> None:
+        judged = [one.name for one in plain.operator.inputs if one.judged]
+        if len(judged) + len(plain.operator.parameters) > 1:
+            for name in judged:
+                self.run(replace(plain, condition=f"when {name} needs no gradient", frozen=name))
 
-    def _stand_in(self, item: object) -> object:
-        copy = self._copies.get(id(item))
-        if copy is None:
-            return item
-        # A clone may be changed in place, as a leaf may not; but it keeps only dense strides.
-        keeps_layout = is_plain(copy) and Geometry.of(copy).span == copy.numel()
-        if not keeps_layout:
-            return copy
-        clone = copy.clone()
-        name = next(name for name, leaf in self.parameters.items() if leaf is copy)
-        if all(handed.name != name for handed in self.handed_over):
-            self.handed_over.append(HandedInput(name, clone, private.version(clone)))
-        return clone
+    def run_with_strided_inputs(self, plain: Trial) -> None:
+        inputs = [one for one in plain.operator.inputs if is_plain(one.tensor)]
+        for layout, strides_for in (("transposed", column_major), ("sliced", _sliced)):
+            strides = {
+                one.name: strides_for(one.tensor.shape)
+                for one in inputs
+                if one.tensor.numel() > 1 and strides_for(one.tensor.shape) != one.tensor.stride()
+            }
+            if not strides or self._takes(plain, layout, strides):
+                continue
+            for name, stride in strides.items():
+                if len(strides) == 1 or not self._takes(plain, layout, {name: stride}):
+                    self.report.coverage.notes.append(f"fn does not take a {layout} {name}")
 
+    def run(self, trial: Trial) -> None:
+        try:
+            report = examine_loss(trial.loss(), self._acceptance, _SCOPE, trial, self._budget)
+        except Exception as error:
+            if trial.condition:
+                error.add_note(f"gradaudit: this happens only {trial.condition}")
+            raise
+        is_whole_call = trial.output is None and not (trial.strided_gradient or trial.second_order)
+        if self._reference is not None and is_whole_call:
+            compare_with_reference(trial, self._reference, self._acceptance, report)
+        if not self.report.coverage.scope:
+            self.report.coverage = report.coverage
+        self.report.unchecked += [i for i in report.unchecked if i not in self.report.unchecked]
+        for finding in report.findings:
+            if finding.rule != "silent-term":  # the terms are ours
+                self._add(finding, trial)
+        self.report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
 
-def _named_tensors(name: str, item: object) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(item, Tensor):
-        yield name, item
-    elif isinstance(item, list | tuple | dict):
-        for key, inner in item.items() if isinstance(item, dict) else enumerate(item):
-            yield from _named_tensors(f"{name}[{key!r}]", inner)
+    def _takes(self, plain: Trial, layout: str, strides: dict[str, Strides]) -> bool:
+        """Run a trial with these strides, unless ``fn`` refuses them with an exception."""
+        verb = "is" if len(strides) == 1 else "are"
+        condition = f"when {' and '.join(strides)} {verb} {layout}"
+        try:
+            self.run(replace(plain, condition=condition, strides=strides))
+        except NotFiniteError as error:  # it took them, and read the wrong memory
+            self.report.unchecked.append(f"the call {condition}: {error}")
+        except UsageError:
+            raise
+        except Exception:
+            return False
+        return True
 
-
-def _weights(output: Tensor, seed: int) -> Tensor:
-    # Away from 0 and from 1, so that neither ignoring them nor dropping them goes unseen.
-    weights = thresholds.OUTPUT_WEIGHT_SCALE * draw(output, seed, away_from_zero=True)
-    if output.is_complex():
-        weights = torch.complex(weights, draw(output, seed_of(seed, 1)))
-    return weights.to(output.dtype) * output.isfinite()
-
-
-def _scattered(shape: torch.Size) -> tuple[int, ...]:
-    """Column-major strides with a gap after every element."""
-    strides, step = [], 2
-    for size in shape:
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(strides)
-
-
-def _merged(reports: list[Report]) -> Report:
-    merged = Report(coverage=reports[0].coverage)
-    merged.unchecked = list(dict.fromkeys(item for r in reports for item in r.unchecked))
-    for finding in (f for report in reports for f in report.findings if f.rule != "silent-term"):
+    def _add(self, finding: Finding, trial: Trial) -> None:
+        """A fault is reported once, under the plainest condition in which it shows."""
         finding.term = None
-        key = (finding.rule, finding.location, finding.severity)
-        twin = next((f for f in merged.findings if (f.rule, f.location, f.severity) == key), None)
+        twin = next((known for known in self.report.findings if _same_fault(known, finding)), None)
         if twin is None:
-            merged.findings.append(finding)
-        else:
-            twin.regions = finding.regions | twin.regions
-            twin.parameters = list(dict.fromkeys(twin.parameters + finding.parameters))
-    return merged
+            twin = finding
+            finding.condition = trial.condition
+            self.report.findings.append(finding)
+        twin.regions = finding.regions | twin.regions
+        twin.parameters = list(dict.fromkeys(twin.parameters + finding.parameters))
+        if trial.output is not None and trial.output_names[trial.output] not in twin.outputs:
+            twin.outputs.append(trial.output_names[trial.output])
+
+
+def _same_fault(first: Finding, second: Finding) -> bool:
+    def key(finding: Finding) -> tuple[object, ...]:
+        return finding.rule, finding.location, finding.severity, finding.label
+
+    return key(first) == key(second)
+
+
+def _sliced(shape: Sequence[int]) -> Strides:
+    """The strides of the left half of a wider tensor, or of every other element of a vector."""
+    if len(shape) < 2:
+        return (2,) * len(shape)
+    wider = (*shape[:-1], 2 * shape[-1])
+    return column_major(wider[::-1])[::-1]
+
+
+def _require_valid(inputs: object, reference: object, overwrites: object, order: object) -> None:
+    if not isinstance(inputs, tuple):
+        raise UsageError(
+            f"inputs must be a tuple of fn's arguments, not {type(inputs).__name__}; "
+            "write (x,) for a single one"
+        )
+    if reference is not None and not callable(reference):
+        raise UsageError(
+            f"reference must be a function or a module, not {type(reference).__name__}"
+        )
+    if isinstance(order, bool) or order not in (1, 2):
+        raise UsageError(f"order must be 1 or 2, not {order!r}")
+    if isinstance(overwrites, str) or not isinstance(overwrites, Collection):
+        raise UsageError(f"overwrites must be a tuple or a list; write ({overwrites!r},)")
+    for item in overwrites:
+        is_position = type(item) is int and 0 <= item < len(inputs)
+        if not is_position and not (isinstance(item, str) and item == GRAD_OUTPUT):
+            raise UsageError(
+                f'overwrites takes "{GRAD_OUTPUT}" and positions of inputs from 0 to '
+                f"{len(inputs) - 1}, not {item!r}"
+            )

@@ -12,12 +12,13 @@ from gradaudit.auditing.checks.functions import check_functions
 from gradaudit.auditing.checks.gradients import check_gradients
 from gradaudit.auditing.checks.non_finite import check_non_finite
 from gradaudit.auditing.checks.operators import check_operators
-from gradaudit.auditing.checks.overwritten_inputs import check_overwritten_inputs
+from gradaudit.auditing.checks.overwrites import check_overwrites
 from gradaudit.auditing.checks.phantom import check_phantoms
 from gradaudit.auditing.checks.precision_loss import check_precision_loss
 from gradaudit.auditing.checks.rerun_loss import check_by_rerunning
 from gradaudit.auditing.checks.silent_terms import check_silent_terms
 from gradaudit.auditing.checks.unrecorded import check_unrecorded
+from gradaudit.auditing.progress import show_progress
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.failures import TAPE_LEVEL, logger
 from gradaudit.report.finding import Finding
@@ -34,7 +35,7 @@ CHECKS: dict[Check, str] = {
     check_operators: "operators without a trusted derivative",
     check_breaks: "detached paths",
     check_phantoms: "values that rounding erases",
-    check_overwritten_inputs: "overwritten inputs",
+    check_overwrites: "tensors that an operator overwrites",
     check_by_rerunning: "paths outside autograd",
     check_non_finite: "NaN and infinite gradients",
     check_silent_terms: "terms too small to see",
@@ -58,6 +59,7 @@ def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
         logger.log(TAPE_LEVEL, "%s", dump(analysis.tape))
     causes: list[Cause] = []
     for check, covers in CHECKS.items():
+        show_progress(f"checking {covers}")
         start, earlier = time.perf_counter(), len(causes)
         with analysis.unchecked.guard(covers):
             for cause in check(analysis):

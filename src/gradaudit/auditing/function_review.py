@@ -9,11 +9,12 @@ from torch import Tensor
 
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.black_box import BlackBox, is_continuous
+from gradaudit.numerics.black_box import BlackBox
 from gradaudit.numerics.noise import Difference
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, finite, rows
+from gradaudit.numerics.slopes import is_continuous
 from gradaudit.tape.graph import FunctionCall, Kind, Value, Visibility
 from gradaudit.tape.replay.backward import BackwardPass, zeros
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, replayed_values
@@ -63,7 +64,7 @@ class FunctionReview:
             [self.grad_outputs.get(value) for value in call.outputs],
             [value.observed_grad for value in call.inputs],
             function_rounding(call),
-            second_opinion=self.method is Method.MEASURE_CALLS,
+            kernel=self.method is Method.MEASURE_CALLS,
         )
 
     def replay(self, inputs: list[Tensor], precision: Precision) -> list[Tensor]:

@@ -8,11 +8,12 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from gradaudit.auditing.generators import generators_within_reach
 from gradaudit.auditing.inputs import require_finite, terms_of
 from gradaudit.auditing.saved_state import SavedState
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import rms
-from gradaudit.numerics.tensors import dense, overwrite
+from gradaudit.numerics.tensors import dense, like_layout, overwrite, stored_entries
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.origin import mark_audit_boundary
@@ -43,7 +44,8 @@ class Loss:
 
     @cached_property
     def _state(self) -> SavedState:
-        return SavedState(self.parameters, self._modules)
+        generators = generators_within_reach(self._function, *self._modules)
+        return SavedState(self.parameters, self._modules, generators)
 
     def record(self) -> Tape:
         """The tape of the forward pass, with the gradients that the user's backward delivered."""
@@ -80,8 +82,10 @@ class Loss:
             recording.probing = True
             for name, signs in direction.items():
                 weight = self.parameters[name].data
-                distance = step * max(rms(weight), thresholds.SMALLEST_WEIGHT_SCALE)
-                overwrite(weight, torch.add(weight, signs, alpha=distance))
+                distance = step * max(rms(stored_entries(weight)), thresholds.SMALLEST_WEIGHT_SCALE)
+                overwrite(
+                    weight, like_layout(torch.add(dense(weight), signs, alpha=distance), weight)
+                )
             self._forward(recording)
         recording.builder.edges.clear()  # and with them the graph's saved tensors
         return _tape_of(recording)
@@ -94,7 +98,10 @@ class Loss:
         def directly(inputs: list[Tensor]) -> list[Tensor]:
             assert call.rerun_forward is not None
             with self._state.borrowed(snapshots=False) as recording, recording.forward():
-                return call.rerun_forward(inputs)
+                recording.writes_only = recording.probing = True
+                outputs = call.rerun_forward(inputs)
+            recording.raise_if_failed()
+            return outputs
 
         def through_the_loss(inputs: list[Tensor]) -> list[Tensor]:
             # A C++ Function cannot be called from here, so swap its inputs in a whole pass.
@@ -149,7 +156,7 @@ class Loss:
     @contextmanager
     def _user_context(self) -> Iterator[None]:
         """The caller's autocast, with gradients on even if the audit began under ``no_grad``."""
-        with torch.inference_mode(False), torch.enable_grad(), self._autocast():
+        with private.with_gradients(), self._autocast():
             yield
 
 

@@ -7,11 +7,16 @@ from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
+from gradaudit.auditing.blame.idioms import idiom_of_draw
+from gradaudit.auditing.progress import show_progress
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.black_box import BlackBox, Direction, Measurement, Outcome
+from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.probes import Result, measure
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import finite, norm
+from gradaudit.numerics.sampling import Direction
+from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.origin import Origin
@@ -33,26 +38,38 @@ class MeasuredCode:
     inputs: Sequence[Value]
     builtin: bool = False
 
+    @property
+    def title(self) -> str:
+        return gradient_through(self.name, self.origin)
+
     def unjudged(self, why: str) -> UncheckedError:
-        return UncheckedError(f"{gradient_through(self.name, self.origin)}: {why}")
+        return UncheckedError(f"{self.title}: {why}")
 
 
 def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None:
     """Measure a black box along a few directions, and name the inputs whose gradient is off."""
-    indices = range(len(code.inputs))
-    if code.builtin and _measure(box, list(indices)).outcome is Outcome.AGREES:
+    show_progress(f"measuring {code.name}")
+    indices = list(range(len(code.inputs)))
+    if code.builtin and measure(box, indices).measurement.outcome is Outcome.AGREES:
         return None
-    results = {index: _measure(box, [index]) for index in indices}
-    wrong = [index for index, result in results.items() if result.outcome is Outcome.DIFFERS]
+    wrong: dict[int, Result] = {}
+    for index in indices:
+        with analysis.unchecked.guard(code.title):
+            result = measure(box, [index])
+            if result.measurement.outcome is Outcome.DIFFERS:
+                wrong[index] = result
+            elif result.measurement.outcome is Outcome.UNRESOLVED:
+                raise code.unjudged("differences of its value are too coarse to check it")
     if not wrong:
-        if any(result.outcome is Outcome.UNRESOLVED for result in results.values()):
-            raise code.unjudged("differences of its value are too coarse to check it")
         return None
-    marks = {code.inputs[index]: _mark(box, index) for index in wrong}
-    only = _confirmed_parameters(box, code, marks, analysis)
+    marks = {code.inputs[n]: _mark(box, n, result.elements) for n, result in wrong.items()}
+    only = None
+    if all(result.elements is None for result in wrong.values()):
+        only = _confirmed_parameters(box, code, marks, analysis)
     if only is not None and not only:
         return None
-    worst = results[wrong[0]]
+    first = next(iter(wrong.values())).measurement
+    gap = abs(first.predicted - first.measured)
     return Cause(
         "wrong-backward",
         code.origin,
@@ -60,39 +77,25 @@ def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None
         f"the backward of {code.name} disagrees with its own value",
         code.ops,
         lambda point: marks,
-        size=abs(worst.predicted - worst.measured),
-        noise=worst.noise,
+        size=gap,
+        noise=first.noise,
+        relative_error=gap / max(abs(first.measured), first.signal, gap),
         evidence=(
-            f"the gradient predicts a change of {worst.predicted:.4g}; "
-            f"measured {worst.measured:.4g} (noise {worst.noise:.0e})"
+            f"the gradient predicts a change of {first.predicted:.5g}; "
+            f"measured {first.measured:.5g} (noise {first.noise:.0e})"
         ),
+        advice=idiom_of_draw(code.ops),
         exact=False,
         only=only,
     )
 
 
-def _measure(box: BlackBox, indices: list[int]) -> Measurement:
-    count = len(box.inputs)
-    aligned = [box.aligned(n) if n in indices else None for n in range(count)]
-    results = []
-    if any(part is not None and part.any() for part in aligned):
-        results.append(box.compare(aligned, coherent=True))
-    for seed in range(1 if len(indices) > 1 else 2):
-        results.append(
-            box.compare([box.random(n, seed) if n in indices else None for n in range(count)])
-        )
-    order = [Outcome.DIFFERS, Outcome.AGREES, Outcome.UNRESOLVED]
-    result = min(results, key=lambda result: order.index(result.outcome))
-    if result.outcome is Outcome.UNRESOLVED and not box.confined:
-        box.confined = True  # a probability of exactly 1 cannot move both ways
-        return _measure(box, indices)
-    return result
-
-
-def _mark(box: BlackBox, index: int) -> Tensor:
+def _mark(box: BlackBox, index: int, elements: Tensor | None) -> Tensor:
     """A stand-in for the error, which a few directions cannot give element by element."""
     claimed, pattern = box.claimed[index], draw(box.inputs[index], index, away_from_zero=True)
-    if claimed is None or not claimed.any():
+    if elements is not None:
+        pattern = pattern * elements
+    if elements is not None or claimed is None or not claimed.any():
         return pattern.to(Precision.SINGLE.dtype(box.inputs[index].dtype))
     return finite(Precision.SINGLE.cast(claimed)) * (1 + pattern / 2)
 
@@ -126,7 +129,7 @@ def _confirmed_parameters(
                 for n, name in enumerate(names)
             }
             direction = _tangent(before, moves, code.inputs, box)
-            if direction and box.compare(direction, seed == 0).outcome is not Outcome.AGREES:
+            if direction and box.compare(Probe(direction, seed == 0)).outcome is not Outcome.AGREES:
                 return True
         return False
 
@@ -134,7 +137,7 @@ def _confirmed_parameters(
         if len(gradients) <= thresholds.MOST_PARAMETERS_TRIED_ALONE:
             return {name for name in gradients if differs([name])}
         return None if differs(list(gradients)) else set()
-    except ReplayError:
+    except (ReplayError, UncheckedError):  # the fault stands; only its weights are less precise
         return None
 
 
@@ -145,9 +148,12 @@ def _tangent(
     start = {value: Precision.DOUBLE.cast(tensor) for value, tensor in weights.items()}
     ends = []
     for step in (thresholds.TANGENT_STEP, -thresholds.TANGENT_STEP):
-        moved = start | {v: start[v] + step * Precision.DOUBLE.cast(d) for v, d in moves.items()}
+        moved = dict(start)
+        for weight, move in moves.items():
+            ahead = dense(start[weight]) + step * Precision.DOUBLE.cast(move)
+            moved[weight] = like_layout(ahead, start[weight])
         ends.append(replayed_values(ops, moved, inputs, Precision.DOUBLE))
-    changes = [finite(a - b) for a, b in zip(*ends, strict=True)]
+    changes = [finite(dense(a) - dense(b)) for a, b in zip(*ends, strict=True)]
     size = max(norm(change) / (norm(box.scale(n)) or 1.0) for n, change in enumerate(changes))
     parts: Gradients = (
         [change / size for change in changes] if size > thresholds.FLOAT64_NOISE else []

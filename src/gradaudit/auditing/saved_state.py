@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit.numerics.random_state import GlobalRandomState
+from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
 from gradaudit.numerics.tensors import overwrite, same_bits
 from gradaudit.report.failures import logger
 from gradaudit.tape.record.recording import Recording
@@ -18,7 +18,12 @@ from gradaudit.torch_api.patches import Patch, applied
 class SavedState:
     """The audited parameters, the random state, and whatever a recording meets on its way."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], modules: Iterable[nn.Module]) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        modules: Iterable[nn.Module],
+        generators: Iterable[HostGenerator],
+    ) -> None:
         self.parameters = parameters
         self.originals = {id(p): p.detach().clone() for p in parameters.values()}
         self._names = {id(p): name for name, p in parameters.items()}
@@ -26,7 +31,7 @@ class SavedState:
         self._gradients = {id(p): (p, p.grad) for p in parameters.values()}
         self._modules: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
         self._buffers: list[tuple[Tensor, Tensor]] = []
-        self._random = GlobalRandomState(_devices_in_use(parameters.values()))
+        self._random = GlobalRandomState(_devices_in_use(parameters.values()), generators)
         for module in modules:
             self._save_module(module)
 

@@ -1,7 +1,7 @@
 """Shakes the weights, and finds elements that carry gradient yet fail to follow."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradaudit.auditing.analysis import Analysis, gradient_through
+from gradaudit.auditing.analysis import Analysis
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import norm, rms
-from gradaudit.numerics.tensors import computable
+from gradaudit.numerics.tensors import computable, dense, like_layout, stored_entries
 from gradaudit.tape import operators
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
@@ -42,38 +42,44 @@ class Stuck:
         return self.op.outputs[0]
 
 
-def shaken_replay(analysis: Analysis) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
-    """The forward pass with every weight moved and every decision frozen."""
-    return replay(
-        analysis.tape.live,
-        lambda value: _shaken(value) if value.name else None,
-        Precision.RECORDED,
-        repair=partial(_keep_moving, analysis),
-    )
+def shaken_replay(
+    analysis: Analysis, ops: Sequence[Op] | None = None, moves: Mapping[Value, Tensor] | None = None
+) -> Iterator[tuple[Op, list[Tensor], list[Tensor]]]:
+    """The forward pass with every decision frozen, and all weights moved at random or as given."""
+
+    def moved(value: Value) -> Tensor | None:
+        if moves is None:
+            return _shaken(value) if value.name else None
+        return _moved(value, moves[value], 1.0) if value in moves else None
+
+    ops = analysis.tape.live if ops is None else ops
+    return replay(ops, moved, Precision.RECORDED, repair=partial(_keep_moving, analysis))
 
 
-def stuck_elements(analysis: Analysis, carrying: Carrying) -> Iterator[Stuck]:
-    for op, inputs, outputs in shaken_replay(analysis):
-        name = traits_of(op.func).name
-        if op.kind is not Kind.COMPUTE or name in operators.EXACT or not _is_judged(op.outputs[0]):
-            continue
-        gradient = carrying(op.outputs[0])
-        if gradient is None:
-            continue
-        moving = [
-            n
-            for n, value in enumerate(op.inputs)
-            if value.depends_on_weights and _is_judged(value) and inputs[n] is not value.data
-        ]
-        for operands in _operand_groups(op, name, moving):
-            try:
-                shaken = outputs[0] if operands == moving else None
-                found = _probe(op, operands, inputs, shaken, gradient)
-            except Exception as error:
-                analysis.unchecked.mark_failure(gradient_through(name, op.origin), error)
-                continue
+def stuck_elements(
+    op: Op, inputs: list[Tensor], shaken: Tensor, carrying: Carrying
+) -> Iterator[Stuck]:
+    """What is stuck in one step of a shaken replay, whose first output was ``shaken``."""
+    if op.kind is not Kind.COMPUTE or traits_of(op.func).name in operators.EXACT:
+        return
+    gradient = carrying(op.outputs[0]) if _is_judged(op.outputs[0]) else None
+    if gradient is None:
+        return
+    moving = _moving(op, inputs)
+    for operands in operand_groups(op, inputs):
+        if all(_is_judged(op.inputs[n]) for n in operands):
+            found = _probe(op, operands, inputs, shaken if operands == moving else None, gradient)
             if found is not None:
                 yield found
+
+
+def changes_of(op: Op, operands: list[int], inputs: list[Tensor]) -> list[Tensor | None]:
+    """How far these operands are from their recorded values; None for the other inputs."""
+    changes: list[Tensor | None] = [None] * len(inputs)
+    for n in operands:
+        new, old = dense(inputs[n]), dense(contents(op.inputs[n]))
+        changes[n] = Precision.SINGLE.cast(new) - computable(old)
+    return changes
 
 
 def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
@@ -92,8 +98,17 @@ def _is_judged(value: Value) -> bool:
     )
 
 
-def _operand_groups(op: Op, name: str, moving: list[int]) -> list[list[int]]:
+def _moving(op: Op, inputs: list[Tensor]) -> list[int]:
+    return [
+        n
+        for n, value in enumerate(op.inputs)
+        if value.depends_on_weights and 0 not in value.shape and inputs[n] is not value.data
+    ]
+
+
+def operand_groups(op: Op, inputs: list[Tensor]) -> list[list[int]]:
     """An addend can be absorbed by another that does move, so each is tried alone."""
+    name, moving = traits_of(op.func).name, _moving(op, inputs)
     if name in operators.ADDITIONS and len(moving) > 1:
         return [[n] for n in moving]
     if name in operators.BIASED_PRODUCTS and len(op.inputs) == 3:
@@ -105,6 +120,8 @@ def _operand_groups(op: Op, name: str, moving: list[int]) -> list[list[int]]:
 
 
 def _dominates(bias: Value, output: Value) -> bool:
+    if output.dtype.is_complex:
+        return False
     low, high = contents(output).aminmax()
     return bool(thresholds.EQUAL_WITHIN * contents(bias).abs().max() >= max(-low, high))
 
@@ -124,10 +141,7 @@ def _probe(
     if not _any(mask):
         return None
     start = [contents(value) for value in op.inputs]
-    changes = [
-        Precision.SINGLE.cast(inputs[n]) - computable(start[n]) if n in operands else None
-        for n in range(len(start))
-    ]
+    changes = changes_of(op, operands, inputs)
 
     def survives(pushes: list[Tensor | None], factor: float) -> bool:
         pushed = [
@@ -181,12 +195,19 @@ def _at_least_typical(change: Tensor | None) -> Tensor | None:
 
 def _shaken(value: Value) -> Tensor:
     data = contents(value)
-    if data.layout is not torch.strided or not data.numel():
+    if not data.numel():
         return data
-    wide = Precision.SINGLE.cast(data)
     pattern = draw(data, value.op.index if value.op else 0, away_from_zero=True)
-    distance = thresholds.SHAKE_SHARE * max(rms(wide), thresholds.SMALLEST_WEIGHT_SCALE)
-    return torch.add(wide, pattern, alpha=distance).to(data.dtype)
+    if data.is_complex():
+        pattern = torch.complex(pattern, pattern.roll(1))
+    scale = max(rms(stored_entries(data)), thresholds.SMALLEST_WEIGHT_SCALE)
+    return _moved(value, pattern, thresholds.SHAKE_SHARE * scale)
+
+
+def _moved(value: Value, direction: Tensor, distance: float) -> Tensor:
+    data = contents(value)
+    wide = torch.add(Precision.SINGLE.cast(dense(data)), direction, alpha=distance)
+    return like_layout(wide.to(data.dtype), data)
 
 
 def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:

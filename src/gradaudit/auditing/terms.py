@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
@@ -101,6 +102,8 @@ def _addends(op: Op) -> list[tuple[Value, float]] | None:
     if not _all_scalars(inputs):
         return None
     if name in ("add", "sub"):
+        if _cancels_a_constant(op):
+            return None
         second = float(op.kwargs.get("alpha", 1)) * (-1 if name == "sub" else 1)
         return list(zip(inputs, (1.0, second), strict=False))
     if name in ("_to_copy", "clone", "neg", "sum", "mean") or (
@@ -115,6 +118,15 @@ def _addends(op: Op) -> list[tuple[Value, float]] | None:
             factor = float(contents(right) if isinstance(right, Value) else right)
             return [(left, factor if name == "mul" else 1 / factor)]
     return None
+
+
+def _cancels_a_constant(op: Op) -> bool:
+    """``large - constant`` is one small term. Split, its parts would dwarf the whole loss."""
+    varying = [value for value in op.inputs if value.depends_on_weights]
+    if len(varying) != 1:
+        return False
+    operand, result = (abs(float(contents(value))) for value in (varying[0], op.outputs[0]))
+    return operand > thresholds.FAR_ABOVE_RESOLUTION * result
 
 
 def _varies(operand: object) -> bool:

@@ -19,6 +19,7 @@ class AffectedWeights:
     weights: int = 0
     error: float = 0.0
     noise: float = 0.0
+    true: float = 0.0  # the norm of the true gradient of these tensors, where it is known
 
     def add(
         self,
@@ -35,10 +36,15 @@ class AffectedWeights:
             self.heat[name] = heat_map(mask if magnitude is None else magnitude.abs() * mask)
 
     def finding(
-        self, rule: str, severity: Severity, summary: str, locations: Sequence[Location] = ()
+        self,
+        rule: str,
+        severity: Severity,
+        summary: str,
+        locations: Sequence[Location] = (),
+        noun: str = "weight",
     ) -> Finding:
         """``{weights}`` in the summary becomes their number. ``locations`` begin with the line."""
-        weights = f"{self.weights:,} weight{'' if self.weights == 1 else 's'}"
+        weights = f"{self.weights:,} {noun}{'' if self.weights == 1 else 's'}"
         return Finding(
             rule,
             severity,

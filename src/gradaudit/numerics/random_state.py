@@ -1,11 +1,14 @@
 """Random states, saved and put back."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy
 import torch
+
+HostGenerator = numpy.random.Generator | numpy.random.RandomState | random.Random
 
 
 class RandomState:
@@ -41,14 +44,27 @@ class RandomState:
 
 
 class GlobalRandomState(RandomState):
-    """Also Python's and NumPy's global generators, which user code draws from."""
+    """Also Python's and NumPy's generators, global and given, which user code draws from."""
 
-    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+    def __init__(
+        self, devices: Iterable[torch.device] = (), others: Iterable[HostGenerator] = ()
+    ) -> None:
         super().__init__(devices)
         self._python = random.getstate()
         self._numpy = numpy.random.get_state()  # noqa: NPY002
+        self._restorers = [_restorer(generator) for generator in others]
 
     def restore(self) -> None:
         super().restore()
         random.setstate(self._python)
         numpy.random.set_state(self._numpy)  # noqa: NPY002
+        for restore in self._restorers:
+            restore()
+
+
+def _restorer(generator: HostGenerator) -> Callable[[], None]:
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, numpy.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)

@@ -38,8 +38,37 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def has_overlaps(tensor: Tensor) -> bool:
+    """Whether two elements may share memory, as after ``expand`` or ``unfold``."""
+    covered = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step < covered:
+            return True
+        covered += step * (size - 1)
+    return False
+
+
 def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
+def stored_entries(tensor: Tensor) -> Tensor:
+    """The numbers that a tensor holds: of a sparse one, a view of its entries."""
+    if tensor.layout is torch.strided:
+        return tensor
+    return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
+
+
+def like_layout(tensor: Tensor, model: Tensor) -> Tensor:
+    """A dense tensor in the layout of another, with only the entries that that one stores."""
+    if model.layout is torch.strided:
+        return tensor
+    if not model.is_sparse or model.is_coalesced():
+        return tensor.sparse_mask(model.detach().to(tensor.dtype))
+    # Repeated entries add up, so they share their element.
+    repeats = model.detach().to(tensor.dtype, copy=True)
+    stored_entries(repeats).fill_(1)
+    return (tensor / repeats.to_dense()).sparse_mask(repeats)
 
 
 def computable(tensor: Tensor) -> Tensor:
@@ -82,6 +111,8 @@ def without_repeats(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 def overwrite(target: Tensor, source: Tensor) -> None:
     """Write without autograd noticing: a pending backward of the user's must stay valid."""
+    if target.layout is not torch.strided:
+        target, source = stored_entries(target), stored_entries(source)
     stride = target.stride() if is_plain(target) else ()
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         without_repeats(target.data, stride).copy_(without_repeats(source, stride))
@@ -91,13 +122,22 @@ def laid_out(tensor: Tensor, stride: tuple[int, ...] | None) -> Tensor:
     """A copy with these strides, since a kernel's faults can depend on them."""
     if stride is None:
         return tensor.detach().clone()
-    copy = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device)
+    copy = with_strides(tensor, stride)
     try:
         overwrite(copy, tensor.detach())
     except RuntimeError as error:  # overlapping windows, as from unfold
         raise_if_out_of_memory(error)
         return tensor.detach().clone()
     return copy
+
+
+def with_strides(like: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """A tensor to fill. Its gaps hold zeros, so a kernel that reads them does so repeatably."""
+    tensor = torch.empty_strided(like.shape, stride, dtype=like.dtype, device=like.device)
+    span = Geometry.of(tensor).span
+    if span > tensor.numel():
+        tensor.as_strided((span,), (1,)).zero_()
+    return tensor
 
 
 def flat_tensors(result: Any) -> list[Tensor]:

@@ -72,6 +72,14 @@ MOST_CASTS_BEFORE_SOFTMAX = 4  # views and casts between a mask and its softmax
 STEPS_16_BITS = [2.0**-n for n in range(2, 7)]
 STEPS_32_BITS = [2.0**-n for n in range(3, 17, 2)]
 STEPS_64_BITS = [1.6e-3 * 4.0**-n for n in range(8)]
+# Three steps, and how well the slopes at the last two must agree for a kernel to be that fine.
+# The first shows which outputs respond at all. The last is below the next dtype's resolution.
+LINEARITY_64_BITS = ((2.0**-3, 2.0**-14, 2.0**-30), 1e-3)
+LINEARITY_32_BITS = ((2.0**-3, 2.0**-10, 2.0**-14), 0.05)
+NEARBY_STEPS = (0.71, 0.87, 1.13, 1.31)  # irregular, so that each rounds differently
+SECONDS_FOR_EACH_BLACK_BOX = 2.0  # a fast kernel needs no more
+SECONDS_FOR_SLOW_BLACK_BOXES = 30.0  # shared by the others; about as long as people wait for a test
+SECONDS_BEFORE_PROGRESS = 3.0
 # Two steps that show whether a replayed value is continuous, and one that sees only its slope.
 ARBITRATION_STEPS = (1.6e-3, 1e-4, 1e-7)
 TANGENT_STEP = 1e-7  # for a float64 replay: near the square root of its epsilon
@@ -88,6 +96,7 @@ OUTPUT_WEIGHT_SCALE = 0.8  # keeps random gradients away from 1, which a backwar
 
 RERUN_STEP_16_BITS, RERUN_STEP = 2.0**-3, 2.0**-9  # of a tensor's RMS: some ten roundings or more
 RERUN_SHRINK_16_BITS, RERUN_SHRINK = 4, 64  # a second, smaller step tells a slope from a jump
+OBJECTS_SEARCHED = 2000  # for generators, from the loss function outwards; about a millisecond
 RERUN_RETRIES = 2  # with smaller steps, where a step leaves the loss's domain
 MOST_LINES_TRIED = 8  # past this a finding may name a later read; its verdict stands
 MOST_CHANGES_TRIED_ALONE = 4  # enough for the size of what cancels
@@ -96,8 +105,9 @@ LARGEST_GROSS_SHARE = 0.02  # the same, of the products within one effect
 ROUNDINGS_OF_A_CONSTANT = 100  # a constant from outside may have been through a long computation
 NUMBERS_COMPARED = 64  # of a tensor, to recognise one that left torch and came back
 
-# ---- Terms
+# ---- Terms and idioms
 
+OPS_IN_A_FORMULA = 12  # from a policy's logarithm, through its ratio, to the advantage
 MOST_TERMS = 32  # each costs a backward pass
 DOMINATED_BY_CHANCE = 0.05  # the share of weights at which any term outweighs the others
 ALONE_BY_CHANCE = 1e-4  # the share at which the others are no more than its rounding

@@ -40,7 +40,11 @@ class Finding:
     """One cause, with the weights that it reaches.
 
     ``error`` is the size of the discrepancy and ``noise`` the rounding noise that it was held
-    against, in the same unit; ``evidence`` says which unit that is.
+    against, in the same unit; ``evidence`` says which unit that is. ``relative_error`` is the
+    discrepancy as a share of the true gradient.
+
+    A finding ``on_operator`` names inputs, not weights. Of several ``outputs`` it names those that
+    show the fault alone, and its ``condition`` says what the fault needs, such as a frozen input.
     """
 
     rule: str
@@ -62,3 +66,12 @@ class Finding:
     last_step: int | None = None
     callers: list[Location] = field(default_factory=list)
     heat: dict[str, HeatMap] = field(default_factory=dict)
+    relative_error: float | None = None
+    on_operator: bool = False
+    outputs: list[str] = field(default_factory=list)
+    condition: str = ""
+
+
+def percent(share: float) -> str:
+    """Two digits are enough to tell a rounding slip from a missing term."""
+    return f"{float(f'{100 * share:.2g}'):,.12g}%"

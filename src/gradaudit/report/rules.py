@@ -39,6 +39,8 @@ RULES = {
             "detach(), .data, no_grad or inference_mode on the way to the loss.",
             "A number leaves through .item(), NumPy or torch.tensor([...]) and comes back.",
             "A reentrant checkpoint none of whose inputs requires a gradient.",
+            "A tensor is made inside a Function's forward or a reentrant checkpoint, and is used "
+            "outside it: by a second derivative, or by a later block.",
             "By design: straight-through estimators, target networks, policy ratios.",
         ),
         (
@@ -53,9 +55,23 @@ RULES = {
             "A hook changes a gradient.",
             "A checkpoint recomputes other values, such as a new dropout mask.",
             "A kernel overwrites a tensor that an earlier operation saved for its backward.",
+            "A backward overwrites the gradient that it is given, which another branch shares.",
+            "Several values are scattered to one slot, and all get the gradient of the last.",
             "A built-in formula is used outside its domain, as ctc_loss on unnormalised scores.",
         ),
-        ("Test the operator alone with gradaudit.audit_op(fn, *inputs).", _ACCEPT),
+        ("Test the operator alone with gradaudit.assert_op(fn, inputs).", _ACCEPT),
+    ),
+    "reference-mismatch": Rule(
+        "An operator's values or gradients differ from those of its reference.",
+        (
+            "The forward is wrong, and the backward is the derivative of that wrong forward.",
+            "The kernel ignores strides, or takes another path when an input is frozen.",
+            "The kernel computes in a narrower dtype than the reference does.",
+        ),
+        (
+            "Look at the named elements: a last row or column points at a mask or a block size.",
+            "If the narrower arithmetic is meant, make the reference cast in the same way.",
+        ),
     ),
     "precision-loss": Rule(
         "Low precision lost far more of the gradient than rounding explains.",

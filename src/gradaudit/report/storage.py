@@ -12,12 +12,19 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report, Verdict
 
 FORMAT_VERSION = 1
+# Left out while empty, so that a report without them is written back as it was read.
+_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition")
 
 
 def encode(report: Report) -> str:
-    document = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
+    document |= msgspec.to_builtins(report)
+    for finding in document["findings"]:
+        for key in _OPTIONAL_KEYS:
+            if not finding[key]:
+                del finding[key]
     # msgspec writes NaN and infinity as null, which keeps the JSON strict.
-    compact = msgspec.json.encode(document | msgspec.to_builtins(report))
+    compact = msgspec.json.encode(document)
     return msgspec.json.format(compact, indent=0).decode()
 
 

@@ -49,6 +49,7 @@ class Value:
     stored_grad: StoredTensor | None = None  # what that delivered; None is zero
     hook: Origin | None = None  # where a gradient hook was put on it
     overwritten: Origin | None = None  # where its memory was changed behind autograd's back
+    grad_overwritten_by: "FunctionCall | None" = None  # whose backward wrote into its gradient
     consumers: list["Op"] = field(default_factory=list)
 
     @staticmethod
@@ -96,7 +97,9 @@ class Op:
     grad_enabled: bool = True
     grad_switch: Origin | None = None  # where gradients were turned off
     function_call: "FunctionCall | None" = None
-    random: RandomState | None = None
+    random: RandomState | None = None  # the generators before a random operator
+    draws_again: bool = False  # its draw follows its inputs, so a replay cannot reuse the numbers
+    side_channel: bool = False  # a break by which a value leaves a Function, not as its output
     sequence: int = 0  # autograd's node counter at the time
     serial: int = 0  # how many operations were recorded before it
     index: int = 0
@@ -113,6 +116,7 @@ class FunctionCall:
     grad_enabled: bool = True
     has_node: bool = False  # autograd will call its backward
     recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
+    overwrites_grad_output: bool = False  # its backward wrote into the gradient that it was given
     visibility: Visibility = Visibility.RECORDED
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)

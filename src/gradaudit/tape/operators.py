@@ -24,6 +24,7 @@ _IGNORE_SELF = _names(
     new_ones new_empty new_full new_empty_strided zero fill uniform exponential random cauchy
     log_normal geometric copy"""
 )
+_DRAW_LIKE_SELF = {("bernoulli", "float"), ("bernoulli", "p"), ("bernoulli", "Tensor")}
 _UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
 # They update running statistics, and their schemas do not say so.
 _UNDECLARED_WRITERS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
@@ -53,12 +54,13 @@ LINEAR = (
 _DERIVATIVE_TRUSTED = (
     EXACT
     | LINEAR
+    - {"index_put"}  # where writes collide, all of them get the gradient of the one that won
     | _IGNORE_SELF
     | _UNDECLARED_WRITERS
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
         mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
-        _native_batch_norm_legit_no_training native_dropout scatter var std linalg_vector_norm
+        _native_batch_norm_legit_no_training native_dropout var std linalg_vector_norm
         _scaled_dot_product_flash_attention_for_cpu"""
     )
 )
@@ -106,7 +108,7 @@ def _from_schema(func: Any) -> Traits:
     )
     pointwise = builtin and torch.Tag.pointwise in func.tags
     view = builtin and (func.is_view or name == "_unsafe_view")
-    refills = full_name == "normal_" or (full_name, overload_name(func)) == ("bernoulli_", "float")
+    refills = full_name == "normal_" or (name, overload_name(func)) in _DRAW_LIKE_SELF
     return Traits(
         name,
         builtin=builtin,

@@ -83,9 +83,7 @@ class Origin:
         return None
 
     def is_compiled(self) -> bool:
-        if "torch._dynamo.eval_frame" not in self.flat:  # a quick answer for most operations
-            return False
-        return any(code.co_name == "compile_wrapper" for code, _, _ in self.frames)
+        return any(code.co_name == "compile_wrapper" for code in self.flat[::3])
 
     def line(self) -> tuple[str, int] | None:
         frames = self._user_frames()

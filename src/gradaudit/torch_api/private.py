@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import (
     _pop_mode,
     _push_mode,
 )
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
@@ -29,6 +29,11 @@ next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
+def in_autograd_grad() -> bool:
+    """Whether the innermost backward computes only chosen gradients, as ``autograd.grad`` does."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -38,6 +43,18 @@ def unobserved() -> Iterator[None]:
     """Our own tensor work: seen by no mode, no autocast and no autograd."""
     with no_function_modes(), _disable_current_modes(), _C._DisableAutocast(), torch.no_grad():
         yield
+
+
+@contextmanager
+def with_gradients() -> Iterator[None]:
+    """Gradients on, even if the audit began under ``no_grad`` or ``inference_mode``."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def leaves_with_paths(tree: object) -> list[tuple[str, object]]:
+    """The leaves of nested tuples, lists and dictionaries, each with a path such as ``[0]``."""
+    return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
 
 def autocast_now() -> Callable[[], AbstractContextManager[object]]:

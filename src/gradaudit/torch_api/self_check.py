@@ -25,6 +25,7 @@ PRIVATE_NAMES = (
     "torch.Tensor._post_accumulate_grad_hooks",
     "torch.Tensor._version",
     "torch.UntypedStorage._cdata",
+    "torch.autograd._is_checkpoint_valid",
     "torch.autograd.function._SingleLevelFunction",
     "torch.nn.utils.stateless._reparametrize_module",
     "torch.utils._device.DeviceContext",
@@ -32,6 +33,8 @@ PRIVATE_NAMES = (
     "torch.utils._python_dispatch._disable_current_modes",
     "torch.utils._python_dispatch._pop_mode",
     "torch.utils._python_dispatch._push_mode",
+    "torch.utils._pytree.keystr",
+    "torch.utils._pytree.tree_flatten_with_path",
     "torch.utils._pytree.tree_leaves",
     "torch.utils._pytree.tree_map",
 )

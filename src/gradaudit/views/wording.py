@@ -59,11 +59,14 @@ def facts(finding: Finding, most_parameters: int) -> list[tuple[str, str]]:
     shown = [region(n, finding.regions.get(n, [])) for n in names[:most_parameters]]
     if len(names) > len(shown):
         shown.append(f"and {len(names) - len(shown):,} more tensors")
+    heading = "elements" if finding.on_operator else "weights"
     rows = [("from", place(caller)) for caller in finding.callers]
-    rows += [("weights" if n == 0 else "", text) for n, text in enumerate(shown)]
+    rows += [(heading if n == 0 else "", text) for n, text in enumerate(shown)]
     rows += [
         ("cause", finding.label if finding.location is None else ""),
         ("term", "" if finding.term in (None, "loss") else str(finding.term)),
+        ("outputs", ", ".join(finding.outputs)),
+        ("only", finding.condition),
         ("when", when(finding)),
         ("evidence", finding.evidence),
         ("note", finding.advice),

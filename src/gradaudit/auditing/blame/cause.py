@@ -11,7 +11,8 @@ from gradaudit.tape.graph import Op, Value
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.point import Point
 
-NOT_THE_DERIVATIVE = "the gradient of {weights} is not the derivative of the loss"
+ERASED = "rounding erases a value here, yet its gradient moves {weights}"
+NOT_THE_DERIVATIVE = "the gradient of {weights} is not the derivative of {loss}"
 
 
 @dataclass(eq=False)
@@ -20,13 +21,14 @@ class Cause:
 
     rule: str
     origin: Origin | None
-    summary: str  # a sentence with {weights} for the number that it reaches
+    summary: str  # a sentence with {weights} for the number that it reaches, and perhaps {loss}
     label: str = ""  # stands under the line
     ops: list[Op] = field(default_factory=list)
     error: Callable[[Point], Mapping[Value, Tensor]] = lambda point: {}
     severity: Severity = Severity.ERROR
     size: float = 0.0
     noise: float = 0.0
+    relative_error: float | None = None  # if it is not to be taken from the traced error
     evidence: str = ""
     advice: str = ""
     exact: bool = True  # otherwise the error only marks what the fault reaches
@@ -61,4 +63,4 @@ def by_line(causes: list[Cause]) -> list[Cause]:
     return list(merged.values())
 
 
-DETACHED = "the loss depends on {weights} in a way that autograd does not follow"
+DETACHED = "{loss} depends on {weights} in a way that autograd does not follow"

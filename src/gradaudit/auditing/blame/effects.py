@@ -4,6 +4,7 @@ The errors of all causes add up to the whole gap between the observed gradient a
 So causes that undo each other, or that the layers before them ignore, are no fault.
 """
 
+import math
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.lost_rows import could_be_lost, lost_elements
 from gradaudit.numerics.noise import Difference
-from gradaudit.numerics.reductions import norm
+from gradaudit.numerics.reductions import finite, norm
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Value
 from gradaudit.tape.replay.backward import zeros
 from gradaudit.tape.replay.jitter import points
@@ -124,3 +125,6 @@ def _add_if_significant(
         mask = samples[0] != 0
     if mask is not None and weight.name is not None:
         affected.add(weight.name, mask, samples[0], difference.size, difference.noise)
+        observed = weight.observed_grad
+        true = -samples[0] if observed is None else finite(observed) - samples[0]
+        affected.true = math.hypot(affected.true, norm(true))

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from gradaudit.auditing.analysis import Analysis
-from gradaudit.auditing.blame.cause import Cause, by_line
+from gradaudit.auditing.blame.cause import ERASED, Cause, by_line
 from gradaudit.auditing.blame.effects import trace
 from gradaudit.auditing.terms import term_of
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.acceptance import Acceptance
-from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.finding import Finding, Severity, percent
 
 
 def findings_for(causes: list[Cause], analysis: Analysis, acceptance: Acceptance) -> list[Finding]:
@@ -18,7 +19,7 @@ def findings_for(causes: list[Cause], analysis: Analysis, acceptance: Acceptance
     findings: list[Finding] = []
     for cause, affected in affected_by.items():
         finding = _finding(cause, affected, analysis)
-        finding.reason = _reason(cause, finding.parameters, acceptance)
+        finding.reason = cause.reason or _reason(cause, finding.parameters, acceptance)
         if finding.reason is not None:
             finding.severity = Severity.INTENDED
         findings.append(finding)
@@ -66,19 +67,38 @@ def _reason(cause: Cause, parameters: Sequence[str], acceptance: Acceptance) -> 
     return cause.origin.reason or acceptance.reason(cause.rule, cause.origin.modules(), parameters)
 
 
+def _relative_error(cause: Cause, affected: AffectedWeights) -> float | None:
+    """None where there is no true gradient to compare with: all of it is false."""
+    if not cause.exact:
+        return cause.relative_error
+    if (
+        affected.true <= thresholds.TENSOR_MARGIN * affected.noise
+        or cause.rule == "phantom-gradient"
+    ):
+        return None
+    return affected.error / affected.true
+
+
 def _finding(cause: Cause, affected: AffectedWeights, analysis: Analysis) -> Finding:
     title, summary = cause.term, cause.summary
     with analysis.unchecked.guard("the terms of the loss"):
         term = term_of(cause.all_ops(), analysis.terms)
         title = term.title if term else title
-        if cause.rule == "phantom-gradient" and not cause.advice and term and term.value == 0:
+        if cause.summary == ERASED and term and term.value == 0 and analysis.trial is None:
             summary = "this term is exactly 0.0, yet it moves {weights}"
     locations = cause.origin.locations() if cause.origin else []
-    finding = affected.finding(cause.rule, cause.severity, summary, locations)
+    on_operator = analysis.trial is not None
+    loss, noun = ("the output", "input element") if on_operator else ("the loss", "weight")
+    summary = summary.replace("{loss}", loss)
+    finding = affected.finding(cause.rule, cause.severity, summary, locations, noun)
+    finding.on_operator = on_operator
     finding.term, finding.label, finding.advice = title, cause.label, cause.advice
     finding.evidence = cause.evidence
     if cause.affected is not None:
         return finding
+    finding.relative_error = _relative_error(cause, affected)
+    if finding.relative_error:
+        finding.message += f" (off by {percent(finding.relative_error)})"
     if cause.evidence:
         finding.error, finding.noise = cause.size, cause.noise
     else:

@@ -21,6 +21,13 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
     for hooked in (value, *unobserved):
         if hooked.hook is not None:
             return "wrong-backward", hooked.hook, "this hook changes the gradient"
+    for shared in (value, *(output for op in ops for output in op.outputs)):
+        if (culprit := shared.grad_overwritten_by) is not None:
+            label = (
+                f"the backward of {culprit.name} overwrites the gradient that it is given, "
+                "which another branch shares"
+            )
+            return "wrong-backward", culprit.origin, label
     for op in ops:
         call = differentiating_call(op)
         if call is not None and call.recomputes:

@@ -15,6 +15,8 @@ from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.jitter import points
 from gradaudit.tape.replay.point import Point
 
+_SIDE_CHANNEL = "this gets no graph inside a Function or reentrant checkpoint, yet is used outside"
+
 
 def check_breaks(analysis: Analysis) -> Iterator[Cause]:
     found = analysis.rederivation
@@ -30,6 +32,8 @@ def check_breaks(analysis: Analysis) -> Iterator[Cause]:
 
 
 def place_of_break(op: Op) -> tuple[Origin, str]:
+    if op.side_channel:
+        return op.origin, _SIDE_CHANNEL
     if op.kind is Kind.REATTACH:
         return op.origin, "this changes a tensor behind autograd's back"
     for call in op.function_call.with_parents() if op.function_call else ():

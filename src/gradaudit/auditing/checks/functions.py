@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
-from gradaudit.auditing.blame.idioms import idiom_of_backward
+from gradaudit.auditing.blame.idioms import idiom_of_backward, idiom_of_draw
 from gradaudit.auditing.blame.suspects import describe
 from gradaudit.auditing.function_review import FunctionReview, Method
 from gradaudit.auditing.measurement import MeasuredCode, judge
@@ -31,13 +31,14 @@ def _measure(review: FunctionReview, analysis: Analysis) -> Cause | None:
     call = review.call
     code = MeasuredCode(call.name, call.origin, call.ops, call.inputs)
     if review.method is Method.MEASURE_REPLAY:
-        return judge(review.as_black_box(review.replay), code, analysis)
+        replay = analysis.budget.limited(review.replay, code.title)
+        return judge(review.as_black_box(replay), code, analysis)
     if analysis.loss is None:
         raise code.unjudged(
             "it computes out of the tape's sight and is not called again during "
             "training; test it with audit_op"
         )
-    forward = analysis.loss.rerun_function(analysis.tape, call)
+    forward = analysis.budget.limited(analysis.loss.rerun_function(analysis.tape, call), code.title)
     return judge(review.as_black_box(lambda inputs, _: forward(inputs)), code, analysis)
 
 
@@ -55,5 +56,7 @@ def _wrong_formula(review: FunctionReview, analysis: Analysis) -> Cause:
     worst = max(review.disputed, key=lambda value: review.disputed[value].difference.size)
     expected = found.expected(worst, Point())
     describe(cause, review.disputed[worst].difference, norm(expected))
-    cause.advice = idiom_of_backward(worst.observed_grad, expected, review.grad_outputs.values())
+    cause.advice = idiom_of_draw(call.ops) or idiom_of_backward(
+        worst.observed_grad, expected, review.grad_outputs.values()
+    )
     return cause

@@ -15,7 +15,7 @@ from gradaudit.tape.graph import Value
 from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.point import Point
 
-_UNSEEN_PATH = "the loss depends on {weights} in a way that autograd does not see"
+_UNSEEN_PATH = "{loss} depends on {weights} in a way that autograd does not see"
 
 
 def check_gradients(analysis: Analysis) -> Iterator[Cause]:

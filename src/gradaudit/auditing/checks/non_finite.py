@@ -16,7 +16,7 @@ from gradaudit.tape.replay.derivatives import vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import AsRecorded
 
-_SUMMARY = "the loss is finite, yet the gradient of {weights} is NaN or infinite"
+_SUMMARY = "{loss} is finite, yet the gradient of {weights} is NaN or infinite"
 
 
 def check_non_finite(analysis: Analysis) -> Iterator[Cause]:

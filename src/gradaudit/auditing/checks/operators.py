@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.auditing.blame.idioms import SYMMETRIC_ONLY
 from gradaudit.auditing.measurement import MeasuredCode, judge
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.black_box import BlackBox
+from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import finite, norm
 from gradaudit.tape.graph import Kind, Op, Value, lies_within
 from gradaudit.tape.operators import traits_of
@@ -65,13 +68,13 @@ def _measure(op: Op, analysis: Analysis) -> Cause | None:
         return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
 
     box = BlackBox(
-        function,
+        analysis.budget.limited(function, code.title),
         [contents(value) for value in varying],
         [contents(value) for value in op.outputs],
         grad_outputs,
         [claims.get(value) for value in varying],
         rounding_of(op),
-        second_opinion=not traits.builtin,
+        kernel=not traits.builtin,
     )
     cause = judge(box, code, analysis)
     if cause is not None and claims and traits.builtin:
@@ -82,7 +85,20 @@ def _measure(op: Op, analysis: Analysis) -> Cause | None:
     if cause is not None and not any(claim.any() for claim in claims.values()):
         cause.rule, cause.summary = "detached", DETACHED
         cause.label = f"the value of {traits.name} follows its input; no gradient comes back"
+    elif cause is not None and _is_right_along_symmetric_directions(box):
+        cause.advice = SYMMETRIC_ONLY
     return cause
+
+
+def _is_right_along_symmetric_directions(box: BlackBox) -> bool:
+    """As the derivatives of ``cholesky`` and ``eigh`` are, which read one triangle."""
+    matrix = box.inputs[0]
+    if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        return False
+    move = draw(matrix, 0, away_from_zero=True) * box.scale(0)
+    direction = [move + move.mT, *[None] * (len(box.inputs) - 1)]
+    symmetric = Probe(direction)
+    return torch.allclose(matrix, matrix.mH) and box.compare(symmetric).outcome is Outcome.AGREES
 
 
 def _claims(op: Op, grad_outputs: Gradients, point: Point) -> dict[Value, Tensor]:

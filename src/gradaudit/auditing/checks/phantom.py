@@ -1,7 +1,10 @@
-"""Decides which stuck elements are phantom gradients.
+"""Gradient that flows through values which rounding has erased.
 
 Absorption alone is everywhere in honest low precision, and cancellation alone is how compensated
 sums work. A phantom needs both, and a gradient that really flows through it.
+
+Two searches find them: ``frozen`` for a value that is constant as a whole, in any arithmetic, and
+``cancellation`` for erased elements among healthy ones.
 """
 
 from collections.abc import Iterator
@@ -9,12 +12,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradaudit.auditing.analysis import Analysis
-from gradaudit.auditing.blame.cause import Cause
+from gradaudit.auditing.analysis import Analysis, gradient_through
+from gradaudit.auditing.blame.cause import ERASED, Cause
 from gradaudit.auditing.cancellation import cancelled
-from gradaudit.auditing.shake import Carrying, Stuck, output_with, stuck_elements
+from gradaudit.auditing.frozen import FrozenValues, erasing_operations
+from gradaudit.auditing.shake import Carrying, Stuck, output_with, shaken_replay, stuck_elements
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.noise import eps
+from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, mostly
@@ -29,10 +33,32 @@ _SOFTMAXES = ("_softmax", "_safe_softmax")
 
 
 def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
-    carrying = _carrying(analysis)
-    confirmed = cancelled(list(stuck_elements(analysis, carrying)), carrying, analysis)
-    gradients = _net_gradients({stuck.value for stuck in confirmed}, analysis)
-    for stuck in confirmed:
+    carrying, frozen = _carrying(analysis), FrozenValues()
+    candidates: list[Stuck] = []
+    for op, inputs, outputs in shaken_replay(analysis):
+        try:
+            frozen.observe(op, inputs, outputs)
+            candidates += stuck_elements(op, inputs, outputs[0], carrying)
+        except Exception as error:
+            what = gradient_through(traits_of(op.func).name, op.origin)
+            analysis.unchecked.mark_failure(what, error)
+    by_elements = cancelled(candidates, carrying, analysis)
+    yield from _causes(by_elements, analysis)
+    named = {stuck.op for stuck in by_elements}
+    by_values = {
+        (stuck.op, *stuck.operands): stuck
+        for stuck in erasing_operations(frozen, analysis)
+        if stuck.op not in named
+    }
+    for cause in _causes(list(by_values.values()), analysis):
+        # A loss of exactly 0.0 for a confident prediction is no news.
+        if cause.severity is Severity.ERROR:
+            yield cause
+
+
+def _causes(erased: list[Stuck], analysis: Analysis) -> Iterator[Cause]:
+    gradients = _net_gradients({stuck.value for stuck in erased}, analysis)
+    for stuck in erased:
         if stuck.value in gradients:
             cause = _cause(stuck, gradients[stuck.value], analysis)
             if cause is not None:
@@ -87,7 +113,7 @@ def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause | None:
     cause = Cause(
         "phantom-gradient",
         op.origin,
-        "rounding erases a value here, yet its gradient moves {weights}",
+        ERASED,
         f"{dtype} rounds the value away here; autograd still differentiates it",
         [op],
         lambda point: errors,
@@ -106,6 +132,11 @@ def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause | None:
         cause.summary = "a saturated formula rounds to a constant, yet still moves {weights}"
         cause.advice = (
             "the erased value is too small to show; softplus, log1p or expm1 would keep it"
+        )
+    elif _float32_keeps_it(stuck):
+        cause.advice = (
+            f"the {torch.finfo(stuck.value.dtype).bits} bits of {dtype} erase this value, and "
+            "float32 keeps it: cast to float32 before this line, outside autocast"
         )
     return cause
 
@@ -130,10 +161,18 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, analysis: An
     return True
 
 
+def _float32_keeps_it(stuck: Stuck) -> bool:
+    if not is_low_precision(eps(stuck.value.dtype)) or stuck.value.dtype.is_complex:
+        return False
+    step = eps(torch.float32) * computable(contents(stuck.value)).abs()
+    return mostly((stuck.predicted.abs() > step)[stuck.mask])
+
+
 def _is_masked_row(stuck: Stuck) -> bool:
     value = stuck.value
     if (
         not value.shape
+        or value.dtype.is_complex
         or not (computable(contents(value))[stuck.mask] <= thresholds.ATTENTION_MASK_VALUE).all()
     ):
         return False

@@ -40,7 +40,8 @@ from gradaudit.tape.replay.point import Point
 T = TypeVar("T")
 _NOT_REPEATABLE = (
     "the loss as a whole: loss_fn gave another value when called again with the same weights and "
-    "random state; it must use the same batch on every call"
+    "random state; it must use the same batch on every call, and the same draws from any "
+    "generator of its own"
 )
 
 
@@ -203,13 +204,13 @@ class _RerunCheck:
         return total
 
     def _output(self, change: Change) -> Tensor:
-        op = replace(change.op, args=change.twin.args, kwargs=change.twin.kwargs)
+        op = _edited(change)
         moved = {v: change.tensors.get(v, contents(v)) for v in op.inputs}
         return next(replay([op], moved, Precision.DOUBLE, start={op}))[2][0]
 
     def _replayed_loss(self, changes: Sequence[Change]) -> float:
-        edited = {c.op: replace(c.op, args=c.twin.args, kwargs=c.twin.kwargs) for c in changes}
-        ops = [edited.get(op, op) for op in self._tape.live]
+        edited = {change.op: _edited(change) for change in changes}
+        ops = [edited.get(op) or _drawing_again(op) for op in self._tape.live]
         moved = {value: tensor for change in changes for value, tensor in change.tensors.items()}
         total = 0.0
         for op, _, outputs in replay(ops, moved, Precision.DOUBLE, start=set(edited.values())):
@@ -237,7 +238,6 @@ class _RerunCheck:
             if name in signs
             else draw(tensor, seed_of(seed, n), away_from_zero=True)
             for n, (name, tensor) in enumerate(self._loss.parameters.items())
-            if tensor.layout is torch.strided
         }
 
     def _mark(self, value: Value, seed: int) -> Tensor:
@@ -301,6 +301,15 @@ class _RerunCheck:
             if (culprits or set()) <= {op.outputs[0].name for op in ops if op.outputs}:
                 return group
         return escapes
+
+
+def _edited(change: Change) -> Op:
+    return replace(_drawing_again(change.op), args=change.twin.args, kwargs=change.twin.kwargs)
+
+
+def _drawing_again(op: Op) -> Op:
+    """A constant may set the scale of a random draw, so the recorded numbers will not do."""
+    return op if op.random is None else replace(op, draws_again=True)
 
 
 def _first(value: Value) -> Any:

@@ -96,6 +96,14 @@ class AliasTracker:
         storage = self.storage(tensor)
         storage.layers = [(where, new if v is old else v) for where, v in storage.layers]
         self.bind(tensor, new, storage)
+        if storage.generation:
+            self.put_on_top(tensor, new)
+
+    def put_on_top(self, tensor: Tensor, value: Value) -> None:
+        """Let later reads of this memory, through any tensor, come from this value."""
+        layers = self.storage(tensor).layers
+        if is_plain(tensor) and layers and layers[-1][1] is not value:
+            layers.append((Geometry.of(tensor), value))
 
     def current(self, tensor: Tensor) -> Value:
         binding, storage = self._bindings.get(id(tensor)), self.storage(tensor)

@@ -87,12 +87,11 @@ class TapeBuilder:
             self.escape(call.tensors[0], exposes_memory=False)
         for generator in call.generators:
             self.generators.setdefault(generator, generator.get_state())
-        if (
-            traits.seeded
-            and any(value.depends_on_weights for value in inputs)
-            and not traits.ignores_self
-        ):
-            op.random = RandomState((value.device for value in inputs), call.generators)
+        if traits.seeded:
+            devices = [value.device for value in inputs] + [kwargs.get("device")]
+            op.random = RandomState(filter(None, devices), call.generators)
+            read = inputs[1:] if traits.ignores_self else inputs
+            op.draws_again = any(value.depends_on_weights for value in read)
         if not traits.reshapes_in_place:
             for index in call.written:
                 self.aliasing.before_write(call.tensors[index])
@@ -129,7 +128,7 @@ class TapeBuilder:
 
     def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value:
         """The value that a tensor holds, as an operation about to use it sees it."""
-        if tensor.requires_grad and tensor.is_leaf:
+        if tensor.requires_grad and _is_leaf(tensor):
             self.meet_leaf(tensor)
         value = self.aliasing.current(tensor)
         if (
@@ -292,6 +291,13 @@ class TapeBuilder:
 
 def _is_updated_parameter(tensor: Tensor, value: Value) -> bool:
     return isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf and value.name is None
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view that autograd forbids, which a Function's forward may still use
+        return False
 
 
 def _node_of(tensor: Tensor) -> Node | None:

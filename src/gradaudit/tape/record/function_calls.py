@@ -1,7 +1,6 @@
 """Custom autograd Functions on the tape: their inside, and the gradients at their border."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -9,11 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradaudit.numerics.random_state import RandomState
-from gradaudit.numerics.tensors import flat_tensors, is_plain, laid_out
+from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, Visibility, identity
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
+from gradaudit.tape.record.forward_on_copies import ForwardOnCopies, PendingFunctionCall
 from gradaudit.torch_api import private
 
 
@@ -39,20 +38,6 @@ class Builder(Protocol):
     ) -> None: ...
 
 
-class PendingFunctionCall:
-    """A Python Function between its start and its return."""
-
-    def __init__(
-        self, call: FunctionCall, cls: Any, args: tuple[Any, ...], values: list[Value]
-    ) -> None:
-        self.function_call, self.cls, self.args, self.values = call, cls, args, values
-        self.tensors = [argument for argument in args if isinstance(argument, Tensor)]
-        self.random = RandomState(tensor.device for tensor in self.tensors)
-        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.start = 0
-        self.outer_switch: Origin | None = None
-
-
 class FunctionCallTracker:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -72,6 +57,9 @@ class FunctionCallTracker:
         call = FunctionCall(cls.__name__, Origin.here().at_definition(cls.backward), self.current)
         call.grad_enabled, call.recomputes = grad_enabled, cls is CheckpointFunction
         pending = PendingFunctionCall(call, cls, args, values)
+        for tensor, value in zip(pending.tensors, values, strict=True):
+            if value.depends_on_weights and builder.aliasing.storage(tensor).generation:
+                builder.aliasing.put_on_top(tensor, value)  # else the inside would bypass it
         pending.start, pending.outer_switch = len(builder.tape.ops), builder.grad_switch
         self.current = call
         return pending
@@ -94,7 +82,7 @@ class FunctionCallTracker:
             kept = [n for n, value in enumerate(values) if value.continuous]
             for n in kept:
                 self._exit(call, node, outputs[n], entered.get(values[n], values[n]))
-            call.rerun_forward = _ForwardOnCopies(pending, list(entered), kept)
+            call.rerun_forward = ForwardOnCopies(pending, list(entered), kept)
         self.end(pending)
 
     def end(self, pending: PendingFunctionCall) -> None:
@@ -180,39 +168,3 @@ class FunctionCallTracker:
         if passes_grad:
             builder.edges[node, tensor.output_nr] = value
         return value
-
-
-class _ForwardOnCopies:
-    """Runs a Function's forward again, on copies, with other values for its inputs."""
-
-    def __init__(self, pending: PendingFunctionCall, sources: list[Value], kept: list[int]) -> None:
-        values = iter(pending.values)
-        self._args = [next(values) if isinstance(a, Tensor) else a for a in pending.args]
-        self._strides = [
-            a.stride() if isinstance(a, Tensor) and is_plain(a) else None for a in pending.args
-        ]
-        self._cls, self._random, self._sources, self._kept = (
-            pending.cls,
-            pending.random,
-            sources,
-            kept,
-        )
-        self._autocast = pending.autocast
-
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        given = dict(zip(self._sources, inputs, strict=True))
-        widened = any(tensor.dtype != value.dtype for value, tensor in given.items())
-
-        def argument(item: Any, stride: tuple[int, ...] | None) -> Any:
-            if not isinstance(item, Value):
-                return item
-            tensor = given.get(item, item.recorded)
-            if widened and tensor.is_floating_point():
-                tensor = tensor.to(inputs[0].dtype)
-            # A kernel may skip work for an input that needs no gradient.
-            return laid_out(tensor, stride).requires_grad_(item in given)
-
-        with self._random.revisited(), nullcontext() if widened else self._autocast():
-            result = self._cls.apply(*map(argument, self._args, self._strides))
-        outputs = flat_tensors(result)
-        return [outputs[n].detach() for n in self._kept]

@@ -4,23 +4,22 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.tensors import computable, dense
 from gradaudit.report import intent
-from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value, differentiating_call
+from gradaudit.tape.graph import Tape, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
-from gradaudit.tape.record.function_calls import PendingFunctionCall
+from gradaudit.tape.record.forward_on_copies import PendingFunctionCall
+from gradaudit.tape.record.gradients import GradientObserver
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
+from gradaudit.tape.record.side_channels import cut_side_channels
 from gradaudit.tape.replay.domains import require_domain
 from gradaudit.torch_api import private
 from gradaudit.torch_api.function_hooks import Views, overheard_functions
@@ -42,10 +41,11 @@ class Recording:
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
         self.refuses_collectives = False
         self.must_be_undone = False  # then no operator may run unrecorded, since it may write
+        self.writes_only = False  # record only what must be undone, which is much faster
         self.probing = False  # the weights or values are ours, not the user's
         self._modes = OperatorListener(self), CallListener(self)
         self._thread = threading.get_ident()
-        self._running_backward: FunctionCall | None = None
+        self._gradients: GradientObserver | None = None
         self._shared_casts: set[Value] = set()
 
     @property
@@ -76,6 +76,11 @@ class Recording:
             raise RuntimeError("it communicates, and the other ranks are not waiting for that")
         if self.probing:
             require_domain(traits_of(func), args)
+        if self.writes_only:
+            traits = traits_of(func)
+            return self.listening and bool(
+                traits.written or traits.writes_undeclared or traits.seeded
+            )
         return self.listening
 
     @contextmanager
@@ -99,7 +104,8 @@ class Recording:
     def backward(self, hook_weights: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
         """Keep the gradient that the enclosed backward delivers to each value."""
         with ExitStack() as stack:
-            self.safely(self._attach_grad_hooks, stack, hook_weights)
+            self._gradients = GradientObserver(self.builder, self.safely_unobserved)
+            self.safely(self._gradients.attach, stack, hook_weights, self._shared_casts)
             stack.enter_context(self._hearing_intent())
             stack.enter_context(self._stance())  # a checkpoint recomputes the way it first ran
             yield
@@ -127,7 +133,7 @@ class Recording:
     def function_begins(
         self, cls: Any, args: tuple[Any, ...], grad_enabled: bool
     ) -> PendingFunctionCall | None:
-        if not self.listening or threading.get_ident() != self._thread:
+        if not self.listening or self.writes_only or threading.get_ident() != self._thread:
             return None
         pending = self.safely_unobserved(self.builder.function_calls.open, cls, args, grad_enabled)
         if pending is not None:
@@ -170,6 +176,7 @@ class Recording:
         for leaf in private.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
             builder.meet_leaf(leaf)
         self._shared_casts |= unshare_casts(self.tape)
+        cut_side_channels(self.tape)
         self.tape.link()
         used = [
             node
@@ -180,71 +187,10 @@ class Recording:
             name = builder.name_of(leaf)
             self.tape.unrecorded.update([name] if name else [])
 
-    def _attach_grad_hooks(self, stack: ExitStack, hook_weights: Callable[[Tensor], bool]) -> None:
-        builder = self.builder
-        for (node, index), value in builder.edges.items():
-            if value.in_autograd_graph and not value.grad_observed and self._receives_it_all(value):
-                value.grad_observed = True
-                stack.enter_context(
-                    node.register_prehook(partial(self._observe_grad, value, index))
-                )
-        for tensor, value in builder.parameters.values():
-            value.grad_observed = value.name not in self.tape.unrecorded
-            if hook_weights(tensor) and tensor.requires_grad:
-                accumulator = get_gradient_edge(tensor).node
-                stack.callback(lambda node: None, accumulator)  # it lives only while held
-                stack.enter_context(
-                    accumulator.register_prehook(partial(self._observe_grad, value, 0))
-                )
-        for node, (call, inputs) in builder.function_calls.nodes.items():
-            for value in call.inputs:
-                value.grad_observed = True
-            stack.enter_context(
-                node.register_prehook(partial(self._function_backward_begins, call))
-            )
-            stack.enter_context(node.register_hook(partial(self._observe_function_grads, inputs)))
-
-    def _receives_it_all(self, value: Value) -> bool:
-        """Whether the gradient at a value's node stands for all of its uses on the tape."""
-        op, builder = value.op, self.builder
-        if op is None or op.kind is Kind.VIEW or value in self._shared_casts:
-            return False
-        if op.kind is not Kind.EXIT and differentiating_call(op) is not None:
-            return False  # a graph built inside a Function's forward, which backward may not use
-        written_through_view = (
-            value in builder.aliasing.places
-            and builder.aliasing.places[value][0].written_through_view
-        )
-        return not written_through_view and value not in builder.function_calls.compiled_outputs
-
-    def _observe_grad(self, value: Value, index: int, gradients: Sequence[Tensor | None]) -> None:
-        self.safely_unobserved(self._keep, value, gradients[index])
-
-    def _function_backward_begins(self, call: FunctionCall, _: Sequence[Tensor | None]) -> None:
-        self._running_backward = call
-
-    def _observe_function_grads(
-        self, inputs: list[Value | None], gradients: Sequence[Tensor | None], _: object
-    ) -> None:
-        self._running_backward = None
-        for value, gradient in zip(inputs, gradients, strict=False):
-            if value is not None:
-                self.safely_unobserved(self._keep, value, gradient)
-
-    def _keep(self, value: Value, gradient: Tensor | None) -> None:
-        if gradient is None:
-            return
-        gradient, earlier = computable(dense(gradient)), value.stored_grad
-        if earlier is None:
-            value.stored_grad = self.tape.store.copy(gradient)
-        else:
-            value.stored_grad = self.tape.store.borrow(earlier.load() + gradient)
-            earlier.free()
-
     @contextmanager
     def _hearing_intent(self) -> Iterator[None]:
         def mark_running_backward(reason: str, entering: bool) -> None:
-            call = self._running_backward
+            call = self._gradients.running_backward if self._gradients else None
             if call is not None and not call.recomputes:
                 call.origin = replace(call.origin, reason=reason)
 

@@ -66,7 +66,7 @@ class BackwardPass:
         if parts is None:
             return None
         total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
-        return computable(total.to(self.point.precision.dtype(value.dtype)))
+        return computable(total.to(self.point.precision.on(value.device).dtype(value.dtype)))
 
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
         """Yield each weight-dependent value with the sum of what its consumers passed back."""
@@ -170,5 +170,5 @@ def grad_sources(value: Value) -> list[Op]:
 
 
 def zeros(value: Value, point: Point) -> Tensor:
-    dtype = point.precision.dtype(value.dtype)
+    dtype = point.precision.on(value.device).dtype(value.dtype)
     return computable(torch.zeros(value.shape, dtype=dtype, device=value.device))

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import norm
-from gradaudit.numerics.tensors import dense
+from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Value, identity
 from gradaudit.tape.operators import GATHERS, traits_of
@@ -104,7 +104,9 @@ def _jvp_by_double_backward(op: Op, inputs: Sequence[Tensor], changes: Gradients
         gradients = torch.autograd.grad(
             output, [x for x, _ in moving], grad_outputs, create_graph=True, materialize_grads=True
         )
-        flux = sum((g * d).sum() for g, (_, d) in zip(gradients, moving, strict=True))
+        flux = sum(
+            (dense(g).conj() * d).real.sum() for g, (_, d) in zip(gradients, moving, strict=True)
+        )
         return torch.autograd.grad(flux, grad_outputs, materialize_grads=True)[0]  # type: ignore[arg-type]
 
 
@@ -141,11 +143,11 @@ def _node_name(tensor: Tensor) -> str:
 
 def _matching(gradient: Tensor, output: Tensor) -> Tensor:
     gradient = gradient.to(output.dtype)
-    return gradient.to_sparse() if output.is_sparse else gradient
+    return like_layout(gradient, output)
 
 
 def _placeholder(value: Value, point: Point) -> Tensor:
-    dtype = point.precision.dtype(value.dtype)
+    dtype = point.precision.on(value.device).dtype(value.dtype)
     if value.data is None:
         return torch.zeros(value.shape, dtype=dtype, device=value.device)
     if value.data.dtype == dtype or value.data.layout is not torch.strided:

@@ -3,14 +3,13 @@
 On a CPU such a kernel raises. On a GPU its assertion ends every later use of the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Op
-from gradaudit.tape.operators import GATHERS, Traits
+from gradaudit.tape.operators import Traits
 
 # The positions of arguments that must lie between 0 and a limit.
 _BOUNDED = {
@@ -19,10 +18,23 @@ _BOUNDED = {
     "multinomial": ((0,), torch.finfo(torch.float32).max),
     "poisson": ((0,), torch.finfo(torch.float32).max),
 }
-_INDEXED = ("scatter", "index_", "nll_loss", "_embedding_bag", "put")
+# These take (self, dim, index).
+_ALONG_A_DIMENSION = (
+    "gather",
+    "scatter",
+    "index_select",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_reduce",
+)
 
 
-def require_domain(traits: Traits, args: Sequence[Any]) -> None:
+def require_domain(traits: Traits, args: Sequence[Any], check_indices: bool = True) -> None:
+    if check_indices and traits.builtin:
+        for index, least, size in _indices(traits.name, args):
+            if index.numel() and (index.min() < least or index.max() >= size):
+                raise IndexError(f"an index of {traits.name} is out of range")
     if traits.name in _BOUNDED and not traits.ignores_self:
         positions, limit = _BOUNDED[traits.name]
         first = int(bool(traits.written) and not traits.out_names)  # in place, self is the result
@@ -34,14 +46,22 @@ def require_domain(traits: Traits, args: Sequence[Any]) -> None:
                 raise ValueError(f"an input of {traits.name} has left its domain")
 
 
-def require_known_indices(op: Op, traits: Traits, inputs: Sequence[Tensor]) -> None:
-    """Indices that were computed anew are safe within the range of the recorded ones."""
-    if traits.name in GATHERS or traits.name.startswith(_INDEXED):
-        for value, new in zip(op.inputs, inputs, strict=True):
-            old = value.data
-            if value.continuous or old is None or new is old or not (old.numel() and new.numel()):
-                continue
-            if old.dtype is not torch.bool and (
-                new.min() < old.min().clamp(max=0) or new.max() > old.max()
-            ):
-                raise ValueError(f"an index of {traits.name} may be out of range")
+def _indices(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
+    """Each tensor of indices in a call, with its least allowed value and the size it indexes."""
+    if name.startswith(_ALONG_A_DIMENSION):
+        size = args[0].shape[args[1]] if args[0].dim() else 1
+        yield args[2], -size if name == "index_fill" else 0, size
+    elif name.startswith(("embedding", "_embedding_bag")) and "backward" not in name:
+        yield args[1], 0, len(args[0])
+    elif name in ("take", "put"):
+        yield args[1], -args[0].numel(), args[0].numel()
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        scores, targets, _, _, ignored = args
+        yield targets[targets != ignored], 0, scores.shape[min(scores.dim() - 1, 1)]
+    elif name in ("index", "index_put", "_index_put_impl"):
+        dim = 0
+        for index in args[1]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask:
+                yield index, -args[0].shape[dim], args[0].shape[dim]
+            dim += index.dim() if is_mask else 1

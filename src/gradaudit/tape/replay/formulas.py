@@ -109,7 +109,11 @@ def _reshape(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     source = op.inputs[0]
     if op.kind is Kind.VIEW and source.dtype != op.outputs[0].dtype:
         return None  # the same bits, read as another dtype
-    return [gradient.reshape(source.shape).to(source.device, point.precision.dtype(source.dtype))]
+    return [
+        gradient.reshape(source.shape).to(
+            source.device, point.precision.on(source.device).dtype(source.dtype)
+        )
+    ]
 
 
 def _transpose(op: Op, gradient: Tensor, point: Point) -> Gradients:

@@ -15,7 +15,7 @@ from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import has_dropout, traits_of
-from gradaudit.tape.replay.domains import require_domain, require_known_indices
+from gradaudit.tape.replay.domains import require_domain
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 
@@ -32,7 +32,7 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     traits = traits_of(op.func)
     if op.kind is Kind.NOT_REPLAYABLE:
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")
-    if traits.seeded and traits.builtin and op.random is None:
+    if traits.seeded and traits.builtin and not op.draws_again:
         return [precision.cast(value.recorded) for value in op.outputs]  # the same draw
     tensors = [precision.cast(tensor) for tensor in inputs]
     if op.kind is Kind.DETACH:
@@ -52,13 +52,12 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         if isinstance(argument, list):
             return [fill(item) for item in argument]
         if isinstance(argument, torch.dtype) and not traits.view:
-            return precision.dtype(argument)  # a hidden cast
+            return precision.on(op.outputs[0].device).dtype(argument)  # a hidden cast
         return argument
 
     args = [fill(argument) for argument in op.args]
     kwargs = {name: fill(argument) for name, argument in op.kwargs.items()}
-    require_domain(traits, args)
-    require_known_indices(op, traits, inputs)
+    require_domain(traits, args, check_indices=_has_new_indices(op, inputs))
     if precision and traits.name in ("_softmax", "_log_softmax"):
         args[2] = False  # half_to_float
     with op.random.revisited() if op.random else nullcontext():
@@ -73,6 +72,11 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
 
 
+def _has_new_indices(op: Op, inputs: Sequence[Tensor]) -> bool:
+    pairs = zip(op.inputs, inputs, strict=True)
+    return any(not value.continuous and tensor is not value.data for value, tensor in pairs)
+
+
 def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
     """Given its flat buffer, cuDNN would ignore the weights that the buffer aliases."""
     with warnings.catch_warnings():
@@ -83,12 +87,17 @@ def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
 def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     """What to try, best first: not every operator has a kernel for every dtype."""
     traits = traits_of(op.func)
-    seeded = op.random is not None and traits.builtin
-    if seeded and op.inputs[0].device.type != "cpu" and has_dropout(op.args):
-        return [Precision.RECORDED]  # an accelerator's draws depend on the dtype
+    if op.draws_again and traits.builtin and _draws_depend_on_dtype(op):
+        return [Precision.RECORDED]
     if traits.derivative_trusted or (traits.builtin and op.outputs[0].device.type == "cpu"):
         return widest.and_narrower()
     return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
+
+
+def _draws_depend_on_dtype(op: Op) -> bool:
+    if not any(value.depends_on_weights for value in op.inputs):
+        return True  # as those of randn do
+    return op.inputs[0].device.type != "cpu" and has_dropout(op.args)
 
 
 def _reproduces(op: Op, precision: Precision) -> bool:

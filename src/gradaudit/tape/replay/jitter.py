@@ -1,6 +1,7 @@
 """The recorded point with other rounding, from which the noise of a gradient is estimated."""
 
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,9 +30,10 @@ def _may_use_tf32(op: Op) -> bool:
     if first.device.type != "cuda" or first.dtype != torch.float32:
         return False
     name = traits_of(op.func).name
-    if name in ("convolution", "_cudnn_rnn"):
-        return bool(getattr(torch.backends.cudnn, "conv").fp32_precision != "ieee")  # noqa: B009
-    return name in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    settings = dict.fromkeys(PRODUCTS, torch.backends.cuda.matmul)
+    settings |= {"convolution": cudnn.conv, "_cudnn_rnn": cudnn.rnn}
+    return name in settings and settings[name].fp32_precision == "tf32"
 
 
 class Jitter(Point):
@@ -62,6 +64,13 @@ class Jitter(Point):
         noise = draw(tensor, next(self._seeds), away_from_zero=True).to(tensor.dtype)
         moved = torch.addcmul(tensor, tensor, noise, value=jitter_amplitude(rounding))
         return torch.where(moved.isfinite(), moved, tensor)
+
+
+class GradientJitter(Jitter):
+    """Only the gradients are rounded differently. It shows where their paths cancel."""
+
+    def value(self, value: Value) -> Tensor:
+        return Point.value(self, value)
 
 
 def points(samples: int = thresholds.NOISE_SAMPLES) -> list[Point]:

@@ -1,0 +1,207 @@
+"""Finds values that rounding has made constant, whatever arithmetic did it.
+
+A value is frozen if the shake leaves all of it bit-identical. That is a fault if its own gradient
+predicts a change far above its resolution. No operation need be recognised for this, so it finds
+``(C + w).sum() - n * C`` as it finds ``frac(C + w)``.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.shake import (
+    Stuck,
+    changes_of,
+    operand_groups,
+    output_with,
+    shaken_replay,
+)
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import Difference, eps
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import dot, rms
+from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
+from gradaudit.tape.graph import Kind, Op, Value, ancestors, lies_within
+from gradaudit.tape.replay.backward import zeros
+from gradaudit.tape.replay.derivatives import jvp, vjp
+from gradaudit.tape.replay.forward import ReplayError, contents
+from gradaudit.tape.replay.jitter import GradientJitter
+from gradaudit.tape.replay.point import Point
+
+
+@dataclass
+class FrozenValues:
+    """Fed with each step of a shaken replay, it keeps the values that did not move."""
+
+    # For each of them, in order, how far the inputs of its operation moved.
+    changes: dict[Value, dict[Value, Tensor]] = field(default_factory=dict)
+
+    def observe(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        for value, tensor in zip(op.outputs, outputs, strict=False):
+            if not value.depends_on_weights or not value.shape.numel():
+                continue
+            if value.stored is None:
+                frozen = all(v in self.changes for v in op.inputs if v.depends_on_weights)
+            else:
+                frozen = is_plain(tensor) and _unchanged(tensor, value.recorded)
+            if frozen:
+                moving = [
+                    n
+                    for n, source in enumerate(op.inputs)
+                    if source.depends_on_weights and source not in self.changes
+                ]
+                moves = changes_of(op, moving, inputs)
+                self.changes[value] = {
+                    source: move
+                    for source, move in zip(op.inputs, moves, strict=True)
+                    if move is not None
+                }
+
+
+def erasing_operations(frozen: FrozenValues, analysis: Analysis) -> Iterator[Stuck]:
+    """For each value that is frozen against its gradient, where the movement was lost."""
+    gradients = _gradients_at(frozen, analysis)
+    # A cheap upper bound on the change of the loss that each value's gradient predicts.
+    bounds: dict[Value, float] = {}
+    operations, budget = 0, thresholds.PASSES_TO_FOLLOW_ALONE * len(analysis.tape.live)
+    for value, gradient in gradients.items():
+        bounds[value] = _bound(value, gradient, frozen, bounds, analysis)
+        visible = thresholds.FAR_ABOVE_RESOLUTION * _resolution(value, gradient)
+        if bounds[value] <= visible:
+            continue
+        if operations > budget:
+            analysis.unchecked.mark("values that rounding erases: too many are constant to try")
+            return
+        test = _OwnGradientTest(value, gradient, analysis)
+        operations += len(test.ops)
+        bounds[value] = test.predicted_change()
+        if bounds[value] > visible:
+            bounds[value] = 0.0  # settled either way, for all that follows from it too
+            if test.stays_frozen():
+                yield from test.erasing_operations(frozen)
+
+
+def _unchanged(new: Tensor, old: Tensor) -> bool:
+    if new.dtype != old.dtype or new.itemsize == 1:
+        return same_bits(new, old)
+    return torch.equal(new, old)  # under which -0.0 is 0.0
+
+
+def _gradients_at(frozen: FrozenValues, analysis: Analysis) -> dict[Value, Tensor]:
+    """The loss's derivative at each frozen value that has one, in the order of the tape."""
+    if not frozen.changes:
+        return {}
+    tape, first = analysis.tape, next(iter(frozen.changes)).op
+    assert first is not None
+    backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
+    found = {}
+    for value, gradient in backward.run([op for op in tape.live if op.index >= first.index]):
+        if value in frozen.changes and gradient is not None and gradient.any():
+            assert value.op is not None
+            if not lies_within(value.op, analysis.black_boxes):  # those are measured
+                found[value] = gradient
+    return dict(reversed(found.items()))
+
+
+def _bound(
+    value: Value,
+    gradient: Tensor,
+    frozen: FrozenValues,
+    bounds: Mapping[Value, float],
+    analysis: Analysis,
+) -> float:
+    op, changes = value.op, frozen.changes[value]
+    assert op is not None
+    bound = sum(bounds.get(source, 0.0) for source in set(op.inputs))
+    if not changes:
+        return bound
+    try:
+        passed = vjp(op, [gradient if v is value else None for v in op.outputs], Point())
+    except ReplayError as error:
+        analysis.mark_not_replayable(op, error)
+        return bound
+    for source, part in zip(op.inputs, passed, strict=True):
+        if part is not None and source in changes:
+            # The elements that matter may be stuck among others that move.
+            move = changes[source].abs().clamp(min=rms(changes[source]))
+            bound += float(dot(part.abs(), move).sum())
+    return bound
+
+
+def _resolution(value: Value, gradient: Tensor) -> float:
+    """What one representable step of each element does to the loss."""
+    step = Precision.DOUBLE.cast(contents(value)).abs() * eps(value.dtype)
+    step = step.clamp(min=torch.finfo(value.dtype).tiny * eps(value.dtype))
+    return float(dot(gradient.abs(), step).sum())
+
+
+class _OwnGradientTest:
+    """Moves the weights along one value's own gradient, which changes an honest value most."""
+
+    def __init__(self, value: Value, gradient: Tensor, analysis: Analysis) -> None:
+        self._value, self._gradient, self._analysis = value, gradient, analysis
+        self.ops = ancestors(analysis.tape.live, [value])
+        self._moves: dict[Value, Tensor] = {}
+
+    def predicted_change(self) -> float:
+        """Zero where the gradient is only the rounding of paths that cancel, as in ``x / x``."""
+        jittered = [GradientJitter(seed) for seed in range(thresholds.NOISE_SAMPLES)]
+        passes = [self._backward(point) for point in (Point(), *jittered)]
+        predicted = 0.0
+        for results in zip(*passes, strict=True):
+            weight, exact = results[0]
+            if weight.name is None or exact is None:
+                continue
+            samples = [zeros(weight, Point()) if g is None else g for _, g in results]
+            if Difference.judge(samples).significant is None:
+                continue
+            # Weights that start near zero get a hard push, or 16 bits would absorb it honestly.
+            least = thresholds.HARD_PUSH * thresholds.SMALLEST_WEIGHT_SCALE
+            distance = thresholds.SHAKE_SHARE * max(rms(dense(contents(weight))), least)
+            self._moves[weight] = distance * exact.sgn()
+            predicted += float(dot(exact, self._moves[weight]).sum())
+        return predicted
+
+    def stays_frozen(self) -> bool:
+        carries = self._gradient != 0
+        recorded = computable(contents(self._value))
+        for sign in (1, -1):
+            moves = {weight: sign * move for weight, move in self._moves.items()}
+            for op, _, outputs in shaken_replay(self._analysis, self.ops, moves):
+                if op is self._value.op:
+                    new = computable(outputs[op.outputs.index(self._value)])
+                    if (carries & (new != recorded)).any():
+                        return False
+        return True
+
+    def erasing_operations(self, frozen: FrozenValues) -> list[Stuck]:
+        """The operations before the value that ignore an operand which moves."""
+        carrying = {v: g != 0 for v, g in self._backward(Point()) if g is not None}
+        found: list[Stuck] = []
+        last_resort = []
+        for op, inputs, _ in shaken_replay(self._analysis, self.ops, self._moves):
+            value = op.outputs[0]
+            if op.kind is not Kind.COMPUTE or value not in carrying:
+                continue
+            for operands in operand_groups(op, inputs):
+                changes = changes_of(op, operands, inputs)
+                if not any(change is not None and change.any() for change in changes):
+                    continue
+                predicted = jvp(op, [contents(source) for source in op.inputs], changes)
+                should_move = carrying[value] & (predicted != 0)
+                stuck = Stuck(op, operands, should_move, predicted, widespread=True)
+                moved = computable(output_with(op, operands, inputs)) != computable(contents(value))
+                if should_move.any() and not (should_move & moved).any():
+                    found.append(stuck)
+                elif frozen.changes.get(value):
+                    last_resort.append(Stuck(op, operands, carrying[value], predicted, True))
+        # An honest layer further back may absorb a small addend too.
+        return [stuck for stuck in found if stuck.value in frozen.changes] or found or last_resort
+
+    def _backward(self, point: Point) -> Iterator[tuple[Value, Tensor | None]]:
+        analysis = self._analysis
+        seeds = {self._value: self._gradient}
+        return analysis.backward_pass(point, seeds, approximated=analysis.black_boxes).run(self.ops)

@@ -1,0 +1,111 @@
+"""Chooses the directions along which a black box is measured."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.black_box import BlackBox, Measurement, Outcome, Probe
+from gradaudit.numerics.random_pool import draw, seed_of
+from gradaudit.numerics.reductions import dot, finite, rms, rows
+
+
+class Result(NamedTuple):
+    measurement: Measurement
+    elements: Tensor | None = None  # a mask, if only these were moved
+
+
+def measure(box: BlackBox, indices: list[int]) -> Result:
+    """The most telling measurement of the gradients of these inputs."""
+    found = []
+    for probe in _whole_tensor_probes(box, indices):
+        found.append(box.compare(probe))
+        if found[-1].outcome is Outcome.DIFFERS:
+            return Result(found[-1])
+    agreeing = [one for one in found if one.outcome is Outcome.AGREES]
+    if not agreeing and not box.confined:
+        box.confined = True  # a probability of exactly 1 cannot move both ways
+        return measure(box, indices)
+    if not agreeing:
+        return Result(found[0])
+    if box.kernel and len(indices) == 1:
+        noise = min(one.noise for one in agreeing)
+        for elements in _small_sets(box, indices[0], noise):
+            direction = _along(box, {indices[0]: _pattern(box, indices[0], 0) * elements})
+            local = box.compare(Probe(direction, coherent=True, local=True))
+            if local.outcome is Outcome.DIFFERS:
+                return Result(local, elements)
+    return Result(agreeing[0])
+
+
+def _whole_tensor_probes(box: BlackBox, indices: list[int]) -> Iterator[Probe]:
+    """The direction in which the claim predicts the most, then random ones."""
+    claims = {index: box.claimed[index] for index in indices}
+    signs = {n: finite(claim).sgn() for n, claim in claims.items() if claim is not None}
+    if any(sign.any() for sign in signs.values()):
+        yield Probe(_along(box, signs), coherent=True)
+    for seed in range(1 if len(indices) > 1 else 2):
+        yield Probe(_along(box, {index: _pattern(box, index, seed) for index in indices}))
+
+
+def _small_sets(box: BlackBox, index: int, noise: float) -> Iterator[Tensor]:
+    """Masks of the few elements that are most often wrong, if one would drown in the noise."""
+    claimed = box.claimed[index]
+    if claimed is None or claimed.numel() < 2:
+        return
+    one_element = rms(finite(claimed) * box.scale(index))
+    if one_element > thresholds.CLEAR_OF_NOISE * noise:
+        return
+    yield _corners(claimed)
+    if (claimed == 0).any():  # as a masked store leaves them
+        yield claimed == 0
+    yield from _outliers(box, index, claimed)
+
+
+def _corners(like: Tensor) -> Tensor:
+    """The first and the last element, and those at the other ends of the first and last row."""
+    mask = torch.zeros(like.shape, dtype=torch.bool, device=like.device)
+    table = rows(mask)
+    table[0, 0] = table[0, -1] = table[-1, 0] = table[-1, -1] = True
+    return mask
+
+
+def _outliers(box: BlackBox, index: int, claimed: Tensor) -> Iterator[Tensor]:
+    """The element, and the row, in which output and claim part the most.
+
+    That points at a fault only if the kernel works element by element, or row by row. Otherwise it
+    is a harmless guess, which the measurement clears.
+    """
+    precision = box.sampler.widest_precision()
+    assert precision is not None
+    direction = _along(box, {index: _pattern(box, index, 0)})
+    found = box.sampler.sample(direction, box.usual_step(precision), precision)
+    move = found.moves[index] if found else None
+    if found is None or move is None:
+        return
+    alike = [output for output in found.outputs if output.centre.shape == claimed.shape]
+    if not alike:
+        return
+    gap = dot(claimed, move) - sum(dot(output.gradient, output.change) for output in alike)
+    size = (
+        sum(dot(output.gradient.abs(), output.size) for output in alike) + dot(claimed, move).abs()
+    )
+    size = size + rms(size)  # large outputs round coarsely, and would always be the outliers
+    element = torch.zeros(claimed.numel(), dtype=torch.bool, device=claimed.device)
+    element[finite(gap / size).abs().argmax()] = True
+    yield element.view(claimed.shape)
+    if math.prod(claimed.shape[:-1]) > 1:
+        row = torch.zeros_like(rows(element.view(claimed.shape)))
+        row[finite(rows(gap).sum(1) / rows(size).sum(1)).abs().argmax()] = True
+        yield row.view(claimed.shape)
+
+
+def _pattern(box: BlackBox, index: int, seed: int) -> Tensor:
+    return draw(box.inputs[index], seed_of(seed, index), away_from_zero=True)
+
+
+def _along(box: BlackBox, patterns: dict[int, Tensor]) -> list[Tensor | None]:
+    return [patterns[n] * box.scale(n) if n in patterns else None for n in range(len(box.inputs))]

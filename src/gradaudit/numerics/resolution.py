@@ -1,0 +1,62 @@
+"""Measures whether a kernel is as fine as its dtype. Many accept float64 and compute in float32."""
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import eps, is_low_precision
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.sampling import Direction, Sample, Sampler
+from gradaudit.numerics.tensors import dense
+
+
+def coarser_resolution(
+    sampler: Sampler, direction: Direction, precision: Precision, assumed: float, recorded: float
+) -> float | None:
+    """The epsilon of the next narrower dtype, if the outputs do not resolve the ``assumed`` one.
+
+    ``recorded`` is the epsilon that the user chose. A kernel may be coarser than that only in the
+    way that floating point is; a fixed grid is a quantiser, whose derivative is zero.
+    """
+    if is_low_precision(assumed):
+        return None
+    from_double = assumed < thresholds.SINGLE_PRECISION_EPS
+    coarser = eps(torch.float32 if from_double else torch.bfloat16)
+    steps, share = thresholds.LINEARITY_64_BITS if from_double else thresholds.LINEARITY_32_BITS
+    far, middle, near = (sampler.sample(direction, step, precision) for step in steps)
+    if far is None or middle is None or near is None:
+        return None
+    responds = _flat([(o.ahead != o.centre) & (o.behind != o.centre) for o in far.outputs])
+    slope, near_slope = _changes(middle) / steps[1], _changes(near) / steps[2]
+    sizes = _flat([output.size for output in near.outputs])
+    rounding = thresholds.ROUNDINGS_OF_A_KERNEL * assumed * sizes / steps[2]
+    linear = (slope != 0) & ((near_slope - slope).abs() <= share * slope.abs() + rounding)
+    if _nearly_all(linear[responds]):
+        return None
+    if coarser > recorded and not _answers_relative_steps(sampler, direction, precision, responds):
+        return None
+    return coarser
+
+
+def _answers_relative_steps(
+    sampler: Sampler, direction: Direction, precision: Precision, responds: Tensor
+) -> bool:
+    """Floating point resolves a given share of any number, however small. A grid does not."""
+    relative = [
+        None if part is None else part.sgn() * dense(tensor).abs()
+        for part, tensor in zip(direction, sampler.inputs, strict=True)
+    ]
+    found = sampler.sample(relative, eps(torch.bfloat16), precision)
+    return found is not None and _nearly_all(_changes(found)[responds] != 0)
+
+
+def _changes(sample: Sample) -> Tensor:
+    return _flat([output.change for output in sample.outputs])
+
+
+def _flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _nearly_all(flags: Tensor) -> bool:
+    return int(flags.count_nonzero()) >= thresholds.NEARLY_ALL * flags.numel()

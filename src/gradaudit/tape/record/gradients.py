@@ -1,0 +1,111 @@
+"""Hooks that keep the gradient which the user's backward delivers to each value."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
+from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
+from gradaudit.tape.record.builder import TapeBuilder
+from gradaudit.torch_api import private
+
+Gradients = Sequence[Tensor | None]
+
+
+class GradientObserver:
+    """Observes one backward. ``safely(action, *args)`` keeps our failures out of that backward."""
+
+    def __init__(self, builder: TapeBuilder, safely: Callable[..., object]) -> None:
+        self._builder, self._safely = builder, safely
+        # The Functions whose backward is running, each with copies of what it was given.
+        self._running: list[tuple[FunctionCall, list[Tensor | None]]] = []
+        # Autograd hands one buffer to several branches, as to both sides of an addition.
+        self._sharing: dict[StorageWeakRef, list[Value]] = {}
+
+    @property
+    def running_backward(self) -> FunctionCall | None:
+        return self._running[-1][0] if self._running else None
+
+    def attach(
+        self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
+    ) -> None:
+        builder = self._builder
+        for (node, index), value in builder.edges.items():
+            wanted = value.in_autograd_graph and not value.grad_observed and value not in skipped
+            if wanted and self._receives_it_all(value):
+                value.grad_observed = True
+                stack.enter_context(node.register_prehook(partial(self._arrives, value, index)))
+        for tensor, value in builder.parameters.values():
+            value.grad_observed = value.name not in builder.tape.unrecorded
+            if hook_weights(tensor) and tensor.requires_grad:
+                accumulator = get_gradient_edge(tensor).node
+                stack.callback(lambda node: None, accumulator)  # it lives only while held
+                stack.enter_context(accumulator.register_prehook(partial(self._arrives, value, 0)))
+        for node, (call, inputs) in builder.function_calls.nodes.items():
+            for value in call.inputs:
+                value.grad_observed = True
+            stack.enter_context(node.register_prehook(partial(self._function_begins, call)))
+            stack.enter_context(node.register_hook(partial(self._function_ends, call, inputs)))
+
+    def _receives_it_all(self, value: Value) -> bool:
+        """Whether the gradient at a value's node stands for all of its uses on the tape."""
+        op, builder = value.op, self._builder
+        if op is None or op.kind is Kind.VIEW or value in builder.function_calls.compiled_outputs:
+            return False
+        if op.kind is not Kind.EXIT and differentiating_call(op) is not None:
+            return False  # a graph built inside a Function's forward, which backward may not use
+        place = builder.aliasing.places.get(value)
+        return place is None or not place[0].written_through_view
+
+    def _is_own_work_of_a_backward(self) -> bool:
+        """A backward may call ``autograd.grad`` on the graph, which delivers nothing by itself."""
+        return bool(self._running) and private.in_autograd_grad()
+
+    def _arrives(self, value: Value, index: int, gradients: Gradients) -> None:
+        if not self._is_own_work_of_a_backward():
+            self._safely(self._keep, value, gradients[index])
+
+    def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
+        copies: list[Tensor | None] = []
+        self._safely(copies.extend, (g if g is None else g.clone() for g in grad_outputs))
+        self._running.append((call, copies))
+
+    def _function_ends(
+        self,
+        call: FunctionCall,
+        inputs: list[Value | None],
+        grad_inputs: Gradients,
+        grad_outputs: Gradients,
+    ) -> None:
+        position = max(n for n, (running, _) in enumerate(self._running) if running is call)
+        _, copies = self._running.pop(position)  # other devices' threads may have begun since
+        if self._is_own_work_of_a_backward():
+            return
+        self._safely(self._note_overwrites, call, copies, grad_outputs)
+        for value, gradient in zip(inputs, grad_inputs, strict=False):
+            if value is not None:
+                self._safely(self._keep, value, gradient)
+
+    def _note_overwrites(self, call: FunctionCall, before: Gradients, after: Gradients) -> None:
+        for old, new in zip(before, after, strict=True):
+            if old is not None and new is not None and is_plain(new) and not same_bits(old, new):
+                call.overwrites_grad_output = True
+                for value in self._sharing.get(StorageWeakRef(new.untyped_storage()), ()):
+                    value.grad_overwritten_by = call
+
+    def _keep(self, value: Value, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        store, earlier = self._builder.tape.store, value.stored_grad
+        if self._builder.function_calls.nodes and is_plain(gradient):
+            self._sharing.setdefault(StorageWeakRef(gradient.untyped_storage()), []).append(value)
+        gradient = computable(dense(gradient))
+        if earlier is None:
+            value.stored_grad = store.copy(gradient)
+        else:
+            value.stored_grad = store.borrow(earlier.load() + gradient)
+            earlier.free()
