@@ -220,4 +220,5 @@ def test_a_failing_reference_is_not_taken_for_a_refusal_of_strides():
         assert_op(
             torch.flatten, (torch.randn(3, 4),), reference=lambda x: x.view(-1) + x.T.view(-1)
         )
-    assert_op(torch.flatten, (torch.randn(3, 4),), reference=lambda x: x.view(-1))
+    report = assert_op(torch.flatten, (torch.randn(3, 4),), reference=lambda x: x.view(-1))
+    assert not report.coverage.notes

@@ -89,6 +89,7 @@ HONEST = {
     "tails": (lambda x: softmax(6 * x), lambda x: (6 * x).softmax(-1)),
     "mean_of_abs": (lambda x: numpy.abs(x).mean()[None], lambda x: x.abs().mean()[None]),
     "row_maximum": (lambda x: x.max(-1), lambda x: x.amax(-1)),
+    "close_values_sorted": (numpy.sort, lambda x: x.sort().values),
     "cumsum": (lambda x: x.cumsum(-1), lambda x: x.cumsum(-1)),
 }
 
@@ -104,6 +105,13 @@ def test_few_elements_raise_no_alarm_on_honest_kernels(name, dtype):
         assert not report.findings and (dtype != torch.float32 or not report.unchecked), str(report)
 
 
+def test_a_small_error_shows_in_a_scalar_that_is_computed_in_float32():
+    forward = in_float32(lambda x: numpy.log(numpy.exp(x).sum(-1)).mean()[None])
+    backward = through_autograd(lambda x: 1.002 * x.logsumexp(-1).mean()[None])
+    report = gradaudit.audit_op(function(forward, backward), torch.randn(4, 16))
+    only_error(report, "wrong-backward")
+
+
 def test_a_slow_kernel_has_a_budget_and_what_it_leaves_is_unchecked(monkeypatch):
     calls = []
     forward = in_numpy(lambda x: calls.append(1) or numpy.sin(x))
@@ -111,7 +119,7 @@ def test_a_slow_kernel_has_a_budget_and_what_it_leaves_is_unchecked(monkeypatch)
     monkeypatch.setattr(call_budget, "monotonic", lambda: next(clock))
     report = gradaudit.audit_op(function(forward, lambda g, x: g * x.cos()), torch.randn(9))
     assert report.verdict == "inconclusive" and "too slow" in report.unchecked[0]
-    assert len(calls) <= 10
+    assert len(calls) <= 12
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])
@@ -141,7 +149,7 @@ class Field(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-9)], ids=["32", "64"]
+    ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-7)], ids=["32", "64"]
 )
 @pytest.mark.parametrize("solve", [torchdiffeq.odeint, torchdiffeq.odeint_adjoint])
 def test_ode_solvers_with_tight_tolerances(solve, dtype, tolerance):

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox
-from gradaudit.numerics.noise import Difference
+from gradaudit.numerics.noise import Difference, eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, finite, rows
@@ -57,7 +57,7 @@ class FunctionReview:
 
     def as_black_box(self, function: Callable[[list[Tensor], Precision], list[Tensor]]) -> BlackBox:
         call = self.call
-        return BlackBox(
+        box = BlackBox(
             function,
             [contents(value) for value in call.inputs],
             [contents(value) for value in call.outputs],
@@ -66,6 +66,10 @@ class FunctionReview:
             function_rounding(call),
             kernel=self.method is Method.MEASURE_CALLS,
         )
+        if call.scalar_reads >= thresholds.FEWEST_CONVERGENCE_TESTS:
+            # A solver's backward is as good as its tolerance, which is seldom finer than float32.
+            box.claim_error = thresholds.CLAIM_ROUNDINGS * eps(torch.float32)
+        return box
 
     def replay(self, inputs: list[Tensor], precision: Precision) -> list[Tensor]:
         """The Function's outputs on other inputs, from the tape."""

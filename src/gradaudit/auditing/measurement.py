@@ -64,7 +64,7 @@ def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None
         return None
     marks = {code.inputs[n]: _mark(box, n, result.elements) for n, result in wrong.items()}
     only = None
-    if all(result.elements is None for result in wrong.values()):
+    if all(result.elements is None for result in wrong.values()):  # else they would drown
         only = _confirmed_parameters(box, code, marks, analysis)
     if only is not None and not only:
         return None

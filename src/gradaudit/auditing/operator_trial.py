@@ -116,7 +116,7 @@ class Trial:
         stand_ins = {}
         for one in self.operator.inputs:
             copy = stand_ins[id(one.tensor)] = writable_copy(leaves[one.name])
-            if is_first_call and one.judged and copy is not leaves[one.name]:
+            if is_first_call and one.name in parameters and copy is not leaves[one.name]:
                 version = private.version(copy)
                 self.handed_inputs.append(
                     HandedInput(one.name, one.position, one.tensor.detach(), copy, version)

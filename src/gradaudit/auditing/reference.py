@@ -7,7 +7,7 @@ in the operator's dtype.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -102,7 +102,14 @@ class _Comparison:
 
     def _truth_and_errors(self) -> tuple[_Run, list[_Run]]:
         """The reference's best result, and samples of its own error, at and around the inputs."""
-        plain = self._run(self._reference, self._leaves)
+        try:
+            plain = self._run(self._reference, self._leaves)
+        except Exception:
+            if not self._trial.strides:
+                raise
+            # The operator takes these strides, though its reference does not.
+            self._leaves = replace(self._trial, strides={}).leaves()
+            plain = self._run(self._reference, self._leaves)
         truth = self._in_float64(self._leaves)
         errors = [] if truth is None else [_minus(plain, truth)]
         for seed in range(len(errors), thresholds.NOISE_SAMPLES):

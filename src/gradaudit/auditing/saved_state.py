@@ -42,7 +42,7 @@ class SavedState:
         Use it within ``interrupts_deferred``, so that Ctrl-C cannot land in the undoing.
         """
         recording = Recording(lambda tensor: self._names.get(id(tensor)), snapshots)
-        recording.must_be_undone = True
+        recording.must_be_undone = recording.builder.clears_new_memory = True
         recording.builder.on_leaf = self.set_gradient_aside
         recording.builder.originals = self.originals
         patches = {

@@ -72,6 +72,7 @@ class BlackBox:
         self.rounding, self.kernel = rounding, kernel
         self.claim_error = 0.0  # the share by which rounded inputs change the claimed gradient
         self.confined = False  # whether moves keep clear of the usual ends of a domain
+        self._measured: dict[Precision, _Arithmetic] = {}
 
     def scale(self, index: int) -> Tensor:
         """How far each element may move at a step of 1."""
@@ -117,6 +118,8 @@ class BlackBox:
     def _at_real_resolution(self, probe: Probe, precision: Precision) -> Measurement:
         """Try one step first. Only a kernel that fails it has its resolution measured."""
         arithmetic = self._as_declared(precision)
+        if probe.local:  # a few elements say too little of it
+            arithmetic = self._measured.get(precision, arithmetic)
         while True:
             result = self._at_one_step(probe, arithmetic)
             if result is not None:
@@ -128,14 +131,18 @@ class BlackBox:
                 )
             if coarser is None:
                 return self._on_ladder(probe, arithmetic)
-            arithmetic = _Arithmetic(precision, coarser, measured=True)
+            arithmetic = self._measured[precision] = _Arithmetic(precision, coarser, measured=True)
 
     def _at_one_step(self, probe: Probe, arithmetic: _Arithmetic) -> Measurement | None:
         steps = _steps(arithmetic.resolution)
         slope = self._slope(probe, steps[len(steps) // 2], arithmetic)
         if slope is None:
             return None
-        allowed = self._claim_noise(slope, probe, arithmetic) + slope.rounding
+        claim_noise = self._claim_noise(slope, probe, arithmetic)
+        is_double = arithmetic.resolution < thresholds.SINGLE_PRECISION_EPS
+        if is_double and slope.rounding > claim_noise:
+            return None  # the outputs are coarser than float64, so this step is too small for them
+        allowed = claim_noise + slope.rounding
         if abs(slope.defect) <= allowed <= thresholds.USELESS_ERROR_SHARE * slope.signal:
             return Measurement(
                 Outcome.AGREES, slope.predicted, slope.measured, allowed, slope.signal
@@ -151,7 +158,9 @@ class BlackBox:
         slope, uncertainty = limit.slope, limit.uncertainty
         claim_noise = self._claim_noise(slope, probe, arithmetic)
         # Among a few elements, one that crosses a corner does not average out.
-        corners = max(kink_allowance(ladder), slope.bend if probe.local else 0.0)
+        corners = max(
+            kink_allowance(ladder), limit.near_corners, slope.bend if probe.local else 0.0
+        )
         excess = abs(limit.defect) - claim_noise - corners
         if excess > thresholds.TENSOR_MARGIN * uncertainty:
             uncertainty = max(uncertainty, self._scatter(probe, limit, arithmetic))
@@ -187,6 +196,10 @@ class BlackBox:
             spreads += [rms(finite(claim)) * norm(move) for claim, move in moved]
         roundings = [self._rounding(output, probe, arithmetic) for output in found.outputs]
         bends = [dot(o.gradient, o.ahead + o.behind - 2 * o.centre).abs() for o in found.outputs]
+        clear_bends = [
+            _beyond_rounding(bend, output, arithmetic)
+            for bend, output in zip(bends, found.outputs, strict=True)
+        ]
         return Slope(
             step,
             predicted=_total(claims) / (2 * step),
@@ -195,6 +208,7 @@ class BlackBox:
             spread=math.hypot(*spreads) / (2 * step),
             gross=_total([part.abs() for part in claims + changes]) / (2 * step),
             bend=_total(bends) / (2 * step),
+            clear_bend=_total(clear_bends) / (2 * step),
             moved=sum(int(change.count_nonzero()) for change in changes),
         )
 
@@ -225,6 +239,13 @@ def _steps(resolution: float) -> list[float]:
     if resolution > thresholds.SINGLE_PRECISION_EPS:
         return thresholds.STEPS_32_BITS
     return thresholds.STEPS_64_BITS
+
+
+def _beyond_rounding(bend: Tensor, output: Sides, arithmetic: _Arithmetic) -> Tensor:
+    if bend.numel() == 1:
+        return bend
+    rounding = 2 * arithmetic.resolution * dot(output.gradient.abs(), output.size)
+    return (bend - rounding).clamp(min=0)
 
 
 def _total(parts: list[Tensor]) -> float:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Measurement, Outcome, Probe
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, finite, rms, rows
+from gradaudit.report.unchecked import UncheckedError
 
 
 class Result(NamedTuple):
@@ -20,25 +23,48 @@ class Result(NamedTuple):
 
 def measure(box: BlackBox, indices: list[int]) -> Result:
     """The most telling measurement of the gradients of these inputs."""
-    found = []
+    found, one_input_of_a_kernel = [], box.kernel and len(indices) == 1
     for probe in _whole_tensor_probes(box, indices):
         found.append(box.compare(probe))
         if found[-1].outcome is Outcome.DIFFERS:
-            return Result(found[-1])
+            narrowed = _narrowed(box, indices[0], probe) if one_input_of_a_kernel else None
+            return narrowed or Result(found[-1])
     agreeing = [one for one in found if one.outcome is Outcome.AGREES]
     if not agreeing and not box.confined:
         box.confined = True  # a probability of exactly 1 cannot move both ways
         return measure(box, indices)
     if not agreeing:
         return Result(found[0])
-    if box.kernel and len(indices) == 1:
-        noise = min(one.noise for one in agreeing)
-        for elements in _small_sets(box, indices[0], noise):
-            direction = _along(box, {indices[0]: _pattern(box, indices[0], 0) * elements})
-            local = box.compare(Probe(direction, coherent=True, local=True))
-            if local.outcome is Outcome.DIFFERS:
-                return Result(local, elements)
+    noise = min(one.noise for one in agreeing)
+    if one_input_of_a_kernel and _one_element_would_drown(box, indices[0], noise):
+        return next(_wrong_small_sets(box, indices[0]), Result(agreeing[0]))
     return Result(agreeing[0])
+
+
+def _narrowed(box: BlackBox, index: int, probe: Probe) -> Result | None:
+    """A few elements, if all the others are right along the probe that differed."""
+    with suppress(UncheckedError):  # the fault stands; only its elements are less precise
+        for result in _wrong_small_sets(box, index):
+            assert result.elements is not None
+            rest = [part if part is None else part * ~result.elements for part in probe.direction]
+            if box.compare(replace(probe, direction=rest)).outcome is Outcome.AGREES:
+                return result
+    return None
+
+
+def _one_element_would_drown(box: BlackBox, index: int, noise: float) -> bool:
+    claimed = box.claimed[index]
+    if claimed is None:
+        return False
+    return rms(finite(claimed) * box.scale(index)) < thresholds.CLEAR_OF_NOISE * noise
+
+
+def _wrong_small_sets(box: BlackBox, index: int) -> Iterator[Result]:
+    for elements in _small_sets(box, index):
+        direction = _along(box, {index: _pattern(box, index, 0) * elements})
+        local = box.compare(Probe(direction, coherent=True, local=True))
+        if local.outcome is Outcome.DIFFERS:
+            yield Result(local, elements)
 
 
 def _whole_tensor_probes(box: BlackBox, indices: list[int]) -> Iterator[Probe]:
@@ -51,13 +77,10 @@ def _whole_tensor_probes(box: BlackBox, indices: list[int]) -> Iterator[Probe]:
         yield Probe(_along(box, {index: _pattern(box, index, seed) for index in indices}))
 
 
-def _small_sets(box: BlackBox, index: int, noise: float) -> Iterator[Tensor]:
-    """Masks of the few elements that are most often wrong, if one would drown in the noise."""
+def _small_sets(box: BlackBox, index: int) -> Iterator[Tensor]:
+    """Masks of the few elements that are most often wrong."""
     claimed = box.claimed[index]
     if claimed is None or claimed.numel() < 2:
-        return
-    one_element = rms(finite(claimed) * box.scale(index))
-    if one_element > thresholds.CLEAR_OF_NOISE * noise:
         return
     yield _corners(claimed)
     if (claimed == 0).any():  # as a masked store leaves them

@@ -22,15 +22,24 @@ def coarser_resolution(
         return None
     from_double = assumed < thresholds.SINGLE_PRECISION_EPS
     coarser = eps(torch.float32 if from_double else torch.bfloat16)
-    steps, share = thresholds.LINEARITY_64_BITS if from_double else thresholds.LINEARITY_32_BITS
-    far, middle, near = (sampler.sample(direction, step, precision) for step in steps)
-    if far is None or middle is None or near is None:
+    fine_step, larger = (
+        thresholds.LINEARITY_64_BITS if from_double else thresholds.LINEARITY_32_BITS
+    )
+    far = sampler.sample(direction, thresholds.RESPONSE_STEP, precision)
+    fine = sampler.sample(direction, fine_step, precision)
+    if far is None or fine is None:
         return None
     responds = _flat([(o.ahead != o.centre) & (o.behind != o.centre) for o in far.outputs])
-    slope, near_slope = _changes(middle) / steps[1], _changes(near) / steps[2]
-    sizes = _flat([output.size for output in near.outputs])
-    rounding = thresholds.ROUNDINGS_OF_A_KERNEL * assumed * sizes / steps[2]
-    linear = (slope != 0) & ((near_slope - slope).abs() <= share * slope.abs() + rounding)
+    sizes = _flat([output.size for output in fine.outputs])
+    rounding = thresholds.ROUNDINGS_OF_A_KERNEL * assumed * sizes / fine_step
+    linear = torch.ones_like(responds)
+    for step, share in larger.items():
+        found = sampler.sample(direction, step, precision)
+        if found is None:
+            return None
+        slope = _changes(found) / step
+        gap = (_changes(fine) / fine_step - slope).abs()
+        linear &= (slope != 0) & (gap <= share * slope.abs() + rounding)
     if _nearly_all(linear[responds]):
         return None
     if coarser > recorded and not _answers_relative_steps(sampler, direction, precision, responds):

@@ -18,6 +18,7 @@ class Slope:
     spread: float  # the 2-norm of the products that make up the two slopes
     gross: float  # and their 1-norm
     bend: float  # how far the one-sided slopes part
+    clear_bend: float  # the same, less what rounding adds up to over many outputs
     moved: int  # how many outputs changed
 
     @property
@@ -35,6 +36,7 @@ class Limit(NamedTuple):
     uncertainty: float
     defect: float
     slope: Slope
+    near_corners: float  # what elements within a step of a corner can add to the defect
 
     def defect_at(self, step: float) -> float:
         """What a smooth function without noise would show at a nearby step."""
@@ -57,7 +59,18 @@ def smooth_part(slopes: list[Slope | None]) -> list[Slope]:
 
 def best_limit(ladder: list[Slope]) -> Limit | None:
     limits = [_extrapolate(*ladder[n : n + 3]) for n in range(len(ladder) - 2)]
-    return min(limits, key=lambda limit: limit.uncertainty, default=None)
+    # Large steps can agree with each other and still be too large, as for a sort of close values.
+    credible = [limit for limit in limits[:-1] if not _is_refuted(limit, ladder[-2:])]
+    return min(credible + limits[-1:], key=lambda limit: limit.uncertainty, default=None)
+
+
+def _is_refuted(limit: Limit, finest: list[Slope]) -> bool:
+    """Whether most of a defect is clearly gone at the finest steps."""
+    return all(
+        abs(slope.defect) + thresholds.TENSOR_MARGIN * slope.rounding
+        < thresholds.EXPLAINED_SHARE * abs(limit.defect)
+        for slope in finest
+    )
 
 
 def kink_allowance(ladder: list[Slope]) -> float:
@@ -82,4 +95,12 @@ def _extrapolate(large: Slope, medium: Slope, small: Slope) -> Limit:
     uncertainty = max(
         abs(defect - limit(medium, small)), abs(defect - medium.defect) / 2, medium.rounding
     )
-    return Limit(uncertainty, defect, medium)
+    corners = max(_bend_that_stays(large, medium), _bend_that_stays(medium, small))
+    corners = min(thresholds.KINK_MARGIN * corners, thresholds.NEAR_KINK_SHARE * medium.gross)
+    return Limit(uncertainty, defect, medium, corners)
+
+
+def _bend_that_stays(coarse: Slope, fine: Slope) -> float:
+    """A curve's bend shrinks with the step. What does not comes from a corner."""
+    ratio = fine.step / coarse.step
+    return max(fine.clear_bend - ratio * coarse.clear_bend, 0.0) / (1 - ratio)

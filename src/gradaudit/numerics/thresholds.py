@@ -72,10 +72,11 @@ MOST_CASTS_BEFORE_SOFTMAX = 4  # views and casts between a mask and its softmax
 STEPS_16_BITS = [2.0**-n for n in range(2, 7)]
 STEPS_32_BITS = [2.0**-n for n in range(3, 17, 2)]
 STEPS_64_BITS = [1.6e-3 * 4.0**-n for n in range(8)]
-# Three steps, and how well the slopes at the last two must agree for a kernel to be that fine.
-# The first shows which outputs respond at all. The last is below the next dtype's resolution.
-LINEARITY_64_BITS = ((2.0**-3, 2.0**-14, 2.0**-30), 1e-3)
-LINEARITY_32_BITS = ((2.0**-3, 2.0**-10, 2.0**-14), 0.05)
+RESPONSE_STEP = 2.0**-3  # any dtype resolves it, so it shows which outputs follow an input at all
+# A step that only a kernel of this width resolves. Then larger steps, each with how well its slope
+# must agree: at these, a narrower dtype turns the function into a staircase.
+LINEARITY_64_BITS = (2.0**-30, {2.0**-14: 1e-3, 2.0**-8: 0.05})
+LINEARITY_32_BITS = (2.0**-14, {2.0**-8: 0.05})
 NEARBY_STEPS = (0.71, 0.87, 1.13, 1.31)  # irregular, so that each rounds differently
 SECONDS_FOR_EACH_BLACK_BOX = 2.0  # a fast kernel needs no more
 SECONDS_FOR_SLOW_BLACK_BOXES = 30.0  # shared by the others; about as long as people wait for a test
@@ -87,6 +88,8 @@ CLAIM_ROUNDINGS = 256  # a float32 backward recomputes and sums, so it is off by
 SMALLEST_CLAIM_ERROR = 1e-7  # float64 backwards often hold float32 constants
 SMALLEST_RESEMBLANCE = 1e-2  # a wider kernel may differ this much from a float32 one, as TF32 does
 STEADY_BEND = (0.75, 1.3)  # a corner's bend keeps its size from step to step; a curve's halves
+NEAR_KINK_SHARE = 0.02  # of all products: few elements lie within one small step of a corner
+FEWEST_CONVERGENCE_TESTS = 10  # a forward that reads this many scalars iterates to a tolerance
 KINK_MARGIN = 1.5  # times the bend, to cover every subgradient
 SMALLEST_NUDGED_MAGNITUDE = 1e-30  # so that an exact zero, the usual kink, moves too
 MOST_PARAMETERS_TRIED_ALONE = 16  # past this they are named together, which costs no detection

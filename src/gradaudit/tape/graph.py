@@ -116,6 +116,7 @@ class FunctionCall:
     grad_enabled: bool = True
     has_node: bool = False  # autograd will call its backward
     recomputes: bool = False  # a reentrant checkpoint: its backward is autograd again
+    scalar_reads: int = 0  # how often its forward read a number or a condition into Python
     overwrites_grad_output: bool = False  # its backward wrote into the gradient that it was given
     visibility: Visibility = Visibility.RECORDED
     inputs: list[Value] = field(default_factory=list)

@@ -1,5 +1,7 @@
 """What an accelerator needs, as far as a CPU can show it."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +17,10 @@ aten = torch.ops.aten
 
 
 @pytest.mark.parametrize(("conv", "rnn"), [("tf32", "ieee"), ("ieee", "tf32"), ("none", "none")])
-def test_each_operator_reads_its_own_tf32_flag(conv, rnn, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", conv)
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", rnn)
+def test_each_operator_reads_its_own_tf32_flag(conv, rnn, request):
+    for settings, flag in ((torch.backends.cudnn.conv, conv), (torch.backends.cudnn.rnn, rnn)):
+        request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
+        settings.fp32_precision = flag
     output = Value(torch.Size([1]), torch.float32, torch.device("cuda"))
     for func, flag in ((aten.convolution.default, conv), (aten._cudnn_rnn.default, rnn)):
         op = Op(Kind.COMPUTE, func, [], [output], Origin(()))

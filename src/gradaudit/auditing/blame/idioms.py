@@ -178,8 +178,9 @@ def _other_inputs(op: Op, value: Value) -> list[Value]:
 
 def _carried(value: Value) -> Value:
     """The value before any views, casts and copies."""
-    while (op := value.op) is not None and len(op.inputs) == 1:
-        if op.kind is not Kind.VIEW and _name(op) not in _CARRIERS:
+    while (op := value.op) is not None:
+        is_view = op.kind is Kind.VIEW and len(op.inputs) == 1
+        if not is_view and op.kind is not Kind.REATTACH and _name(op) not in _CARRIERS:
             break
         value = op.inputs[0]
     return value

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_break
-from gradaudit.numerics.noise import Difference
+from gradaudit.numerics.noise import Difference, eps
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.backward import BackwardPass
@@ -22,7 +23,10 @@ def check_breaks(analysis: Analysis) -> Iterator[Cause]:
     found = analysis.rederivation
     if not found.breaks:
         return
-    passes = [found.backward_through(found.breaks, point) for point in points()]
+    # Uses that cancel to float32's precision are harmless in float64 too. So do those of an
+    # adaptive solver's step size, which leave only the solver's own error.
+    at_points = points(least_rounding=eps(torch.float32))
+    passes = [found.backward_through(found.breaks, point) for point in at_points]
     real = [op for op in found.breaks if _withholds(op, passes)]
     withheld = _Withheld(analysis, real)
     for op in real:

@@ -47,6 +47,8 @@ class TapeBuilder:
         self.name_of = name_of
         # In a training loop, a write to a weight is an update and not a part of the loss.
         self.rebases_weights = False
+        # What torch.empty happens to hold would make an audit differ from one run to the next.
+        self.clears_new_memory = False
         self.compiled_sequences: list[range] = []  # nodes made while the recording was paused
         self._snapshots = snapshots
         self._unsettled: list[tuple[Tensor, Value]] = []
@@ -85,6 +87,7 @@ class TapeBuilder:
         op.grad_enabled, op.sequence = grad_enabled, private.next_sequence()
         if traits.name == "_local_scalar_dense":
             self.escape(call.tensors[0], exposes_memory=False)
+            self.function_calls.count_scalar_read()
         for generator in call.generators:
             self.generators.setdefault(generator, generator.get_state())
         if traits.seeded:
@@ -113,6 +116,8 @@ class TapeBuilder:
                 if self.views is not None:
                     self.views.append((call.tensors[0], tensor))
             else:
+                if traits.uninitialised and self.clears_new_memory and is_plain(tensor):
+                    tensor.zero_()
                 op.outputs.append(self.aliasing.created(tensor, traits.uninitialised))
         read = [t for t in call.tensors if not call.ignores(t) or traits.name in ("copy", "fill")]
         in_autograd_graph = op.grad_enabled and op.kind is not Kind.DETACH

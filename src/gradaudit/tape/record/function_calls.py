@@ -50,6 +50,10 @@ class FunctionCallTracker:
         for call in self.current.with_parents() if self.current else ():
             call.visibility = Visibility.PARTLY_RECORDED
 
+    def count_scalar_read(self) -> None:
+        if self.current is not None:
+            self.current.scalar_reads += 1
+
     def open(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> PendingFunctionCall:
         builder = self._builder
         builder.settle()

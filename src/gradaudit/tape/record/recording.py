@@ -78,9 +78,8 @@ class Recording:
             require_domain(traits_of(func), args)
         if self.writes_only:
             traits = traits_of(func)
-            return self.listening and bool(
-                traits.written or traits.writes_undeclared or traits.seeded
-            )
+            writes = bool(traits.written) or traits.writes_undeclared
+            return self.listening and (writes or traits.seeded or traits.uninitialised)
         return self.listening
 
     @contextmanager

@@ -43,7 +43,8 @@ class Jitter(Point):
     the floor: a term that amplifies rounding cannot excuse itself.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, least_rounding: float = 0.0) -> None:
+        self._least_rounding = least_rounding
         self._seeds = (seed_of(seed, n) for n in count())
         self._function_calls: dict[FunctionCall, float] = {}
 
@@ -54,7 +55,7 @@ class Jitter(Point):
     def rounded(self, tensor: Tensor, like: Value) -> Tensor:
         if tensor.layout is not torch.strided:
             return tensor
-        rounding = eps(like.dtype)
+        rounding = max(eps(like.dtype), self._least_rounding)
         call = like.op.function_call if like.op else None
         if call is not None and call.ops:
             # Its backward may work in the coarsest of its dtypes.
@@ -73,6 +74,6 @@ class GradientJitter(Jitter):
         return Point.value(self, value)
 
 
-def points(samples: int = thresholds.NOISE_SAMPLES) -> list[Point]:
+def points(samples: int = thresholds.NOISE_SAMPLES, least_rounding: float = 0.0) -> list[Point]:
     """The recorded point, then the jittered ones that give its noise."""
-    return [Point(), *(Jitter(seed) for seed in range(samples))]
+    return [Point(), *(Jitter(seed, least_rounding) for seed in range(samples))]
