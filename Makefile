@@ -34,10 +34,11 @@ lint: .venv/.dev
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
 	touch $@
 
+# TRL needs pyarrow, whose later releases refuse NumPy 1.
 .venv-oldest/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	$(PYTHON) .ci/lower_bounds.py > .venv-oldest/lower-bounds.txt
-	.venv-oldest/bin/pip install -q -r .venv-oldest/lower-bounds.txt -e ".[dev]"
+	.venv-oldest/bin/pip install -q -r .venv-oldest/lower-bounds.txt "pyarrow<24" -e ".[dev]"
 	touch $@
 
 .venv-newest/.dev: pyproject.toml

@@ -27,7 +27,7 @@ def _summation(summation):
 def cases():
     for path in test_cases.CASES:
         case, lines = runpy.run_path(str(path)), test_cases.acceptable_lines(path)
-        faulty = case["EXPECT"] == "mismatch"
+        faulty = case["EXPECT"] != "consistent"
         yield Case(path.stem, faulty, case["build"], lambda f, at=lines: f.location.line in at)
         if "build_fixed" in case:
             yield Case(f"{path.stem}, repaired", False, case["build_fixed"])

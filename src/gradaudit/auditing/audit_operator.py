@@ -140,13 +140,15 @@ class _Trials:
         return True
 
     def _add(self, finding: Finding, trial: Trial) -> None:
-        """A fault is reported once, under the plainest condition in which it shows."""
+        """A fault is reported once, with the conditions that it needs, if it needs any."""
         finding.term = None
         twin = next((known for known in self.report.findings if _same_fault(known, finding)), None)
         if twin is None:
             twin = finding
             finding.condition = trial.condition
             self.report.findings.append(finding)
+        elif twin.condition and trial.condition not in twin.condition:
+            twin.condition += f", or {trial.condition}"
         twin.regions = finding.regions | twin.regions
         twin.parameters = list(dict.fromkeys(twin.parameters + finding.parameters))
         if trial.output is not None and trial.output_names[trial.output] not in twin.outputs:

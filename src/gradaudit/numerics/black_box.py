@@ -120,18 +120,25 @@ class BlackBox:
         arithmetic = self._as_declared(precision)
         if probe.local:  # a few elements say too little of it
             arithmetic = self._measured.get(precision, arithmetic)
-        while True:
-            result = self._at_one_step(probe, arithmetic)
-            if result is not None:
-                return result
-            coarser = None
-            if self.kernel:
-                coarser = coarser_resolution(
-                    self.sampler, probe.direction, precision, arithmetic.resolution, self.rounding
-                )
+        while (result := self._at_one_step(probe, arithmetic)) is None:
+            # Little is lost by judging at float32. But 16 bits are a last resort, since densely
+            # spaced corners look just as coarse, and only the finer steps get between them.
+            if not _is_double(arithmetic):
+                result = self._on_ladder(probe, arithmetic)
+                if result.outcome is Outcome.AGREES:
+                    return result
+            coarser = self._coarser(probe, arithmetic)
             if coarser is None:
-                return self._on_ladder(probe, arithmetic)
-            arithmetic = self._measured[precision] = _Arithmetic(precision, coarser, measured=True)
+                return result or self._on_ladder(probe, arithmetic)
+            arithmetic = self._measured[precision] = coarser
+        return result
+
+    def _coarser(self, probe: Probe, arithmetic: _Arithmetic) -> _Arithmetic | None:
+        if not self.kernel:
+            return None
+        precision, assumed = arithmetic.precision, arithmetic.resolution
+        found = coarser_resolution(self.sampler, probe.direction, precision, assumed, self.rounding)
+        return None if found is None else _Arithmetic(precision, found, measured=True)
 
     def _at_one_step(self, probe: Probe, arithmetic: _Arithmetic) -> Measurement | None:
         steps = _steps(arithmetic.resolution)
@@ -139,8 +146,7 @@ class BlackBox:
         if slope is None:
             return None
         claim_noise = self._claim_noise(slope, probe, arithmetic)
-        is_double = arithmetic.resolution < thresholds.SINGLE_PRECISION_EPS
-        if is_double and slope.rounding > claim_noise:
+        if _is_double(arithmetic) and slope.rounding > claim_noise:
             return None  # the outputs are coarser than float64, so this step is too small for them
         allowed = claim_noise + slope.rounding
         if abs(slope.defect) <= allowed <= thresholds.USELESS_ERROR_SHARE * slope.signal:
@@ -231,6 +237,10 @@ class BlackBox:
         exposure = abs(slope.predicted) + thresholds.TENSOR_MARGIN * slope.spread
         noise = max(relative, self.claim_error) * exposure
         return noise + (rounding * slope.gross if probe.coherent else 0.0)
+
+
+def _is_double(arithmetic: _Arithmetic) -> bool:
+    return arithmetic.resolution < thresholds.SINGLE_PRECISION_EPS
 
 
 def _steps(resolution: float) -> list[float]:

@@ -31,6 +31,10 @@ def encode(report: Report) -> str:
 def schema() -> dict[str, Any]:
     """The JSON Schema of the current format, as kept in docs/report.schema.json."""
     definitions = msgspec.json.schema(Report)["$defs"]
+    for definition in definitions.values():  # msgspec's releases differ in these annotations
+        definition.pop("description", None)
+        for key in definition.get("properties", {}).values():
+            key.pop("default", None)
     top = definitions.pop("Report")
     header = {"format_version": {"const": FORMAT_VERSION}, "verdict": {"enum": list(Verdict)}}
     top["properties"] = header | top["properties"]

@@ -109,8 +109,8 @@ def _idiom_by_use(op: Op) -> str:
     if last_steps & {"sub", "rsub"} and any(map(_weighs_a_log_probability, joints)):
         return "this is an advantage: a detached baseline that weights a policy's log-probability"
     if last_steps.intersection(_NORMS):
-        return "this is a detached norm, as in DoRA, spectral norm or a quantiser's rotation trick"
-    return "this is a detached weighting, as in a focal or Circle loss"
+        return "this is a detached norm, as in DoRA or spectral norm"
+    return "this is a detached weighting, as in a focal loss or a quantiser's rotation trick"
 
 
 def _joints(detached: Value) -> tuple[list[Op], list[Op]]:

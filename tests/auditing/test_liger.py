@@ -1,0 +1,66 @@
+"""Released Triton kernels, in Triton's interpreter. Each release gets a folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+CURRENT = "0.8.7"
+# A fault of the current release: with its input frozen, the weight gets no gradient at all.
+FROZEN_INPUT_BUG = "when inputs[0] needs no gradient"
+
+
+@pytest.fixture(scope="module")
+def audits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("releases")
+
+    def installed(requirement):
+        target = folder / requirement
+        if not target.exists():
+            line = ["pip", "install", "--quiet", "--no-deps", "--target", target, requirement]
+            subprocess.run([sys.executable, "-m", *line], check=True)
+        return str(target)
+
+    def run(version, seeds, *names):
+        path = os.pathsep.join(map(installed, ["triton==3.9.0", f"liger-kernel=={version}"]))
+        line = [sys.executable, "-m", "tests.fixtures.liger_operators", str(seeds), *names]
+        environment = os.environ | {"PYTHONPATH": path}
+        result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    return run
+
+
+def test_current_operators_raise_no_false_alarm(audits):
+    results = audits(CURRENT, 10)
+    print(Counter((result["dtype"], result["verdict"]) for result in results))
+    assert len({result["name"] for result in results}) >= 15
+    for result in results:
+        if (result["name"], result["seed"]) == ("fused_linear_cross_entropy", 0):
+            assert result["verdict"] == "mismatch" and FROZEN_INPUT_BUG in result["text"]
+        elif result["dtype"] == "torch.float32":
+            assert result["verdict"] == "consistent", result
+        else:
+            assert result["verdict"] != "mismatch", result
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "verdict"),
+    [
+        ("0.8.1", "fused_linear_cross_entropy_unreduced", "mismatch"),
+        ("0.8.2", "fused_linear_cross_entropy_unreduced", "consistent"),
+        ("0.7.0", "fused_linear_cross_entropy_frozen_input", "mismatch"),
+        ("0.6.2", "fused_linear_cross_entropy_frozen_input", "consistent"),
+    ],
+)
+def test_released_bugs_and_their_repairs(audits, version, name, verdict):
+    for result in audits(version, 1, name):
+        assert result["verdict"] == verdict, result["text"]
