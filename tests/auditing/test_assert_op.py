@@ -170,6 +170,16 @@ def test_overwrites_excuses_what_it_lists_and_nothing_else():
         assert phrase in only_error(report, "wrong-backward").message
 
 
+def test_a_gradient_that_is_returned_in_an_inputs_memory_matches_its_reference():
+    def backward(gradient, x):
+        x.data.copy_(gradient * x.cos())
+        return x
+
+    assert_op(
+        function(torch.sin, backward), (torch.randn(6),), reference=torch.sin, overwrites=(0,)
+    )
+
+
 def test_an_operator_may_overwrite_a_gradient_of_its_own_making():
     double = function(lambda x: 2 * x, lambda g, x: g.mul_(2))
     assert not assert_op(lambda x: double(x).sin(), (torch.randn(6),)).findings
@@ -187,6 +197,23 @@ def test_second_order(backward, hidden):
     assert_op(function(forward, backward), (x,))
     finding = only_error(failing(function(forward, backward), (x,), order=2), "detached")
     assert finding.condition == "in the second derivative"
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.LayerNorm(6), nn.BatchNorm1d(6), lambda x: F.cross_entropy(x, torch.arange(5))],
+    ids=["layer_norm", "batch_norm", "cross_entropy"],
+)
+def test_second_order_through_a_backward_that_takes_saved_statistics(layer):
+    assert_op(layer, (torch.randn(5, 6, requires_grad=True),), order=2)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_it_works_where_gradients_are_off(mode):
+    layer = nn.LayerNorm(6)
+    with mode():
+        assert_op(torch.sin, (torch.randn(5, 6),), reference=torch.sin)
+        assert_op(layer, (torch.randn(5, 6),), reference=lambda x: F.layer_norm(x, (6,)))
 
 
 def test_a_finding_speaks_of_inputs_and_names_the_output():

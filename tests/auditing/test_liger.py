@@ -8,28 +8,33 @@ from collections import Counter
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, blocks
 
 pytestmark = pytest.mark.slow
 
-CURRENT = "0.8.7"
+TRITON, CURRENT = "triton==3.9.0", "0.8.7"
 # A fault of the current release: with its input frozen, the weight gets no gradient at all.
 FROZEN_INPUT_BUG = "when inputs[0] needs no gradient"
 
 
 @pytest.fixture(scope="module")
-def audits(tmp_path_factory):
+def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("releases")
 
-    def installed(requirement):
+    def install(requirement):
         target = folder / requirement
         if not target.exists():
             line = ["pip", "install", "--quiet", "--no-deps", "--target", target, requirement]
             subprocess.run([sys.executable, "-m", *line], check=True)
         return str(target)
 
+    return install
+
+
+@pytest.fixture(scope="module")
+def audits(installed):
     def run(version, seeds, *names):
-        path = os.pathsep.join(map(installed, ["triton==3.9.0", f"liger-kernel=={version}"]))
+        path = os.pathsep.join(map(installed, [TRITON, f"liger-kernel=={version}"]))
         line = [sys.executable, "-m", "tests.fixtures.liger_operators", str(seeds), *names]
         environment = os.environ | {"PYTHONPATH": path}
         result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -64,3 +69,14 @@ def test_current_operators_raise_no_false_alarm(audits):
 def test_released_bugs_and_their_repairs(audits, version, name, verdict):
     for result in audits(version, 1, name):
         assert result["verdict"] == verdict, result["text"]
+
+
+@pytest.mark.parametrize(("factor", "status"), [("2.0)", 0), ("2.01)", 1)])
+def test_the_manuals_triton_example(installed, tmp_path, factor, status):
+    (example,) = (block for block in blocks(ROOT / "docs" / "kernels.md") if block.title)
+    (tmp_path / example.title).write_text(example.text.replace("2.0)", factor))
+    environment = os.environ | {"PYTHONPATH": installed(TRITON)}
+    line = [sys.executable, "-m", "pytest", example.title]
+    result = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout
+    assert ("wrong-backward" in result.stdout) == bool(status)

@@ -102,6 +102,7 @@ class Trial:
             lambda: self._weighted_sum(leaves, parameters), parameters, self.operator.modules
         )
 
+    @torch.inference_mode(False)
     def leaves(self) -> dict[str, Tensor]:
         """A copy of each input, by name, as this trial wants it."""
         leaves = {}

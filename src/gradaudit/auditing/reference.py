@@ -58,7 +58,8 @@ def compare_with_reference(
     """Add to a trial's report the outputs and gradients that differ from the reference's."""
     show_progress("comparing with the reference")
     try:
-        findings = list(_Comparison(trial, reference).findings())
+        with torch.inference_mode(False):
+            findings = list(_Comparison(trial, reference).findings())
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -182,9 +183,16 @@ class _Comparison:
             return {}
         roots, seeds = zip(*pairs, strict=True)
         found = call_interruptibly(
-            torch.autograd.grad, roots, list(wanted.values()), seeds, materialize_grads=True
+            torch.autograd.grad, roots, list(wanted.values()), seeds, allow_unused=True
         )
-        return {name: dense(g).detach() for name, g in zip(wanted, found, strict=True)}
+        gradients = {}
+        for (name, tensor), gradient in zip(wanted.items(), found, strict=True):
+            if gradient is not None:
+                # A kernel may return an input's own memory, which is about to be put back.
+                gradients[name] = dense(gradient).detach().clone()
+            elif name in self._leaves or not is_reference:  # a reference may have its own weights
+                gradients[name] = torch.zeros_like(dense(tensor))
+        return gradients
 
 
 def _judge(

@@ -33,6 +33,7 @@ class Measurement:
     measured: float = 0.0
     noise: float = 0.0
     signal: float = 0.0  # the size that the predicted change would have without cancelling
+    step: float = 0.0  # of the ladder, where one was used
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,7 @@ class BlackBox:
         if result.outcome is Outcome.AGREES and asks_again and widest is not Precision.RECORDED:
             # A wider dtype can restore a value that the recorded one erases.
             narrow = self._at_real_resolution(probe, Precision.RECORDED)
-            kept_share = 1 - thresholds.LOST_SHARE
-            erased = abs(narrow.measured) < kept_share * abs(narrow.predicted)
-            if narrow.outcome is Outcome.DIFFERS and erased:
+            if narrow.outcome is Outcome.DIFFERS and self._is_erased(narrow, probe, widest):
                 return narrow
         return result
 
@@ -108,6 +107,12 @@ class BlackBox:
     def usual_step(self, precision: Precision) -> float:
         steps = _steps(self._as_declared(precision).resolution)
         return steps[len(steps) // 2]
+
+    def _is_erased(self, narrow: Measurement, probe: Probe, widest: Precision) -> bool:
+        """Whether the recorded dtype loses a change that a wider one shows at the same step."""
+        wide = self.slope(probe.direction, narrow.step, widest)
+        shown = min(abs(narrow.predicted), abs(wide.measured) if wide else math.inf)
+        return abs(narrow.measured) < (1 - thresholds.LOST_SHARE) * shown
 
     def _as_declared(self, precision: Precision) -> _Arithmetic:
         resolution = self.sampler.coarsest_eps(precision)
@@ -177,7 +182,7 @@ class BlackBox:
             outcome = Outcome.UNRESOLVED
         noise = thresholds.TENSOR_MARGIN * uncertainty + claim_noise
         measured = slope.predicted + limit.defect
-        return Measurement(outcome, slope.predicted, measured, noise, slope.signal)
+        return Measurement(outcome, slope.predicted, measured, noise, slope.signal, slope.step)
 
     def _scatter(self, probe: Probe, limit: Limit, arithmetic: _Arithmetic) -> float:
         """The noise at steps near the best one. Three steps may have agreed by chance."""

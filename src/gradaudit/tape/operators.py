@@ -50,12 +50,19 @@ LINEAR = (
         avg_pool3d _adaptive_avg_pool2d"""
     )
 )
+# Under a second derivative these take statistics that their forward saved. PyTorch's formulas
+# account for those through the forward's input, and refuse to differentiate them directly.
+TAKE_SAVED_STATISTICS = _names(
+    """native_layer_norm_backward native_batch_norm_backward cudnn_batch_norm_backward
+    nll_loss_backward nll_loss2d_backward"""
+)
 # PyTorch's derivative of these holds for every input, so measuring them adds nothing.
 _DERIVATIVE_TRUSTED = (
     EXACT
     | LINEAR
     - {"index_put"}  # where writes collide, all of them get the gradient of the one that won
     | _IGNORE_SELF
+    | TAKE_SAVED_STATISTICS
     | _UNDECLARED_WRITERS
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward

@@ -28,6 +28,8 @@ def check_breaks(analysis: Analysis) -> Iterator[Cause]:
     at_points = points(least_rounding=eps(torch.float32))
     passes = [found.backward_through(found.breaks, point) for point in at_points]
     real = [op for op in found.breaks if _withholds(op, passes)]
+    # The first cause on a line speaks for it, and a detach says the most about what was meant.
+    real.sort(key=lambda op: op.kind is not Kind.DETACH)
     withheld = _Withheld(analysis, real)
     for op in real:
         origin, label = place_of_break(op)

@@ -1,6 +1,7 @@
 """The derivative of one recorded operation, at its recorded values."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Value, identity
-from gradaudit.tape.operators import GATHERS, traits_of
+from gradaudit.tape.operators import GATHERS, TAKE_SAVED_STATISTICS, traits_of
 from gradaudit.tape.replay.formulas import RULES
 from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precisions_for, run
 from gradaudit.tape.replay.point import Gradients, Point
@@ -113,28 +114,41 @@ def _jvp_by_double_backward(op: Op, inputs: Sequence[Tensor], changes: Gradients
 def _vjp_by_autograd(
     op: Op, inputs: Sequence[Tensor], grad_outputs: Gradients, precision: Precision
 ) -> Gradients:
+    varies = [
+        value.depends_on_weights and not _is_saved_statistic(op, value) for value in op.inputs
+    ]
     with torch.enable_grad():
         leaves = [
-            precision.cast(tensor).detach().requires_grad_() if value.depends_on_weights else tensor
-            for tensor, value in zip(inputs, op.inputs, strict=True)
+            precision.cast(tensor).detach().requires_grad_() if wanted else tensor
+            for tensor, wanted in zip(inputs, varies, strict=True)
         ]
         outputs = execute(op, leaves, precision)
     pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=False) if g is not None]
     if not all(y.requires_grad and "NotImplemented" not in _node_name(y) for y, _ in pairs):
         raise NoDerivativeError("it has no derivative")
-    wanted = [
-        leaf for leaf, value in zip(leaves, op.inputs, strict=True) if value.depends_on_weights
-    ]
     found = iter(
         torch.autograd.grad(
             [y for y, _ in pairs],
-            wanted,
+            list(compress(leaves, varies)),
             [_matching(g, y) for y, g in pairs],
             allow_unused=True,
         )
     )
-    gradients = [next(found) if value.depends_on_weights else None for value in op.inputs]
+    gradients = [next(found) if wanted else None for wanted in varies]
     return [None if g is None else dense(g) for g in gradients]
+
+
+def _is_saved_statistic(op: Op, value: Value) -> bool:
+    """Whether it is a side output of the forward whose backward this operation is."""
+    name = traits_of(op.func).name
+    if name not in TAKE_SAVED_STATISTICS:
+        return False
+    while value.op is not None and value.op.kind is Kind.DETACH:
+        value = value.op.inputs[0]
+    maker = value.op
+    if maker is None or value is maker.outputs[0]:
+        return False
+    return traits_of(maker.func).name.removesuffix("_forward") == name.removesuffix("_backward")
 
 
 def _node_name(tensor: Tensor) -> str:
