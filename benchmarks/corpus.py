@@ -26,6 +26,8 @@ def _summation(summation):
 
 def cases():
     for path in test_cases.CASES:
+        if "sparse" in path.stem:
+            continue  # the other tools are given all weights as one dense vector
         case, lines = runpy.run_path(str(path)), test_cases.acceptable_lines(path)
         faulty = case["EXPECT"] != "consistent"
         yield Case(path.stem, faulty, case["build"], lambda f, at=lines: f.location.line in at)

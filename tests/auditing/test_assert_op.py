@@ -221,7 +221,7 @@ def test_a_finding_speaks_of_inputs_and_names_the_output():
     report = gradaudit.audit_op(kernel, torch.randn(6))
     finding = only_error(report, "wrong-backward")
     assert finding.outputs == ["output[1]"] and "6 input elements" in finding.message
-    assert "weights   " not in str(report) and "outputs   output[1]" in str(report)
+    assert "weight" not in str(report) and "outputs   output[1]" in str(report)
     assert gradaudit.Report.load(report.to_json()) == report
 
 

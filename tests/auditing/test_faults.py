@@ -262,3 +262,20 @@ def test_a_loss_computed_beforehand_is_inconclusive():
     assert "before the recording" in report.unchecked[0]
     loss.backward()
     assert torch.equal(weight.grad, weight.exp())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("slots", "accumulate", "verdict"),
+    [
+        ([0, 2, 2], False, "mismatch"),
+        ([0, 2, 2], True, "consistent"),
+        ([0, 2, 1], False, "consistent"),
+    ],
+)
+def test_assignments_that_collide(slots, accumulate, verdict, dtype):
+    w, where = torch.randn(3, 2, dtype=dtype, requires_grad=True), (torch.tensor(slots),)
+    report = gradaudit.audit(
+        lambda: w.new_ones(4, 2).index_put(where, w, accumulate).exp().sum(), [w]
+    )
+    assert report.verdict == verdict, str(report)

@@ -1,12 +1,13 @@
 """Mismatches that people make on purpose are errors, with their own explanation."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions
 
 import gradaudit
-from tests.auditing.test_operators import function
+from tests.auditing.test_operators import function, in_numpy
 from tests.support import assert_clean, errors, only_error
 
 spike = function(lambda x: (x > 0).to(x), lambda g, x: g / (1 + x.abs()) ** 2)
@@ -81,10 +82,11 @@ def test_a_symmetric_parameter(decompose):
 
 
 @pytest.mark.parametrize(("factor", "shown"), [(1.0003, "0.03%"), (2, "100%"), (0.5, "50%")])
-def test_the_headline_says_how_wrong_the_gradient_is(factor, shown):
+@pytest.mark.parametrize("forward", [torch.sin, in_numpy(numpy.sin)], ids=["torch", "numpy"])
+def test_the_headline_says_how_wrong_the_gradient_is(forward, factor, shown):
     w, kernel = (
         torch.randn(9, requires_grad=True),
-        function(torch.sin, lambda g, x: factor * g * x.cos()),
+        function(forward, lambda g, x: factor * g * x.cos()),
     )
     finding = only_error(gradaudit.audit(lambda: kernel(w).sum(), [w]), "wrong-backward")
     assert finding.message.endswith(f"(off by {shown})")

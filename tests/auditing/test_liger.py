@@ -13,8 +13,11 @@ from tests.support import ROOT, blocks
 pytestmark = pytest.mark.slow
 
 TRITON, CURRENT = "triton==3.9.0", "0.8.7"
-# A fault of the current release: with its input frozen, the weight gets no gradient at all.
-FROZEN_INPUT_BUG = "when inputs[0] needs no gradient"
+# Real faults of that release, which a plain backward shows too. Only assert_op's seed tries these.
+KNOWN_BUGS = {
+    "fused_linear_cross_entropy": "when inputs[0] needs no gradient",
+    "cross_entropy": "when inputs[0] is transposed",
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +52,9 @@ def test_current_operators_raise_no_false_alarm(audits):
     print(Counter((result["dtype"], result["verdict"]) for result in results))
     assert len({result["name"] for result in results}) >= 15
     for result in results:
-        if (result["name"], result["seed"]) == ("fused_linear_cross_entropy", 0):
-            assert result["verdict"] == "mismatch" and FROZEN_INPUT_BUG in result["text"]
+        if result["name"] in KNOWN_BUGS and result["seed"] == 0:
+            assert result["verdict"] == "mismatch", result
+            assert f"only      {KNOWN_BUGS[result['name']]}\n" in result["text"]
         elif result["dtype"] == "torch.float32":
             assert result["verdict"] == "consistent", result
         else:

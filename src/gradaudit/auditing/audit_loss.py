@@ -76,6 +76,7 @@ def examine_loss(
 ) -> Report:
     weights = sum(tensor.numel() for tensor in loss.parameters.values())
     report = Report(coverage=Coverage(scope, len(loss.parameters), weights))
+    report.coverage.on_operator = trial is not None
     unchecked = Unchecked()
     try:
         tape = _record(loss, unchecked)

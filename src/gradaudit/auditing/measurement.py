@@ -69,7 +69,6 @@ def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None
     if only is not None and not only:
         return None
     first = next(iter(wrong.values())).measurement
-    gap = abs(first.predicted - first.measured)
     return Cause(
         "wrong-backward",
         code.origin,
@@ -77,9 +76,9 @@ def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None
         f"the backward of {code.name} disagrees with its own value",
         code.ops,
         lambda point: marks,
-        size=gap,
+        size=abs(first.predicted - first.measured),
         noise=first.noise,
-        relative_error=gap / max(abs(first.measured), first.signal, gap),
+        relative_error=first.relative_error,
         evidence=(
             f"the gradient predicts a change of {first.predicted:.5g}; "
             f"measured {first.measured:.5g} (noise {first.noise:.0e})"

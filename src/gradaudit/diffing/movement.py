@@ -25,7 +25,8 @@ def measure(name: str, before: Stored | None, after: Stored | None) -> Movement:
         return Movement(name, after.shape, "reshaped")
     resized = before.shape != after.shape
     changes, size = torch.zeros(min(before.length, after.length), device="cpu"), 0.0
-    for start, old, new in () if before is after else paired_rows(before, after):
+    chunks = () if before is after else paired_rows(before, after)
+    for start, old, new in chunks:
         old, new = _at_same_precision(old, new, before.dtype, after.dtype)
         same = (
             (old == new) | (old.isnan() & new.isnan())

@@ -32,8 +32,15 @@ class Measurement:
     predicted: float = 0.0
     measured: float = 0.0
     noise: float = 0.0
-    signal: float = 0.0  # the size that the predicted change would have without cancelling
+    spread: float = 0.0  # the size of a change that does not cancel by chance
     step: float = 0.0  # of the ladder, where one was used
+
+    @property
+    def relative_error(self) -> float | None:
+        """None if nothing was measured to compare with."""
+        if abs(self.measured) <= self.noise:
+            return None
+        return abs(self.predicted - self.measured) / max(abs(self.measured), self.spread / 2)
 
 
 @dataclass(frozen=True)
@@ -156,7 +163,7 @@ class BlackBox:
         allowed = claim_noise + slope.rounding
         if abs(slope.defect) <= allowed <= thresholds.USELESS_ERROR_SHARE * slope.signal:
             return Measurement(
-                Outcome.AGREES, slope.predicted, slope.measured, allowed, slope.signal
+                Outcome.AGREES, slope.predicted, slope.measured, allowed, slope.spread
             )
         return None
 
@@ -182,7 +189,7 @@ class BlackBox:
             outcome = Outcome.UNRESOLVED
         noise = thresholds.TENSOR_MARGIN * uncertainty + claim_noise
         measured = slope.predicted + limit.defect
-        return Measurement(outcome, slope.predicted, measured, noise, slope.signal, slope.step)
+        return Measurement(outcome, slope.predicted, measured, noise, slope.spread, slope.step)
 
     def _scatter(self, probe: Probe, limit: Limit, arithmetic: _Arithmetic) -> float:
         """The noise at steps near the best one. Three steps may have agreed by chance."""

@@ -73,7 +73,8 @@ def _whole_tensor_probes(box: BlackBox, indices: list[int]) -> Iterator[Probe]:
     signs = {n: finite(claim).sgn() for n, claim in claims.items() if claim is not None}
     if any(sign.any() for sign in signs.values()):
         yield Probe(_along(box, signs), coherent=True)
-    for seed in range(1 if len(indices) > 1 else 2):
+    random_probes = 1 if len(indices) > 1 else 2  # all inputs together are only a first screen
+    for seed in range(random_probes):
         yield Probe(_along(box, {index: _pattern(box, index, seed) for index in indices}))
 
 

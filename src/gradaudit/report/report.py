@@ -24,10 +24,12 @@ class Coverage:
     notes: list[str] = field(default_factory=list)
     steps: int | None = None  # of a watched run
     checks: dict[str, int] = field(default_factory=dict)  # how many steps each one covered
+    on_operator: bool = False  # then it counts the elements of inputs
 
     def __str__(self) -> str:
         tensors = f"{self.parameters:,} tensor{'' if self.parameters == 1 else 's'}"
-        return f"{self.scope}: {self.weights:,} weights in {tensors}"
+        unit = "elements" if self.on_operator else "weights"
+        return f"{self.scope}: {self.weights:,} {unit} in {tensors}"
 
 
 @dataclass

@@ -19,10 +19,10 @@ _OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition")
 def encode(report: Report) -> str:
     document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
     document |= msgspec.to_builtins(report)
-    for finding in document["findings"]:
+    for part in (document["coverage"], *document["findings"]):
         for key in _OPTIONAL_KEYS:
-            if not finding[key]:
-                del finding[key]
+            if not part.get(key):
+                part.pop(key, None)
     # msgspec writes NaN and infinity as null, which keeps the JSON strict.
     compact = msgspec.json.encode(document)
     return msgspec.json.format(compact, indent=0).decode()

@@ -14,7 +14,7 @@ from pathlib import PurePath
 from typing import Any
 
 from gradaudit.numerics.reductions import norm
-from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value
+from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, with_parents
 from gradaudit.tape.operators import traits_of
 
 _OWN_STEPS = (Kind.ENTER, Kind.EXIT, Kind.REATTACH, Kind.DETACH)
@@ -31,7 +31,7 @@ def dump(tape: Tape) -> str:
     for op in tape.live:
         arguments = [_argument(argument, [*map(label, op.inputs)]) for argument in op.args]
         results = ", ".join(f"{label(value)} {_type(value)}" for value in op.outputs)
-        depth = len([*op.function_call.with_parents()]) if op.function_call else 0
+        depth = len([*with_parents(op.function_call)])
         statement = f"{'  ' * depth}{results} = {_expression(op, arguments)}"
         lines.append(f"{op.index:>4}  {statement:<40}  {_gradient(op):<13}  {_line(op)}".rstrip())
     lines += [f"      {label(escape.value)} leaves torch" for escape in tape.escapes]

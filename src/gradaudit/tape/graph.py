@@ -124,13 +124,6 @@ class FunctionCall:
     ops: list[Op] = field(default_factory=list)
     rerun_forward: Callable[[list[Tensor]], list[Tensor]] | None = None
 
-    def with_parents(self) -> Iterator["FunctionCall"]:
-        """This call, then those that enclose it."""
-        call: FunctionCall | None = self
-        while call is not None:
-            yield call
-            call = call.parent
-
 
 @dataclass(eq=False)
 class Escape:
@@ -175,8 +168,15 @@ class Tape:
                     self.unrecorded.add(value.name)  # it was rewritten between two uses
             for value in dict.fromkeys(op.inputs):
                 value.consumers.append(op)
-            for call in op.function_call.with_parents() if op.function_call else ():
+            for call in with_parents(op.function_call):
                 call.ops.append(op)
+
+
+def with_parents(call: FunctionCall | None) -> Iterator[FunctionCall]:
+    """A call, if there is one, and then those that enclose it."""
+    while call is not None:
+        yield call
+        call = call.parent
 
 
 def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:
@@ -196,14 +196,12 @@ def differentiating_call(op: Op) -> FunctionCall | None:
     """The custom Function whose backward answers for this operation."""
     if op.function_call is None:
         return None
-    return next((call for call in op.function_call.with_parents() if call.has_node), None)
+    return next((call for call in with_parents(op.function_call) if call.has_node), None)
 
 
 def lies_within(op: Op, calls: Collection[FunctionCall]) -> bool:
     """Whether an operation is part of one of these calls, at any depth."""
-    if op.function_call is None:
-        return False
-    return any(call in calls for call in op.function_call.with_parents())
+    return any(call in calls for call in with_parents(op.function_call))
 
 
 def is_compiled(op: Op) -> bool:

@@ -60,14 +60,13 @@ TAKE_SAVED_STATISTICS = _names(
 _DERIVATIVE_TRUSTED = (
     EXACT
     | LINEAR
-    - {"index_put"}  # where writes collide, all of them get the gradient of the one that won
     | _IGNORE_SELF
     | TAKE_SAVED_STATISTICS
     | _UNDECLARED_WRITERS
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
         mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
-        _native_batch_norm_legit_no_training native_dropout var std linalg_vector_norm
+        _native_batch_norm_legit_no_training native_dropout scatter var std linalg_vector_norm
         _scaled_dot_product_flash_attention_for_cpu"""
     )
 )

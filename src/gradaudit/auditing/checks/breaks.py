@@ -10,7 +10,7 @@ from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_break
 from gradaudit.numerics.noise import Difference, eps
-from gradaudit.tape.graph import Kind, Op, Value
+from gradaudit.tape.graph import Kind, Op, Value, with_parents
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.jitter import points
@@ -42,7 +42,7 @@ def place_of_break(op: Op) -> tuple[Origin, str]:
         return op.origin, _SIDE_CHANNEL
     if op.kind is Kind.REATTACH:
         return op.origin, "this changes a tensor behind autograd's back"
-    for call in op.function_call.with_parents() if op.function_call else ():
+    for call in with_parents(op.function_call):
         if call.grad_enabled and not call.has_node:
             return call.origin, "no input here requires a gradient, so nothing inside gets one"
     if op.kind is Kind.EXIT:

@@ -9,6 +9,7 @@ from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.blame.idioms import SYMMETRIC_ONLY
 from gradaudit.auditing.measurement import MeasuredCode, judge
+from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
@@ -17,32 +18,47 @@ from gradaudit.numerics.reductions import finite, norm
 from gradaudit.tape.graph import Kind, Op, Value, lies_within
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
-from gradaudit.tape.replay.forward import ReplayError, contents, execute, precisions_for
+from gradaudit.tape.replay.forward import ReplayError, contents, execute, precisions_for, run
 from gradaudit.tape.replay.jitter import points, rounding_of
 from gradaudit.tape.replay.point import Gradients, Point
 
 
 def check_operators(analysis: Analysis) -> Iterator[Cause]:
+    found, black_boxes = analysis.rederivation, analysis.black_boxes
     for op in analysis.tape.live:
-        if not _needs_measuring(op, analysis):
-            continue
         cause = None
-        with analysis.unchecked.guard(gradient_through(traits_of(op.func).name, op.origin)):
-            cause = _measure(op, analysis)
+        try:
+            if not lies_within(op, black_boxes) and _needs_measuring(op, found):
+                cause = _measure(op, analysis)
+        except Exception as error:
+            what = gradient_through(traits_of(op.func).name, op.origin)
+            analysis.unchecked.mark_failure(what, error)
         if cause is not None:
             yield cause
 
 
-def _needs_measuring(op: Op, analysis: Analysis) -> bool:
-    found = analysis.rederivation
+def _needs_measuring(op: Op, found: Rederivation) -> bool:
     if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
-        return False
-    if lies_within(op, analysis.black_boxes):
         return False
     traits = traits_of(op.func)
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
     doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
-    return doubtful and any(value in found.gradients for value in op.outputs)
+    carries_gradient = any(value in found.gradients for value in op.outputs)
+    return carries_gradient and (doubtful or _writes_collide(op))
+
+
+def _writes_collide(op: Op) -> bool:
+    """Of values written to one slot only one stays, yet all of them get that slot's gradient."""
+    if traits_of(op.func).name not in ("scatter", "index_put") or traits_of(op.func).out_names:
+        return False
+    target, *indices, source = op.inputs
+    if not source.depends_on_weights:
+        return False
+    ones = torch.ones(target.shape, device=target.device)
+    marks = [ones * 0, *map(contents, indices), ones.new_ones(source.shape)]
+    written = run(op, marks, Precision.SINGLE)[0].sum(dtype=torch.int64)
+    credited = vjp(op, [ones.to(Precision.SINGLE.dtype(target.dtype))], Point())[-1]
+    return credited is not None and bool(credited.real.sum(dtype=torch.int64) != written)
 
 
 def _measure(op: Op, analysis: Analysis) -> Cause | None:

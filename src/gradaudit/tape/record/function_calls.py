@@ -9,7 +9,17 @@ from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradaudit.numerics.tensors import flat_tensors
-from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, Visibility, identity
+from gradaudit.tape.graph import (
+    FunctionCall,
+    Kind,
+    Op,
+    Slot,
+    Tape,
+    Value,
+    Visibility,
+    identity,
+    with_parents,
+)
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.forward_on_copies import ForwardOnCopies, PendingFunctionCall
@@ -47,7 +57,7 @@ class FunctionCallTracker:
         self.nodes: dict[Node, tuple[FunctionCall, list[Value | None]]] = {}
 
     def mark_partly_recorded(self) -> None:
-        for call in self.current.with_parents() if self.current else ():
+        for call in with_parents(self.current):
             call.visibility = Visibility.PARTLY_RECORDED
 
     def count_scalar_read(self) -> None:
@@ -149,7 +159,7 @@ class FunctionCallTracker:
                 borders.append(value.op)
         later = tape.ops[start:]
         for op in later:
-            if op.function_call is not None and call in op.function_call.with_parents():
+            if call in with_parents(op.function_call):
                 op.inputs = [entered.get(value, value) for value in op.inputs]
         # An input may be a parameter that was first met inside.
         weights = [op for op in later if op.kind is Kind.WEIGHT]

@@ -4,7 +4,16 @@ They have no graph, so whatever uses them later sends no gradient back. That is 
 derivative is lost, and how reentrant checkpoints lose an activation that they share.
 """
 
-from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, differentiating_call, identity
+from gradaudit.tape.graph import (
+    Kind,
+    Op,
+    Slot,
+    Tape,
+    Value,
+    differentiating_call,
+    identity,
+    with_parents,
+)
 
 
 def cut_side_channels(tape: Tape) -> None:
@@ -31,8 +40,7 @@ def _escapes_its_function(value: Value, user: Op) -> bool:
     if user.side_channel or value.requires_grad or not value.depends_on_weights:
         return False
     owner = differentiating_call(maker)
-    enclosing = user.function_call.with_parents() if user.function_call else ()
-    return owner is not None and owner not in enclosing
+    return owner is not None and owner not in with_parents(user.function_call)
 
 
 def _break_after(value: Value) -> Op:
