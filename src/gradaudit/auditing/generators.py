@@ -34,7 +34,7 @@ def generators_within_reach(*roots: object) -> list[HostGenerator]:
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
             found.append(item)  # type: ignore[arg-type]
         else:
-            pending.extend(_referents(item))
+            pending.extend(filter(gc.is_tracked, _referents(item)))  # the others refer to nothing
     return found
 
 

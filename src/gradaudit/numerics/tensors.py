@@ -1,5 +1,6 @@
 """Small facts about tensors' memory."""
 
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ class Geometry(NamedTuple):
         """Elements from the first that it touches to the last."""
         if 0 in self.size:
             return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.size, self.stride, strict=True))
+        return 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """What is known about operators, from their schemas and a few tables."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -93,15 +92,20 @@ class Traits:
 _OUR_OWN = Traits("alias", derivative_trusted=True)
 
 
+# By id, since hashing an operator runs Python code. Each entry keeps its operator alive.
+_known: dict[int, tuple[Traits, Any]] = {}
+
+
 def traits_of(func: Any) -> Traits:
+    if (known := _known.get(id(func))) is not None:
+        return known[0]
     if isinstance(func, OpOverload):
-        return _from_schema(func)
+        return _known.setdefault(id(func), (_from_schema(func), func))[0]
     if isinstance(func, HigherOrderOperator):
         return Traits(func.name(), not_replayable=True)
     return _OUR_OWN
 
 
-@cache
 def _from_schema(func: Any) -> Traits:
     builtin = func.namespace == "aten"
     full_name = func.overloadpacket.__name__

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby, islice
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -40,11 +41,11 @@ class Frame(NamedTuple):
     module: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Origin:
     """A call stack, innermost first, and the reason of the enclosing ``intended`` block."""
 
-    # Flat triples of code, instruction and module: one object for the collector, not sixty.
+    # Flat triples of code, instruction and globals: one object for the collector, not sixty.
     flat: tuple[Any, ...]
     reason: str | None = None
 
@@ -55,14 +56,15 @@ class Origin:
         for _ in range(thresholds.DEEPEST_STACK):
             if frame is None:
                 break
-            flat += frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")
+            flat += frame.f_code, frame.f_lasti, frame.f_globals
             frame = frame.f_back
         return Origin(tuple(flat), current_reason())
 
     @property
     def frames(self) -> Iterator[tuple[CodeType, int, str]]:
         parts = iter(self.flat)
-        return zip(parts, parts, parts, strict=True)
+        for code, instruction, namespace in zip(parts, parts, parts, strict=True):
+            yield code, instruction, namespace.get("__name__", "")
 
     def at_definition(self, function: Callable[..., Any], decorator: bool = False) -> "Origin":
         """This origin, pointing at the first line of a function if it is the user's."""
@@ -72,7 +74,8 @@ class Origin:
         if code is None or _is_plumbing(module):
             return self
         return replace(
-            self, flat=(code, _DECORATOR if decorator else _DEFINITION, module, *self.flat)
+            self,
+            flat=(code, _DECORATOR if decorator else _DEFINITION, {"__name__": module}, *self.flat),
         )
 
     def outside(self, module: str) -> "Origin | None":
@@ -83,7 +86,7 @@ class Origin:
         return None
 
     def is_compiled(self) -> bool:
-        return any(code.co_name == "compile_wrapper" for code in self.flat[::3])
+        return "compile_wrapper" in map(attrgetter("co_name"), self.flat[::3])
 
     def line(self) -> tuple[str, int] | None:
         frames = self._user_frames()

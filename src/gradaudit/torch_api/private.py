@@ -1,7 +1,7 @@
 """The private parts of torch that gradaudit reads, behind names of our own."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import walk_tb
 from typing import Any
 
@@ -41,7 +41,11 @@ def in_backward() -> bool:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own tensor work: seen by no mode, no autocast and no autograd."""
-    with no_function_modes(), _disable_current_modes(), _C._DisableAutocast(), torch.no_grad():
+    # Turning modes off is slow, and during a backward there are seldom any.
+    no_dispatch_modes = (
+        _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
+    )
+    with no_function_modes(), no_dispatch_modes, _C._DisableAutocast(), torch.no_grad():
         yield
 
 

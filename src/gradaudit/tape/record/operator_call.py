@@ -18,7 +18,7 @@ class OperatorCall:
         self.traits = traits
         self.tensors: list[Tensor] = []
         self.generators: list[torch.Generator] = []
-        self.args = tuple(self._template(argument) for argument in args)
+        self.args = tuple(map(self._template, args))
         self.kwargs = {name: self._template(argument) for name, argument in kwargs.items()}
         written = []
         for position, name in traits.written:
@@ -35,6 +35,8 @@ class OperatorCall:
         return self.traits.ignores_self and tensor is self.tensors[0]
 
     def _template(self, argument: Any) -> Any:
+        if type(argument) in (int, float, bool):  # the test for a tensor is slow
+            return argument
         if isinstance(argument, Tensor):
             self.tensors.append(argument)
             return Slot(len(self.tensors) - 1)

@@ -56,6 +56,10 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
 
 def jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
     """The change of the first output that the derivative predicts, at the recorded values."""
+    moving = [change for change in changes if change is not None]
+    is_plain_sum = traits_of(op.func).name == "add" and len(op.args) == 2 and not op.kwargs
+    if is_plain_sum and len(moving) == 1:  # the commonest case by far
+        return moving[0].to(op.outputs[0].device).expand(op.outputs[0].shape)
     try:
         return _jvp_by_double_backward(op, inputs, changes)
     except (RuntimeError, ValueError) as error:  # no second derivative, as of flash attention
