@@ -177,6 +177,14 @@ def leaves_behind(nodes: list[Node]) -> list[Tensor]:
     return leaves
 
 
+def is_alive(node: Node) -> bool:
+    """In torch 2.11 a Function's node goes with its last output, even while we hold its context."""
+    try:
+        return node.next_functions is not None
+    except RuntimeError:
+        return False
+
+
 def function_class_of(node: Node | None) -> Any:
     """The Python Function that made this node, if one did."""
     return getattr(node, "_forward_cls", None)

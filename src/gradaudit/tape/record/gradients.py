@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
@@ -36,7 +36,7 @@ class GradientObserver:
         builder = self._builder
         for (node, index), value in builder.edges.items():
             wanted = value.in_autograd_graph and not value.grad_observed and value not in skipped
-            if wanted and self._receives_it_all(value):
+            if wanted and self._receives_it_all(value) and _can_run(node):
                 value.grad_observed = True
                 stack.enter_context(node.register_prehook(partial(self._arrives, value, index)))
         for tensor, value in builder.parameters.values():
@@ -46,6 +46,8 @@ class GradientObserver:
                 stack.callback(lambda node: None, accumulator)  # it lives only while held
                 stack.enter_context(accumulator.register_prehook(partial(self._arrives, value, 0)))
         for node, (call, inputs) in builder.function_calls.nodes.items():
+            if not _can_run(node):
+                continue
             for value in call.inputs:
                 value.grad_observed = True
             stack.enter_context(node.register_prehook(partial(self._function_begins, call)))
@@ -109,3 +111,7 @@ class GradientObserver:
         else:
             value.stored_grad = store.borrow(earlier.load() + gradient)
             earlier.free()
+
+
+def _can_run(node: Node) -> bool:
+    return private.function_class_of(node) is None or private.is_alive(node)
