@@ -1,4 +1,4 @@
-"""The test suite's faulty and honest losses, as one list."""
+"""The test suite's ordinary faulty and honest losses, as one list."""
 
 import runpy
 from collections.abc import Callable
@@ -26,10 +26,10 @@ def _summation(summation):
 
 def cases():
     for path in test_cases.CASES:
-        if "sparse" in path.stem:
-            continue  # the other tools are given all weights as one dense vector
+        if path.parent.name == "hard":
+            continue  # chosen for what gradaudit once got wrong, so no sample of real faults
         case, lines = runpy.run_path(str(path)), test_cases.acceptable_lines(path)
-        faulty = case["EXPECT"] != "consistent"
+        faulty = case["EXPECT"] == "mismatch"
         yield Case(path.stem, faulty, case["build"], lambda f, at=lines: f.location.line in at)
         if "build_fixed" in case:
             yield Case(f"{path.stem}, repaired", False, case["build_fixed"])

@@ -8,14 +8,14 @@ import torch
 import gradaudit
 from tests.support import ROOT, assert_clean, culprits, errors, only_error
 
-FILES = sorted((ROOT / "tests" / "cases").glob("*.py"))
+FILES = sorted((ROOT / "tests" / "cases").rglob("*.py"))
 OPERATORS = [path for path in FILES if "def build_op(" in path.read_text()]
 CASES = [path for path in FILES if path not in OPERATORS]
 REPAIRED = [path for path in CASES if "def build_fixed" in path.read_text()]
 
 
 def load(name):
-    return runpy.run_path(str(ROOT / "tests" / "cases" / f"{name}.py"))
+    return runpy.run_path(str(next(path for path in FILES if path.stem == name)))
 
 
 def acceptable_lines(path: Path):
