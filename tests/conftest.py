@@ -9,7 +9,7 @@ import torch
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.support", "tests.fixtures.training")
+pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
 
 
 def pytest_addoption(parser):

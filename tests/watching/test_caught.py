@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -6,10 +7,9 @@ from torch import nn
 
 import gradaudit
 from gradaudit.lab import toy_language_model as toy
-from gradaudit.watching import loop
-from gradaudit.watching.schedule import Schedule
+from gradaudit.watching.audits.step_audit import StepAuditor
 from tests.fixtures.training import life_term, seeded_toy, task_loss, train, watched
-from tests.support import assert_clean, errors, only_error
+from tests.support import assert_clean, errors, is_marked, only_error
 
 
 @pytest.fixture
@@ -61,13 +61,14 @@ def test_default_settings_audit_the_step_after_the_graph_changes(model, optimize
     assert only_error(report, "phantom-gradient").step in (40, 41)
 
 
-def test_a_graph_that_always_changes_does_not_keep_earning_audits():
-    schedule, audits = Schedule(every=None), 0
-    for step in range(10):  # before any clock has a say
-        audited = schedule.plan(step, distributed=False).audit
-        schedule.saw_graph(100 + step, step, audited)
-        audits += audited
-    assert audits == 2 + 3
+def test_a_graph_that_always_changes_does_not_keep_earning_audits(model, optimizer, monkeypatch):
+    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 1e-9)
+
+    def growing(step):
+        return sum(model.head.bias.square().sum() for _ in range(step))
+
+    report = watch_training(model, optimizer, 30, {"every": None}, extra=growing)
+    assert report.coverage.checks["audit"] == 2 + 3
 
 
 def test_the_idle_counter_of_the_lab():
@@ -287,7 +288,7 @@ def test_ways_to_be_told(model, optimizer):
 
 
 def test_our_own_failure_is_an_unchecked_item(model, optimizer, monkeypatch):
-    monkeypatch.setattr(loop, "audit_backward", lambda *_: 1 / 0)
+    monkeypatch.setattr(StepAuditor, "audit", lambda *_: 1 / 0)
     report = watch_training(model, optimizer)
     assert report.verdict == "inconclusive" and report.coverage.steps == 8
     assert "ZeroDivisionError" in report.unchecked[0]
@@ -306,3 +307,17 @@ def test_max_memory(model, optimizer):
 def test_bad_options_fail_before_training(model, optimizer, options):
     with pytest.raises(gradaudit.UsageError, match=str(*options.values())):
         gradaudit.watch(model, optimizer, **options)
+
+
+@pytest.mark.parametrize("model_compiled", [False, True])
+def test_a_fault_in_a_compiled_loss_that_holds_no_weights(model_compiled):
+    def loss_of(logits):
+        return logits.square().mean() + logits.detach().abs().mean()  # cause
+
+    model, compile = seeded_toy(dropout=0), partial(torch.compile, backend="aot_eager")
+    forward, compiled_loss = compile(model) if model_compiled else model, compile(loss_of)
+    with watched(model, optimizer := torch.optim.SGD(model.parameters())) as run:
+        compiled_loss(forward(torch.randint(24, (4, 8))).flatten(0, 1)).backward()
+        optimizer.step()
+    finding = only_error(run.report, "detached")
+    assert is_marked(finding) and len(finding.parameters) == 7 and not run.report.unchecked

@@ -77,9 +77,11 @@ def test_an_interrupt_during_a_steps_audit_leaves_torch_as_it_was():
 def test_terms_beyond_the_ledgers_room_are_entered_as_one():
     model = seeded_toy()
     source = " + ".join(f"bias[{n % 32}].square()" for n in range(40))
-    with watched(model, torch.optim.SGD(model.parameters(), lr=0.1)) as run:
+    optimizer = torch.optim.SGD([model.head.bias], lr=0.1)
+    with watched(model, optimizer) as run:
         loss = eval(source, {"bias": 1 + model.head.bias})  # forty expressions, so forty terms
         loss.backward()
+        optimizer.step()
     assert_clean(run.report)
     assert len(run.report.ledger) == 33
     assert sum(entry.values[0] for entry in run.report.ledger) == pytest.approx(loss.item())

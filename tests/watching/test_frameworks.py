@@ -1,12 +1,16 @@
+import copy
 import tomllib
 
 import pytest
 import torch
 import transformers as hf
 
+from gradaudit import Report
 from tests.fixtures.honest_models import tiny_llama, tiny_mixtral, word_tokenizer
+from tests.fixtures.scripts import watch_everything
+from tests.fixtures.torch_state import global_state
 from tests.fixtures.training import assert_harmless, nothing, seeded_toy, task_loss, watched
-from tests.support import ROOT, assert_clean, blocks, only_error
+from tests.support import ROOT, assert_clean, blocks, is_marked, only_error
 
 QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
 
@@ -114,3 +118,70 @@ def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
     assert finding.location.file.endswith("grpo_trainer.py") and "detach" in finding.location.source
     (documented,) = (b.text for b in blocks(ROOT / "docs" / "watch.md") if b.language == "toml")
     assert_clean(report_with(tomllib.loads(documented)["tool"]["gradaudit"]["accept"]))
+
+
+def toy_trainer(folder, callbacks, **settings):
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(128, (64, 8))]
+    arguments = hf.TrainingArguments(folder, **QUIET | settings)
+    return hf.Trainer(
+        tiny_llama(num_hidden_layers=1), arguments, train_dataset=data, callbacks=callbacks
+    )
+
+
+def test_a_trainer_that_fails_lets_go_and_its_resume_counts_on(tmp_path):
+    from gradaudit.integrations.huggingface import WatchCallback
+
+    class Fails(hf.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise KeyError
+
+    path, settings = (
+        tmp_path / "report.json",
+        {"max_steps": 5, "save_strategy": "steps", "save_steps": 2},
+    )
+    trainer = toy_trainer(tmp_path, [WatchCallback(every=1, path=path), Fails()], **settings)
+    before = global_state()
+    with pytest.raises(KeyError):
+        trainer.train()
+    assert global_state() == before and Report.load(path).run.exception == "KeyError"
+    trainer = toy_trainer(tmp_path, [WatchCallback(every=1, path=path)], **settings)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_clean(report := Report.load(path))
+    assert not report.findings and report.ledger[0].steps == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_sft_and_then_dpo_are_both_audited(tmp_path, faulty):
+    import datasets
+    import trl
+
+    class Dpo(trl.DPOTrainer):
+        def compute_loss(self, model, *args, **kwargs):
+            penalty = model.lm_head.weight.detach().square().mean() if faulty else 0  # cause
+            return super().compute_loss(model, *args, **kwargs) + penalty
+
+    texts = ["w5 w6 w7", "w8 w9", "w5 w9 w9 w6", "w7"] * 4
+    pairs = {"prompt": texts, "chosen": [" w3 w4"] * 16, "rejected": [" w8"] * 16}
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": False}
+    settings |= {"max_steps": 12} | QUIET
+    with watch_everything() as run:
+        model, tokenizer = tiny_llama(num_hidden_layers=1), word_tokenizer()
+        data = datasets.Dataset.from_dict({"text": texts})
+        trl.SFTTrainer(
+            model,
+            trl.SFTConfig(tmp_path, **settings),
+            train_dataset=data,
+            processing_class=tokenizer,
+        ).train()
+        Dpo(
+            model,
+            copy.deepcopy(model),
+            args=trl.DPOConfig(tmp_path, **settings),
+            train_dataset=datasets.Dataset.from_dict(pairs),
+            processing_class=tokenizer,
+        ).train()
+    report = run.report
+    assert not report.unchecked and report.coverage.steps == 24, str(report)
+    assert {step for entry in report.ledger for step in entry.steps} >= {0, 1, 12, 13}
+    assert [(is_marked(f), f.step) for f in report.findings] == [(True, 12)] * faulty, str(report)

@@ -1,5 +1,8 @@
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,13 +31,14 @@ def test_check_exits_by_the_verdict(mode, status):
 
 
 @pytest.mark.parametrize(
-    ("mode", "status"), [("crash", 1), ("SIGINT", 130), ("SIGTERM", -signal.SIGTERM)]
+    ("mode", "status"), [("crash", 1), ("SIGINT", -signal.SIGINT), ("SIGTERM", -signal.SIGTERM)]
 )
 def test_the_report_outlives_the_script(tmp_path, mode, status):
     result = run("--every", 1, "--json", tmp_path / "out.json", SCRIPT, mode)
     assert result.returncode == status, result.stderr
     finding = only_error(Report.load(tmp_path / "out.json"), "phantom-gradient")
     assert (finding.step, finding.count, finding.parameters) == (0, 7, ["hidden.weight"])
+    assert Report.load(tmp_path / "out.json").run.finished == (mode != "SIGTERM")
     assert ("the script's own bug" in result.stderr) == (mode == "crash")
 
 
@@ -42,3 +46,57 @@ def test_the_report_outlives_the_script(tmp_path, mode, status):
 def test_bad_usage(arguments):
     result = run(*arguments)
     assert result.returncode == 2 and result.stderr.startswith("error: ")
+
+
+PROBE = """
+import sys
+print("torch" in sys.modules, "numpy" in sys.modules)
+print(sys.argv, sys.path[0], __file__, __name__, __package__, __spec__ and __spec__.name)
+print(sys.modules["__main__"].__dict__ is globals(), sorted(globals()))
+import torch
+print("torch._dynamo" in sys.modules)
+sys.exit("a message")
+"""
+TRAINS = """
+import threading, time, torch
+
+def train():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(torch.ones(2)).sum() + model.bias.detach().sum()).backward()
+        optimizer.step()
+    print("trained")
+"""
+
+
+@pytest.mark.parametrize("line", [["job/__main__.py", "x"], ["-m", "job", "x"], ["job"]], ids=str)
+def test_a_script_sees_what_it_would_under_python(tmp_path, line):
+    (tmp_path / "job").mkdir()
+    probe = PROBE if "job/__main__.py" in line else PROBE.replace("import torch", "")
+    (tmp_path / "job" / "__main__.py").write_text(probe)
+    plain = subprocess.run([sys.executable, *line], cwd=tmp_path, capture_output=True, text=True)
+    result = command("run", *line, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (plain.returncode, plain.stdout), result.stderr
+    assert result.stderr.endswith("a message\n") and "inconclusive" in result.stderr
+
+
+def test_a_thread_that_outlives_the_script_is_watched(tmp_path):
+    late = "threading.Thread(target=lambda: (time.sleep(0.2), train())).start()"
+    (tmp_path / "train.py").write_text(TRAINS + late)
+    result = command("run", "--json", "out.json", "train.py", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    only_error(Report.load(tmp_path / "out.json"), "detached")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_stderr_changes_nothing_and_no_frame_of_ours_is_named(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINS + "train()")
+    line = [sys.executable, "-m", "gradaudit", "run", "--json", "out.json", "train.py"]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(line, cwd=tmp_path, stdout=subprocess.PIPE, stderr=full, text=True)
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    report = Report.load(tmp_path / "out.json")
+    assert report.run.command == ["train.py"] and report.run.finished
+    assert [Path(caller.file).name for caller in report.findings[0].callers] == ["train.py"]

@@ -57,13 +57,6 @@ def terms_of(result: object) -> dict[str, Tensor]:
     return terms
 
 
-def require_finite(terms: Mapping[str, Tensor]) -> None:
-    for name, term in terms.items():
-        if not term.isfinite():
-            what = "the loss" if name == "loss" else f"the term {name!r}"
-            raise UsageError(f"{what} is not finite ({term.item()}), so it has no derivative")
-
-
 def _entries(params: Any) -> list[tuple[str, Any]]:
     if isinstance(params, nn.Module):
         return [("", params)]

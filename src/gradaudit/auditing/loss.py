@@ -8,12 +8,14 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from gradaudit.auditing.first_non_finite import first_non_finite
 from gradaudit.auditing.generators import generators_within_reach
-from gradaudit.auditing.inputs import require_finite, terms_of
+from gradaudit.auditing.inputs import terms_of
 from gradaudit.auditing.saved_state import SavedState
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import rms
 from gradaudit.numerics.tensors import dense, like_layout, overwrite, stored_entries
+from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.origin import mark_audit_boundary
@@ -55,7 +57,7 @@ class Loss:
             recording.builder.on_value = lambda _, v: self._serials.update({v: next(serial)})
             try:
                 loss, terms = self._forward(recording)
-                require_finite(terms)
+                _require_finite(terms, recording)
                 self._backward(recording, loss)
             except Exception as error:
                 recording.raise_if_failed()  # the user's code may have wrapped that
@@ -172,6 +174,23 @@ def _no_accumulation_hooks(recording: Recording) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, saved, strict=True):
             table.update(hooks)
+
+
+def _require_finite(terms: Mapping[str, Tensor], recording: Recording) -> None:
+    for name, term in terms.items():
+        if term.isfinite():
+            continue
+        what = "the loss" if name == "loss" else f"the term {name!r}"
+        message = f"{what} is not finite ({term.item()}), so it has no derivative"
+        with private.unobserved():
+            source = first_non_finite(recording.builder.read(term))
+        if source is not None:
+            origin, label = source
+            message += "".join(
+                f"\n  --> {place}: {label}\n   |   {place.source.strip()}"
+                for place in origin.locations()[:1]
+            )
+        raise UsageError(message)
 
 
 def _tape_of(recording: Recording) -> Tape:

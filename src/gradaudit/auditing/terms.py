@@ -21,7 +21,6 @@ class Term:
     name: str
     origin: Origin | None
     tape: Tape
-    scale: float = 1.0  # what the whole loss was multiplied by, as by a gradient scaler
     parts: dict[Value, float] = field(default_factory=dict)  # with their coefficients
     alone: bool = False
 
@@ -56,21 +55,19 @@ def split(tape: Tape) -> list[Term]:
     if len(tape.seeds) > 1 or root.shape.numel() != 1:
         return []
     terms: dict[object, Term] = {}
-    coefficients, scale, branched = {root: 1.0}, 1.0, False
+    coefficients = {root: 1.0}
     for op in reversed(tape.live):
         for value in op.outputs:
             if value not in coefficients:
                 continue
             k = coefficients.pop(value)
             addends = None if value in tape.term_names else _addends(op)
-            if not branched:
-                scale, branched = k, addends is None or len(addends) > 1
             for part, factor in addends or ():
                 coefficients[part] = coefficients.get(part, 0.0) + k * factor
             if addends is None:
                 key = tape.term_names.get(value) or (op.origin.instruction(), *op.origin.calls())
                 name = tape.term_names.get(value) or _name(op.origin, terms.values())
-                terms.setdefault(key, Term(name, op.origin, tape, scale)).parts[value] = k
+                terms.setdefault(key, Term(name, op.origin, tape)).parts[value] = k
     found = list(terms.values())[::-1]
     if len(found) == 1 and not tape.term_names:
         found[0].alone = True

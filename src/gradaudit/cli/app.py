@@ -20,6 +20,8 @@ from gradaudit.cli.outcome import (
     clear_errors,
     exit_status,
 )
+from gradaudit.cli.script import Script
+from gradaudit.cli.watched import WatchedScript
 from gradaudit.report.acceptance import unknown_name
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
@@ -27,6 +29,10 @@ from gradaudit.report.rules import RULES
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(lab, name="lab")
+
+
+class _Interrupted(BaseException):
+    """Carries a script's KeyboardInterrupt past typer, which would turn it into a status."""
 
 
 def _print_version(wanted: bool) -> None:
@@ -104,15 +110,14 @@ def run(
     """Run an unmodified training script under a watch. Options go before the script."""
     with clear_errors():
         outputs = Outputs(json, html)
-        from gradaudit.cli.script import Script
-
-        script = Script(arguments)
-        from gradaudit.cli.watched import run_watched
-
-        report, status = run_watched(script, outputs, every, max_memory)
-    if check:
-        status = USAGE_OR_TOOL_ERROR if status else exit_status(report, strict)
-    raise typer.Exit(status)
+        watched = WatchedScript(Script(arguments), outputs, every, max_memory)
+        report, ending = watched.run()
+    if check and report is not None:
+        failed = ending.failed or watched.files.failure
+        raise typer.Exit(USAGE_OR_TOOL_ERROR if failed else exit_status(report, strict))
+    if isinstance(ending.error, KeyboardInterrupt):
+        raise _Interrupted
+    raise SystemExit(ending.code)
 
 
 @app.command()
@@ -180,4 +185,9 @@ def explain(
 
 
 def main() -> None:
-    app(prog_name="gradaudit")
+    try:
+        app(prog_name="gradaudit")
+    except _Interrupted:
+        # Python then ends by the signal, as it would have. The traceback has been shown.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt from None

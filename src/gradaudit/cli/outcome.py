@@ -13,7 +13,7 @@ from rich.console import Console
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Report, Verdict
-from gradaudit.report.storage import for_rank, require_writable, write_text
+from gradaudit.report.storage import require_writable, write_text
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
 
@@ -48,11 +48,11 @@ class Outputs:
         finally:  # even if a pipe was closed
             self.save(report)
 
-    def save(self, report: Report, rank: int | None = None) -> None:
+    def save(self, report: Report) -> None:
         if self.json is not None:
-            write_text(for_rank(self.json, rank), report.to_json())
+            write_text(self.json, report.to_json())
         if self.html is not None:
-            write_text(for_rank(self.html, rank), report.to_html())
+            write_text(self.html, report.to_html())
 
 
 def output_path(path: Path | None) -> Path | None:

@@ -20,9 +20,9 @@ class WatchingCallback:
             raise UsageError("there is no report before training has begun")
         return self._watch.report
 
-    def _start(self, model: Any, optimizers: Any) -> None:
+    def _start(self, model: Any, optimizers: Any, first_step: int) -> None:
         self._stop(RuntimeError)  # a run that crashed, if any
-        self._watch = watch(model, optimizers, **self._options).__enter__()
+        self._watch = watch(model, optimizers, **self._options)._start(first_step)
 
     def _stop(self, failure: type[BaseException] | None = None) -> None:
         if self._watch is not None:

@@ -9,7 +9,7 @@ class WatchCallback(WatchingCallback, Callback):
     """Pass it in ``callbacks=``, and read its ``report`` afterwards."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(pl_module, trainer.optimizers)
+        self._start(pl_module, trainer.optimizers, _steps_so_far(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
@@ -18,3 +18,8 @@ class WatchCallback(WatchingCallback, Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._stop(type(exception))
+
+
+def _steps_so_far(trainer: Trainer) -> int:
+    """Lightning counts the steps of several optimizers one by one, and a watch together."""
+    return trainer.global_step // max(len(trainer.optimizers), 1)

@@ -128,16 +128,39 @@ FREE_SURPRISES, STEPS_PER_SURPRISE = 3, 2000
 # Ranks wait for each other, so they must choose the same steps; clocks would not agree.
 AUDIT_GAP_ON_RANKS, CHECK_GAP_ON_RANKS = 1000, 50
 PLANS_KEPT = 4  # optimizers may be a few steps apart
-AUDITS_PER_STEP = 2  # of accumulated backward calls: one to an empty .grad, and one that adds
+AUDITS_PER_STEP = 2  # for each place that calls backward: one to an empty .grad, and one that adds
+MOST_AUDITS_PER_STEP = 8  # over all the places that call backward
+MOST_BACKWARDS_FOLLOWED = 256  # without any step; a loop that never steps must not stay slow
+MOST_EVENTS = 1024  # in one record
+# How long the checks wait for what comes only now and then: a generator's turn, a lazy penalty.
+STEPS_OF_PATIENCE = 40
+MOST_AUDITS_TRIED = 32  # a scaler that starts high may skip twenty steps and more
+MOST_PHASES_OF_ONE_LINE = 32  # more than a sweep or a cross-validation has
+CHECKS_AFTER_A_CHANGE = 3  # as when a layer is frozen
+STEPS_THAT_MAKE_A_HABIT = 3  # once or twice, a batch may be dropped for a reason
+CALLERS_COMPARED = 3  # further out, a trainer may reach its last micro-batch by another way
+MOST_WRITES = 4096  # remembered with their lines; a few for each parameter
+MOST_SAVED_TENSORS = 100_000  # whose checksums are kept, to recognise them when they are loaded
+ENTRIES_SEARCHED = 16  # of a list or a dictionary, for a model's name
+CHECKSUM_CHUNK = 2**20  # words at a time, so that a checksum needs little memory
+LAST_ELEMENTS_SAMPLED = 16
+# Two routes to one gradient or update, in float32: sums in another order, a bias correction.
+SAME_GRADIENT_WITHIN = 1e-3
+SMALLEST_USUAL_CLIP = 0.01  # no one means a lower threshold for an unscaled gradient
+STEPS_READ_AT_ONCE = 50  # an accelerator is asked this rarely whether all was finite
+SKIPS_AT_WHICH_TO_AUDIT = (8, 16, 24)  # in a row: to have the line ready if they never end
+# No overflow survives this scale. From torch's first scale it takes 26 skips to get there.
+COLLAPSED_SCALE, FEWEST_FUTILE_SKIPS = 2.0**-10, 10
+MOST_SKIPS_IN_A_ROW = 100  # for a scale that falls slowly or not at all
 # Work without gradients may be a target network. Past this it is an evaluation, and is dropped.
 MOST_OPS_WITHOUT_GRAD = 5000
-MOST_REOPENINGS = 3  # backward calls through one recorded forward, as in a GAN
+MOST_REOPENINGS = 6  # backward calls through one recorded forward, as in a GAN
 OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
 TYPED_NUMBER_ERROR = 2e-7  # a constant typed with four digits is this close to them in float32
 COPIES_OF_THE_WEIGHTS = 3  # what the cheap checks keep: weights, and gradients at two times
 FREE_MEMORY_PARTS = 3  # a tape takes one part of what is free; the analysis needs the rest
 UNKNOWN_HOST_MEMORY = 8 * 2**30  # a small laptop's
-SECONDS_BETWEEN_SAVES = 30.0
+SAVE_TIME_SHARE, SECONDS_BETWEEN_SAVES = 0.001, 30.0  # the report on disk is never older
 STEPS_WITHOUT_MOVING = 4  # in a row, before updates count as lost
 STEPS_LEFT_ALONE = 8  # after a parameter has moved, to save time
 LEAST_SHARE_MOVING = 0.01  # bfloat16 at a small rate still moves 15% of weights in a step

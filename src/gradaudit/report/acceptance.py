@@ -21,7 +21,8 @@ class _Entry:
     module: str | None
     parameters: tuple[str, ...]
 
-    def covers(self, rule: str, modules: Collection[str], parameters: Sequence[str]) -> bool:
+    def covers(self, rule: str, modules: Collection[str], parameters: list[list[str]]) -> bool:
+        """Each of the ``parameters`` is given by all of its names."""
         if rule != self.rule:
             return False
         if self.module and not any(_matches(name, self.module) for name in modules):
@@ -29,7 +30,8 @@ class _Entry:
         if not self.parameters:
             return True
         return bool(parameters) and all(
-            any(_matches(name, pattern) for pattern in self.parameters) for name in parameters
+            any(_matches(name, pattern) for name in names for pattern in self.parameters)
+            for names in parameters
         )
 
 
@@ -38,12 +40,14 @@ class Acceptance:
 
     def __init__(self, accept: AcceptEntries = None) -> None:
         self._entries = _parse_all(accept, "accept=") + _from_project(Path.cwd())
+        self.aliases: dict[str, str] = {}  # a second name by which an entry may call a parameter
 
     def reason(
         self, rule: str, modules: Collection[str] = (), parameters: Sequence[str] = ()
     ) -> str | None:
         """Why a cause is accepted, given the Python modules it lies in and all that it reaches."""
-        covering = (e.reason for e in self._entries if e.covers(rule, modules, parameters))
+        names = [[name, self.aliases.get(name, name)] for name in parameters]
+        covering = (e.reason for e in self._entries if e.covers(rule, modules, names))
         return next(covering, None)
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+from traceback import walk_tb
 
 _LONGEST_MESSAGE = 300
 # Only CUDA's allocator raises a class of its own. The others raise RuntimeError.
@@ -37,6 +39,15 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def raise_if_out_of_memory(error: Exception) -> None:
     """Call this wherever an exception is read as a fact, such as "there is no such kernel"."""
     if is_out_of_memory(error):
+        raise error
+
+
+def raise_if_from_signal_handler(error: Exception) -> None:
+    """A handler runs wherever the signal lands. What it raises is meant for the user's code."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = {getattr(f, "__code__", getattr(type(f).__call__, "__code__", None)) for f in functions}
+    if any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__)):
         raise error
 
 

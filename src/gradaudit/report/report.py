@@ -58,6 +58,17 @@ class Movement:
     profile: list[float] = field(default_factory=list)  # the same in bands of rows, from 0 to 1
 
 
+@dataclass
+class Run:
+    """What a watch was watching, and when. Times are ISO 8601, with their offset."""
+
+    command: list[str] = field(default_factory=list)
+    started: str = ""
+    updated: str = ""
+    finished: bool = False  # the watch saw the end; not so while it runs, or after a kill
+    exception: str = ""  # the class of the exception that ended the run, if one did
+
+
 @dataclass(repr=False)
 class Report:
     findings: list[Finding] = field(default_factory=list)
@@ -65,12 +76,14 @@ class Report:
     coverage: Coverage = field(default_factory=Coverage)
     ledger: list[LedgerEntry] = field(default_factory=list)
     movement: list[Movement] = field(default_factory=list)
+    run: Run | None = None
 
     @property
     def verdict(self) -> Verdict:
         if any(finding.severity is Severity.ERROR for finding in self.findings):
             return Verdict.MISMATCH
-        return Verdict.INCONCLUSIVE if self.unchecked else Verdict.CONSISTENT
+        unfinished = self.run is not None and not self.run.finished
+        return Verdict.INCONCLUSIVE if self.unchecked or unfinished else Verdict.CONSISTENT
 
     def to_json(self) -> str:
         """Return strict JSON with a format version."""

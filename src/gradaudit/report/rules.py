@@ -82,13 +82,18 @@ RULES = {
         ("Cast to float32 before the lookup or the reuse, not after it.", "Scale the loss."),
     ),
     "non-finite": Rule(
-        "The loss is finite, and its gradient is NaN or infinite.",
+        "The loss, a gradient or a weight is NaN or infinite.",
         (
+            "The batch holds NaN, or the loss takes the logarithm of zero or divides by it.",
             "torch.where discards a branch whose derivative is NaN, and 0 * NaN is NaN.",
             "sqrt, log, acos or a power is taken at the edge of its domain.",
             "A float16 gradient overflows.",
+            "A gradient scaler takes a NaN for an overflow, and skips every step from then on.",
         ),
-        ("Make the input safe before the operation, with clamp or an inner where.",),
+        (
+            "Make the input safe before the operation, with clamp or an inner where.",
+            "If a watch names no line, run again with --every 1, or audit the batch of that step.",
+        ),
     ),
     "silent-term": Rule(
         "A term too small to see in the total dominates the gradient of some weights.",
@@ -132,8 +137,78 @@ RULES = {
     ),
     "weights-changed": Rule(
         "Weights moved other than by the optimizer's rule.",
-        ("Code between steps, or a hook, clamps, masks, reloads or edits weights.",),
+        ("Code between steps, or a hook, clamps, masks or edits weights.",),
         ("Search for .data, copy_ and no_grad near the named parameter.", _ACCEPT),
+    ),
+    "discarded-batch": Rule(
+        "Step after step, the gradient of some micro-batches is cleared before any update uses it.",
+        (
+            "zero_grad() is inside the accumulation loop.",
+            "Under Accelerate, zero_grad() comes before backward. It acts on the last micro-batch "
+            "alone, and so clears the earlier ones.",
+        ),
+        ("Call zero_grad() once for each step, right after step().",),
+    ),
+    "uneven-mean": Rule(
+        "Micro-batches of different sizes count equally, so their tokens do not.",
+        ("Each micro-batch takes its own mean, over a number of tokens or samples that varies.",),
+        ("Sum the loss of each, and divide by the number of tokens in the whole step.", _ACCEPT),
+    ),
+    "misplaced-clip": Rule(
+        "Clipping does not act on the gradient that the step uses.",
+        (
+            "It comes before scaler.unscale_(), so the threshold meets the scaled gradient.",
+            "It comes after each micro-batch, so the early ones are shrunk again and again.",
+            "It comes after step(), and has no effect.",
+        ),
+        ("Clip once, after the last backward and unscale_(), and before step().",),
+    ),
+    "scale-not-removed": Rule(
+        "The optimizer gets gradients that still carry a gradient scaler's factor.",
+        ("The loss goes through scaler.scale(), and optimizer.step() is called directly.",),
+        ("Call scaler.step(optimizer), and then scaler.update().",),
+    ),
+    "repeated-update": Rule(
+        "One gradient is applied more than once.",
+        (
+            "optimizer.step() is called beside scaler.step(optimizer).",
+            "A parameter is listed twice, in one optimizer or in two that share a backward.",
+        ),
+        ("Step once for each gradient, and list each parameter once.", _ACCEPT),
+    ),
+    "frozen-moved": Rule(
+        "The optimizer moves a parameter that does not require a gradient.",
+        ("It was frozen while it held a .grad, so momentum and weight decay go on acting.",),
+        ("Set its .grad to None when you freeze it.",),
+    ),
+    "state-lost": Rule(
+        "A resumed optimizer starts without its moments.",
+        (
+            "The checkpoint was asked for the keys of a fresh optimizer, which has none yet.",
+            "The state was loaded into an optimizer that is then replaced.",
+        ),
+        (
+            "With torch.distributed.checkpoint, use get_optimizer_state_dict() on both sides.",
+            "Load the state last, into the optimizer that will step.",
+        ),
+    ),
+    "wrong-update": Rule(
+        "One of torch's own optimizers moved weights other than its rule says.",
+        ("A kernel of the device, or a patch, mishandles a layout or a dtype.",),
+        ("Try contiguous parameters, and another of foreach=False, foreach=True and fused=True.",),
+    ),
+    "stale-weights": Rule(
+        "The loss was computed from a copy of the weights that is older than the last update.",
+        (
+            "One autocast block spans several steps, and its cache keeps the first cast.",
+            "A weight is cast or cloned once, before the loop.",
+        ),
+        ("Enter autocast inside the loop, around the forward pass alone.",),
+    ),
+    "untrained-term": Rule(
+        "A term counts in the loss that is logged, and no backward runs through it.",
+        ("backward() is called on one part of the loss, and the total is logged.",),
+        ("Call backward() on the total.", _ACCEPT),
     ),
     "idle-rows": Rule(
         "Rows that the data did not touch got gradient or moved.",

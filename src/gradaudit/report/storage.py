@@ -13,13 +13,13 @@ from gradaudit.report.report import Report, Verdict
 
 FORMAT_VERSION = 1
 # Left out while empty, so that a report without them is written back as it was read.
-_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition")
+_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition", "run")
 
 
 def encode(report: Report) -> str:
     document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
     document |= msgspec.to_builtins(report)
-    for part in (document["coverage"], *document["findings"]):
+    for part in (document, document["coverage"], *document["findings"]):
         for key in _OPTIONAL_KEYS:
             if not part.get(key):
                 part.pop(key, None)

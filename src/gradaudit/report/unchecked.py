@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradaudit.report.failures import describe_failure, logger
+from gradaudit.report.failures import describe_failure, logger, raise_if_from_signal_handler
 
 _MOST_ITEMS = 100
 _OVERFLOW = f"more than these {_MOST_ITEMS} items, which are not listed"
@@ -43,5 +43,6 @@ class Unchecked:
         if isinstance(error, UncheckedError):
             self.mark(str(error), step)
         else:
+            raise_if_from_signal_handler(error)
             logger.debug("could not check %s", what, exc_info=error)
             self.mark(f"{what}: {describe_failure(error)}", step)

@@ -151,6 +151,16 @@ class Tape:
     raw_writes: bool = False
     live: list[Op] = field(default_factory=list)  # what the loss or an escaped value depends on
 
+    def differentiated(self) -> set[Value]:
+        """The values that backward reaches. What is only read for a log is not among them."""
+        found = set(self.seeds)
+        for op in reversed(self.live):
+            if op.passes_grad and not found.isdisjoint(op.outputs):
+                found.update(op.inputs)
+                if op.kind is Kind.EXIT and op.function_call is not None:
+                    found.update(op.function_call.inputs)
+        return found
+
     def link(self) -> None:
         """Work out what autograd follows, and what the loss depends on."""
         for index, op in enumerate(self.ops):

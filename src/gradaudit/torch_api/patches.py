@@ -24,13 +24,13 @@ _owner = cache(resolve)
 class Attribute:
     """Is given ``wrap(original)``, which returns the replacement."""
 
-    owner: str
+    owner: str | type
     name: str
     may_be_missing: bool = False
 
     @contextmanager
     def install(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
-        owner = _owner(self.owner)
+        owner = _owner(self.owner) if isinstance(self.owner, str) else self.owner
         if not self.may_be_missing and not hasattr(owner, self.name):
             resolve(f"{self.owner}.{self.name}")  # raises, with the name
         with _replaced(owner, self.name, wrap):
@@ -43,10 +43,12 @@ class GlobalHook:
 
     register: str
     with_kwargs: bool = False
+    always_call: bool = False  # also if the forward raises
 
     @contextmanager
     def install(self, hook: Callable[..., Any]) -> Iterator[None]:
         options = {"with_kwargs": True} if self.with_kwargs else {}
+        options |= {"always_call": True} if self.always_call else {}
         handle = _owner(self.register)(hook, **options)
         try:
             yield
@@ -84,8 +86,14 @@ class Patch(Enum):
     OPTIMIZER_INIT = Attribute("torch.optim.Optimizer", "__init__")
     BEFORE_ANY_STEP = GlobalHook("torch.optim.optimizer:register_optimizer_step_pre_hook")
     AFTER_ANY_STEP = GlobalHook("torch.optim.optimizer:register_optimizer_step_post_hook")
-    # clip_grad_norm_ calls this, however it was imported.
-    CLIP_BY_NORM = Attribute("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")
+    # Each of torch's clipping functions calls this, however it was imported.
+    CLIP_GROUPING = Attribute("torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype")
+    SCALER_SCALE = Attribute("torch.amp.GradScaler", "scale")
+    SCALER_UNSCALE = Attribute("torch.amp.GradScaler", "unscale_")
+    SCALER_STEP = Attribute("torch.amp.GradScaler", "step")
+    SAVE_STATE = Attribute("torch.optim.Optimizer", "state_dict")
+    LOAD_STATE = Attribute("torch.optim.Optimizer", "load_state_dict")
+    LOAD_WEIGHTS = Attribute("torch.nn.Module", "load_state_dict")
     # The wrapper of compiled code calls one of these on its first line, and the other on its last.
     SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "set_eval_frame")
     MAYBE_SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "_maybe_set_eval_frame")
@@ -100,18 +108,21 @@ class Patch(Enum):
     AFTER_ANY_MODULE = GlobalHook(
         "torch.nn.modules.module.register_module_forward_hook", with_kwargs=True
     )
-    # The two hooks above would set this off, though they stay out of compiled code.
+    LEAVING_ANY_MODULE = GlobalHook(
+        "torch.nn.modules.module.register_module_forward_hook", always_call=True
+    )
+    # The hooks above would set this off, though they stay out of compiled code.
     GLOBAL_HOOK_WARNING = IgnoredWarning("Using `torch.compile.module.` when there are global")
 
 
-def stock_step(optimizer_class: type) -> Attribute:
-    """The ``step`` of one of torch's own optimizers, which a subclass calls."""
-    return Attribute(f"{optimizer_class.__module__}:{optimizer_class.__name__}", "step")
+def step_of_class(optimizer_class: type) -> Attribute:
+    """A ``step`` that fires no hook: a wrapper's, or the stock one that a subclass calls."""
+    return Attribute(optimizer_class, "step")
 
 
 @contextmanager
 def applied(changes: Mapping[Any, Any]) -> Iterator[None]:
-    """Apply each ``Patch``, or result of ``stock_step``, with what it is given."""
+    """Apply each ``Patch``, or result of ``step_of_class``, with what it is given."""
     with ExitStack() as stack:
         for patch, given in changes.items():
             entry = patch.value if isinstance(patch, Patch) else patch

@@ -1,5 +1,6 @@
 """The private parts of torch that gradaudit reads, behind names of our own."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import walk_tb
@@ -41,12 +42,13 @@ def in_backward() -> bool:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Our own tensor work: seen by no mode, no autocast and no autograd."""
-    # Turning modes off is slow, and during a backward there are seldom any.
-    no_dispatch_modes = (
-        _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
-    )
-    with no_function_modes(), no_dispatch_modes, _C._DisableAutocast(), torch.no_grad():
+    with no_function_modes(), no_dispatch_modes(), _C._DisableAutocast(), torch.no_grad():
         yield
+
+
+def no_dispatch_modes() -> AbstractContextManager[object]:
+    # Turning modes off is slow, and during a backward there are seldom any.
+    return _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext()
 
 
 @contextmanager
@@ -123,6 +125,27 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
         rebuild(present=False)
 
 
+def remove_function_mode(mode: Any) -> int | None:
+    """Take a mode out from among the others, and return its place if it was there."""
+    modes = _pop_function_modes()
+    place = next((n for n, other in enumerate(modes) if other is mode), None)
+    for other in modes:
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+    return place
+
+
+def insert_function_mode(mode: Any, place: int) -> None:
+    modes = _pop_function_modes()
+    modes.insert(place, mode)
+    for each in modes:
+        _C._push_on_torch_function_stack(each)
+
+
+def _pop_function_modes() -> list[Any]:
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
 def shared_store(prefix: str) -> Any:
     """Our own corner of the default process group's key-value store."""
     c10d: Any = torch.distributed.distributed_c10d
@@ -135,6 +158,12 @@ def storage_id(tensor: Tensor) -> int:
 
 def node_sequence(node: Node) -> int:
     return int(node._sequence_nr())
+
+
+def output_size(node: Node) -> int:
+    """How many elements the operation that made this node gave, in its first result."""
+    outputs: list[Any] = node._input_metadata
+    return 0 if not outputs or outputs[0].is_nested_tensor else math.prod(outputs[0].shape)
 
 
 def came_from_a_subgraph(error: Exception) -> bool:
@@ -151,6 +180,22 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def write_count(tensor: Tensor) -> tuple[int, int]:
+    """Differs after a tensor is replaced or written to, except through ``.data``."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._cdata, 0 if tensor.is_inference() else tensor._version
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
+    """One kernel for many tensors of one device. NaN is passed on, and nothing can overflow."""
+    return torch.stack(torch._foreach_norm(tensors, math.inf))
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is being captured, nothing runs and nothing may be read."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -165,16 +210,19 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
 
 def leaves_behind(nodes: list[Node]) -> list[Tensor]:
     """The tensors whose ``.grad`` a backward from these nodes would write."""
-    seen, stack, leaves = set(nodes), list(nodes), []
+    return [node.variable for node in nodes_behind(nodes) if hasattr(node, "variable")]
+
+
+def nodes_behind(nodes: list[Node]) -> Iterator[Node]:
+    """These nodes, and all that a backward from them would run."""
+    seen, stack = set(nodes), list(nodes)
     while stack:
         node = stack.pop()
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
+        yield node
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 stack.append(parent)
-    return leaves
 
 
 def is_alive(node: Node) -> bool:

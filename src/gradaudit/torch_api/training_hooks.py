@@ -1,18 +1,21 @@
 """Places where a training loop can be overheard, that torch offers no hook for."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import stateless
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from gradaudit.torch_api.patches import Patch
 from gradaudit.torch_api.self_check import UnsupportedTorchError, resolve
+
+_ADDED_TO_THE_NORM = 1e-6  # by torch, so that it never divides by zero
 
 
 def compiled_call_patches(
@@ -69,28 +72,44 @@ def _on_return(frame: FrameType, hear: Callable[[Any], None]) -> None:
     sys.setprofile(profile)
 
 
-def norm_clipping_patch(heard: Callable[[list[Tensor]], None]) -> dict[Patch, Any]:
-    """A patch that hears which parameters ``clip_grad_norm_`` scales, however it was imported."""
+@dataclass
+class ClipCall:
+    """A clipping that is about to happen: by norm if it has a ``total_norm``, else by value."""
 
-    def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
-            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            heard(parameters)
-            original(parameters, *args, **kwargs)
+    gradients: list[Tensor]
+    threshold: float
+    total_norm: Tensor | None
 
-        return clip
-
-    return {Patch.CLIP_BY_NORM: wrap}
+    def coefficient(self) -> Tensor:
+        assert self.total_norm is not None
+        return (self.threshold / (self.total_norm + _ADDED_TO_THE_NORM)).clamp(max=1.0)
 
 
-def innermost_step_hooks(
-    optimizer: Optimizer, before: Callable[..., Any], after: Callable[..., Any]
-) -> list[RemovableHandle]:
-    """Hooks that enclose the update alone, so that the user's own hooks fall outside them."""
-    handles = [optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)]
-    hooks: Any = optimizer._optimizer_step_post_hooks
-    hooks.move_to_end(handles[1].id, last=False)
-    return handles
+def clipping_patch(heard: Callable[[ClipCall], None]) -> dict[Patch, Any]:
+    """A patch that hears torch's clipping functions, by reading their variables."""
+    by_norm, by_value = (
+        inspect.unwrap(resolve(f"torch.nn.utils.clip_grad.{name}")).__code__
+        for name in ("_clip_grads_with_norm_", "clip_grad_value_")
+    )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hear(frame: FrameType) -> None:
+        if frame.f_code in (by_norm, by_value):
+            given = frame.f_locals
+            threshold = given["max_norm" if frame.f_code is by_norm else "clip_value"]
+            heard(ClipCall(given["grads"], threshold, given.get("total_norm")))
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def group(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                hear(sys._getframe(1))
+            return original(*args, **kwargs)
+
+        return group
+
+    if not {"grads", "max_norm", "total_norm"} <= set(by_norm.co_varnames):
+        raise UnsupportedTorchError("gradient clipping cannot be observed")
+    return {Patch.CLIP_GROUPING: wrap}
 
 
 def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[Any]:

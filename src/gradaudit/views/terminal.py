@@ -36,8 +36,10 @@ def render(report: Report) -> Text:
     closing = [Text.assemble(("not checked: ", "yellow"), printable(i)) for i in report.unchecked]
     closing += [Text(f"note: {printable(note)}", "dim") for note in report.coverage.notes]
     if report.coverage.checks:
-        counts = ", ".join(f"{name} {n:,}" for name, n in report.coverage.checks.items())
-        closing.append(Text(printable(f"steps covered: {counts}"), "dim"))
+        checks = wording.steps_checked(report.coverage)
+        closing.append(Text(printable(f"checks that ran: {checks}"), "dim"))
+    if report.run is not None:
+        closing.append(Text(printable(f"run: {wording.what_ran(report.run)}"), "dim"))
     verdict = (f"{report.verdict}", _COLOURS[report.verdict])
     summary = printable(f": {wording.tally(report)} ({report.coverage})")
     closing.append(Text.assemble(verdict, summary))

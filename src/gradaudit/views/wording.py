@@ -1,11 +1,13 @@
 """Phrases that every view of a report shares."""
 
 import re
+import shlex
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from gradaudit.report.finding import Box, Finding, Location, Severity
-from gradaudit.report.report import LedgerEntry, Movement, Report
+from gradaudit.report.report import Coverage, LedgerEntry, Movement, Report, Run
 
 _MOST_BOXES_SHOWN = 3
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,8 +22,9 @@ def place(location: Location) -> str:
     path = Path(location.file)
     if "site-packages" in path.parts:
         path = Path(*path.parts[path.parts.index("site-packages") + 1 :])
-    elif path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
+    else:
+        with suppress(ValueError, OSError):  # it lies elsewhere, or the folder has been deleted
+            path = path.relative_to(Path.cwd())
     named = location.function and not location.function.startswith("<")
     return f"{path}:{location.line}" + (f", in {location.function}()" if named else "")
 
@@ -84,6 +87,25 @@ def tally(report: Report) -> str:
         parts += [f"{count:,} {noun}"] if count else []
     parts += [f"{len(report.unchecked):,} not checked"] if report.unchecked else []
     return ", ".join(parts) or "no findings"
+
+
+def steps_checked(coverage: Coverage) -> str:
+    """Checks that saw equally many steps share a phrase, so that no count reads as faults."""
+    groups: dict[int, list[str]] = {}
+    for name, count in coverage.checks.items():
+        groups.setdefault(count, []).append(name)
+    phrases = [
+        f"{', '.join(names)} on {count:,} step{'' if count == 1 else 's'}"
+        for count, names in sorted(groups.items(), reverse=True)
+        if count
+    ]
+    return "; ".join(phrases) or "none"
+
+
+def what_ran(run: Run) -> str:
+    ending = "ended by " + run.exception if run.exception else "finished"
+    ending = ending if run.finished else "unfinished when last saved"
+    return f"{shlex.join(run.command) or 'Python'}, started {run.started}, {ending} {run.updated}"
 
 
 def movers(entry: LedgerEntry) -> str:

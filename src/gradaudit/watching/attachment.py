@@ -1,14 +1,15 @@
 """Connects a ``Loop`` to torch, and disconnects it again."""
 
+import os
 import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 
 from gradaudit.auditing import running_watches
@@ -16,11 +17,15 @@ from gradaudit.report import intent
 from gradaudit.torch_api import private, training_hooks
 from gradaudit.torch_api.function_hooks import require_functions_are_heard
 from gradaudit.torch_api.interrupts import interrupts_deferred
-from gradaudit.torch_api.patches import Patch, applied, stock_step
+from gradaudit.torch_api.optimizers import found_overflow, parameters_of
+from gradaudit.torch_api.patches import Patch, applied
+from gradaudit.watching.backwards import BackwardCall, Backwards
+from gradaudit.watching.between_steps import BetweenSteps
 from gradaudit.watching.loop import Loop
+from gradaudit.watching.step_hooks import StepHooks, uncompiled
+from gradaudit.watching.updates import Updates
 
-# Our hooks must stay out of the user's compiled graphs.
-_uncompiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Attachment(ExitStack):
@@ -29,13 +34,17 @@ class Attachment(ExitStack):
     def __init__(self, loop: Loop, deliver: Callable[[], None]) -> None:
         super().__init__()
         self._loop, self._deliver = loop, deliver
-        self._thread = threading.get_ident()
-        self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._depth = 0  # a subclass that calls super().step() fires the hooks twice
-        self._in_closure = self._in_backward = self._closed = False
+        self._updates = Updates(loop)
+        self._backwards = Backwards(loop, self._updates)
+        self._between = BetweenSteps(loop)
+        self._steps = StepHooks(loop, self._updates, deliver)
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._in_backward = self._closed = False
         require_functions_are_heard()
         self.enter_context(applied(self._patches()))  # nothing after this can fail
-        border = self._if_heard(lambda _, entering: loop.intent_border(entering))
+        self.enter_context(self._steps)
+        loop.is_heard = self._is_heard
+        border = self._if_heard(self._between.intent_border)
         running_watches.suspenders.append(loop.suspended)
         self.callback(running_watches.suspenders.remove, loop.suspended)
         intent.listeners.append(border)
@@ -47,146 +56,181 @@ class Attachment(ExitStack):
             return bool(super().__exit__(*exception))
 
     def _patches(self) -> dict[Patch, Any]:
-        loop = self._loop
+        loop, between = self._loop, self._between
         return {
             Patch.TENSOR_BACKWARD: self._around_method,
             Patch.AUTOGRAD_BACKWARD: self._around_backward,
-            Patch.OPTIMIZER_INIT: self._around_construction,
-            Patch.BEFORE_ANY_STEP: _uncompiled(self._step_begins),
-            Patch.AFTER_ANY_STEP: _uncompiled(self._step_ends),
+            Patch.OPTIMIZER_INIT: self._around(after=lambda optimizer, *_: loop.meet(optimizer)),
+            Patch.BEFORE_ANY_STEP: uncompiled(self._step_begins),
+            Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
+            Patch.SCALER_SCALE: self._around(after=between.scaled),
+            Patch.SCALER_UNSCALE: self._around_unscale,
+            Patch.SCALER_STEP: self._around_scaler_step,
+            Patch.SAVE_STATE: self._around(after=lambda saved, _: between.state_saved(saved)),
+            Patch.LOAD_STATE: self._around(after=lambda loaded, _: between.state_loaded(loaded)),
+            Patch.LOAD_WEIGHTS: self._around(after=lambda model, _: between.weights_loaded(model)),
             Patch.GLOBAL_HOOK_WARNING: None,
-            **training_hooks.norm_clipping_patch(_uncompiled(self._if_heard(loop.clipping))),
+            **training_hooks.clipping_patch(self._if_heard(between.clipping)),
             **training_hooks.compiled_call_patches(
-                self._if_heard(loop.enter_compiled), self._if_heard(loop.leave_compiled)
+                self._outside_backward(loop.enter_compiled),
+                self._outside_backward(loop.recorder.leave_compiled),
             ),
         }
 
-    @property
-    def _heard(self) -> bool:
-        return not self._closed and not self._loop.busy and threading.get_ident() == self._thread
+    def _is_on(self) -> bool:
+        return not self._closed and os.getpid() == self._process
+
+    def _is_our_thread(self) -> bool:
+        """On an accelerator, autograd runs our backward's hooks on threads of its own."""
+        in_our_backward = self._in_backward and private.in_backward()
+        return threading.get_ident() == self._thread or in_our_backward
+
+    def _is_heard(self) -> bool:
+        if self._loop.work.busy or not self._is_on() or not self._is_our_thread():
+            return False
+        if private.is_capturing():
+            self._loop.met_cuda_graph()
+            return False
+        return True
 
     def _if_heard(self, action: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: action(*args) if self._heard else None
+        return lambda *args: action(*args) if self._is_heard() else None
+
+    def _outside_backward(self, action: Callable[..., None]) -> Callable[..., None]:
+        return self._if_heard(lambda *args: None if self._in_backward else action(*args))
+
+    def _around(self, after: Callable[[Any, Any], None]) -> Wrap:
+        """Tell ``after`` of a method's object and its result."""
+        hear = uncompiled(self._if_heard(after))
+
+        def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(original)
+            def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+                result = original(owner, *args, **kwargs)
+                if not torch.compiler.is_compiling():
+                    hear(owner, result)
+                return result
+
+            return method
+
+        return wrap
 
     def _around_method(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)
         def backward(*args: Any, **kwargs: Any) -> None:
             # Before torch routes the call through our function mode, which would pin it there.
-            if self._heard and not private.in_backward():
-                self._loop.stop_listening()
+            if not self._in_backward and self._is_heard():
+                self._loop.recorder.stop()
             original(*args, **kwargs)
 
-        return _uncompiled(backward)
+        return uncompiled(backward)
 
     def _around_backward(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)
-        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-            run = partial(original, tensors, grad_tensors, *args, **kwargs)
+        def backward(
+            tensors: Any,
+            grad_tensors: Any = None,
+            retain_graph: bool | None = None,
+            create_graph: bool = False,
+            grad_variables: Any = None,
+            inputs: Any = None,
+        ) -> None:
+            # A generator can be read only once.
+            tensors, inputs = _reusable(tensors), _reusable(inputs)
+            grad_tensors = _reusable(grad_tensors)
+            arguments = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
             roots = _listed(tensors)
-            if (
-                not self._heard
-                or self._in_backward
-                or not all(isinstance(r, Tensor) for r in roots)
-            ):
-                return run()
+            if self._in_backward and self._is_our_thread():
+                return original(*arguments)
+            if not self._is_heard() or not all(isinstance(root, Tensor) for root in roots):
+                self._note_unheard_backward(roots)
+                return original(*arguments)
             seeds = [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)
-            self._depth = self._depth if self._in_closure else 0  # in case a step raised
+            restricted = None if inputs is None else _listed(inputs)
+            call = BackwardCall(roots, seeds, restricted, bool(retain_graph or create_graph))
+            if self._steps.any_running:
+                self._steps.forget_ended_steps()
             self._in_backward = True
             try:
-                retained = any(args[:2]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
-                self._loop.backward(roots, seeds, run, kwargs.get("inputs"), bool(retained))
+                self._backwards.run(call, partial(original, *arguments))
             finally:
                 self._in_backward = False
             return self._deliver()
 
-        return _uncompiled(backward)
+        return uncompiled(backward)
 
-    def _around_construction(self, original: Callable[..., None]) -> Callable[..., None]:
-        @wraps(original)
-        def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            if self._heard:
-                self._loop.meet(optimizer)
+    def _note_unheard_backward(self, roots: list[Any]) -> None:
+        if not self._is_on():
+            return
+        if not self._is_our_thread():
+            nodes = [root.grad_fn for root in roots if getattr(root, "grad_fn", None)]
+            self._note_other_thread(private.leaves_behind(nodes))
+        elif not self._loop.work.busy and any(isinstance(root, GradientEdge) for root in roots):
+            self._loop.log.unchecked.mark("a backward that starts from an edge of the graph")
+            self._loop.observers.start_afresh()
 
-        return construct
+    def _note_other_thread(self, tensors: list[Tensor]) -> None:
+        inventory = self._loop.inventory
+        if self._loop.work.busy and private.in_backward():
+            return  # autograd's own thread, in an audit of ours
+        if inventory.open_ended or any(inventory.get(tensor) for tensor in tensors):
+            item = "training in another thread than the one that the watch began in"
+            self._loop.log.unchecked.mark(item)
+            for parameter in filter(None, map(inventory.get, tensors)):
+                parameter.memory.clear()  # or the copies would accuse
 
     def _step_begins(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._heard:
-            return
-        self._depth += 1
-        if optimizer not in self._hooked:
-            with self._loop.guarded():
-                self._hooked.add(optimizer)
-                self._loop.inventory.meet(optimizer)
-                hooks = _uncompiled(self._before_update), _uncompiled(self._after_update)
-                for handle in training_hooks.innermost_step_hooks(optimizer, *hooks):
-                    self.enter_context(handle)
-                self._hear_stock_step(optimizer)
+        if self._is_heard():
+            self._steps.step_begins(optimizer)
 
-    def _hear_stock_step(self, optimizer: Optimizer) -> None:
-        stepping = [kind for kind in type(optimizer).__mro__[:-2] if "step" in vars(kind)]
-        stock = next((k for k in stepping if k.__module__.startswith("torch.optim.")), None)
-        if stock is None:
-            self._loop.log.note(f"the update rule of {type(optimizer).__name__} was trusted")
-        elif stock is not stepping[0]:
-            self.enter_context(applied({stock_step(stock): partial(self._around_step, optimizer)}))
+    def _step_ends(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_heard():
+            self._steps.step_ends(optimizer)
+        elif self._is_on() and not self._is_our_thread():
+            self._note_other_thread(parameters_of(optimizer))
 
-    def _around_step(self, subject: Optimizer, original: Callable[..., Any]) -> Callable[..., Any]:
-        hear, watched = _uncompiled(self._if_heard(self._loop.stock_step)), weakref.ref(subject)
-
+    def _around_unscale(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)
-        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if optimizer is not watched():
-                return original(optimizer, *args, **kwargs)
-            hear(optimizer, True)
-            result = original(optimizer, *args, **kwargs)
-            hear(optimizer, False)
+        def unscale_(scaler: Any, optimizer: Optimizer) -> None:
+            is_heard = scaler.is_enabled() and self._is_heard()
+            if is_heard:
+                self._between.unscaling(optimizer)
+            original(scaler, optimizer)
+            if is_heard:
+                self._between.unscaled(optimizer)
+
+        return uncompiled(unscale_)
+
+    def _around_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not scaler.is_enabled() or not self._is_heard():
+                return original(scaler, optimizer, *args, **kwargs)
+            counts = {phase: phase.updates for phase in self._loop.phases}
+            result = original(scaler, optimizer, *args, **kwargs)
+            if all(phase.updates == count for phase, count in counts.items()):
+                self._scaler_skipped(scaler, optimizer)
             return result
 
         return step
 
-    def _is_outermost(self, optimizer: Optimizer) -> bool:
-        return self._heard and self._depth == 1 and self._loop.inventory.watches(optimizer)
+    def _scaler_skipped(self, scaler: Any, optimizer: Optimizer) -> None:
+        phases = []
+        with self._loop.work.checks():
+            # Else a wrapper has held the step back, as for accumulation.
+            phases = (
+                self._loop.phases.behind(optimizer) if found_overflow(scaler, optimizer) else []
+            )
+        for phase in phases:
+            self._updates.skipped(phase)
+        self._deliver()
 
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if not self._is_outermost(optimizer):
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._loop.before_update(optimizer)
-            return self._deliver()
-        calls = 0
 
-        def observed_closure() -> Any:
-            """Lightning runs its whole step in here. L-BFGS moves weights between the calls."""
-            nonlocal calls
-            calls, self._in_closure = calls + 1, True
-            try:
-                result = closure()
-            finally:
-                self._in_closure = False
-            if calls == 1:
-                self._loop.before_update(optimizer)
-                self._deliver()
-            self._loop.discard_recording()
-            return result
-
-        if len(args) > 1:
-            return (args[0], observed_closure, *args[2:]), kwargs
-        kwargs["closure"] = observed_closure
-        return args, kwargs
-
-    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_outermost(optimizer):
-            self._loop.after_update(optimizer)
-
-    def _step_ends(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._heard:
-            self._depth = max(self._depth - 1, 0)
-            if self._depth == 0 and not self._in_backward:
-                self._loop.listen()
-                self._deliver()
+def _reusable(given: Any) -> Any:
+    return tuple(given) if isinstance(given, Iterator) else given
 
 
 def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(given, Mapping):
+        return list(given.values())
+    return [given] if isinstance(given, Tensor | GradientEdge) else list(given)

@@ -1,9 +1,11 @@
-"""The models and optimizers of a run, and the names of their parameters."""
+"""The models and parameters of a run, and the names that reports give them."""
 
 import gc
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -11,122 +13,162 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradaudit.report.errors import UsageError
+from gradaudit.torch_api.optimizers import fires_hooks, parameters_of
+from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.variables import models_and_tensors
 
 T = TypeVar("T")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_forward_module)\.")
 
 
+@dataclass
+class _Model:
+    prefix: str
+    numbered_prefix: str
+    parameters: list[Tracked] = field(default_factory=list)
+
+
 class Inventory:
-    """Without a model it takes in every model and optimizer of the process."""
+    """Without a model it takes in every model that is trained, and keeps none of them alive."""
 
     def __init__(self, model: object, optimizer: object) -> None:
         self.open_ended = model is None
-        self._held = _each(model, nn.Module, "model")  # those that are found are not kept alive
-        self._models = [weakref.ref(held) for held in self._held]
-        self._given = [_unwrapped(o) for o in _each(optimizer, Optimizer, "optimizer")]
-        self._optimizers: list[weakref.ref[Optimizer]] = [weakref.ref(o) for o in self._given]
-        self.parameters: dict[str, Tensor] = {}
-        self._names: dict[int, str] = {}
-        self._owned: set[int] = set()  # by a model
-        self._searched_for: set[int] = set()  # already searched for
-        if not self.open_ended:
-            self.refresh()
-            if not self.parameters:
-                raise UsageError("the model has no trainable parameter to watch")
-            if not self._given:
-                self.search_optimizers()
+        self.given_models = _each(model, nn.Module, "model")
+        self.given_optimizers = _each(optimizer, Optimizer, "optimizer")
+        self.sizes: dict[str, int] = {}  # of all that has ever been trainable
+        # Accept entries may also use numbered names, such as optimizer0.params[0].
+        self.aliases: dict[str, str] = {}
+        self._tracked: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
+        self._models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+        self._strangers: set[int] = set()  # parameters that no model held at the last look
+        self._given_keys = {id(p) for given in self.given_optimizers for p in parameters_of(given)}
+        keys = {id(given): str(key) for key, given in model.items()} if type(model) is dict else {}
+        for given in self.given_models:
+            self._adopt(given, keys.get(id(given)))
+        if not self.open_ended and not self._tracked:
+            raise UsageError("the model has no trainable parameter to watch")
 
     @property
     def models(self) -> list[nn.Module]:
-        return [model for ref in self._models if (model := ref()) is not None]
+        return list(self._models)
 
     @property
-    def known_optimizers(self) -> list[Optimizer]:
-        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+    def tracked(self) -> list[Tracked]:
+        return list(self._tracked.values())
 
     @property
-    def optimizers(self) -> list[Optimizer]:
-        return [optimizer for optimizer in self.known_optimizers if self.watches(optimizer)]
+    def by_name(self) -> dict[str, Tracked]:
+        """Where a parameter has been replaced, the one that its model holds now."""
+        trainable = [p for p in self.tracked if p.tensor.requires_grad]
+        return {p.name: p for p in sorted(trainable, key=lambda p: p.in_model)}
 
-    def watches(self, optimizer: Optimizer) -> bool:
-        if self._given:
-            return optimizer in self._given
-        return self.open_ended or any(id(p) in self._names for p in parameters_of(optimizer))
+    def get(self, tensor: Tensor) -> Tracked | None:
+        return self._tracked.get(id(tensor))
 
-    def meet(self, optimizer: Optimizer) -> None:
-        if _unwrapped(optimizer) is optimizer and optimizer not in self.known_optimizers:
-            self._optimizers = [weakref.ref(o) for o in (*self.known_optimizers, optimizer)]
-
-    def search_optimizers(self) -> None:
-        for optimizer in instances_of(Optimizer):
-            if hasattr(optimizer, "param_groups"):
-                self.meet(optimizer)
+    def parameters_in(self, model: nn.Module) -> list[Tracked]:
+        return self._models[model].parameters
 
     def name_of(self, tensor: Tensor) -> str | None:
-        """FSDP swaps parameters in for each forward, so a new one is looked for again."""
-        if isinstance(tensor, nn.Parameter) and not self._is_settled(tensor):
-            self._name_parameters()
-            if id(tensor) not in self._owned and self.open_ended:
-                self._adopt_owner(tensor)
-                self.parameters = self._name_parameters()
-            self._searched_for.add(id(tensor))
-        return self._names.get(id(tensor))
+        """FSDP swaps parameters in for each forward, so a new one is looked for in the models."""
+        is_new = isinstance(tensor, nn.Parameter) and id(tensor) not in self._strangers
+        if is_new and self.get(tensor) is None:
+            self._scan_models()
+            self._strangers.add(id(tensor))
+        found = self.get(tensor)
+        return None if found is None else found.name
+
+    def watches(self, optimizer: Optimizer) -> bool:
+        tensors = parameters_of(optimizer)
+        if self.open_ended or not self._given_keys.isdisjoint(map(id, tensors)):
+            return True
+        self._scan_models()
+        return any(self.get(tensor) is not None for tensor in tensors)
+
+    def find_optimizers(self) -> list[Optimizer]:
+        """All that exist in the process and fire hooks. Wrappers show themselves when they step."""
+        return [o for o in instances_of(Optimizer) if fires_hooks(o) and hasattr(o, "param_groups")]
+
+    def track(self, tensors: Sequence[Tensor], numbered: str = "") -> list[Tracked]:
+        """The caller keeps the result alive. ``numbered`` names the optimizer that lists them."""
+        tracked = [self._tracked.setdefault(id(tensor), Tracked(tensor)) for tensor in tensors]
+        if not all(parameter.name for parameter in tracked):
+            self._scan_models()
+        if not all(parameter.name for parameter in tracked):
+            self._name_from_variables(tracked, numbered)
+        return list(dict.fromkeys(tracked))
 
     def refresh(self) -> None:
-        self._names, self._owned = {}, set()
-        self._searched_for &= {id(p) for o in self.optimizers for p in parameters_of(o)}
-        self.parameters = self._name_parameters()
+        self._strangers.clear()
+        self._scan_models()
 
-    def in_a_model(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._owned
+    def _scan_models(self) -> None:
+        held: list[Tracked] = []
+        for model, entry in list(self._models.items()):
+            parameters = []
+            for name, tensor in _named_parameters(model).items():
+                if tensor.requires_grad or id(tensor) in self._tracked:
+                    parameter = self._tracked.setdefault(id(tensor), Tracked(tensor))
+                    self._name(parameter, entry.prefix + name, entry.numbered_prefix + name)
+                    parameters.append(parameter)
+            entry.parameters = parameters
+            held += parameters
+        in_models = set(held)
+        for parameter in self.tracked:
+            parameter.in_model = parameter in in_models
 
-    def named(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        names = ((self._names.get(id(p)), p) for p in parameters_of(optimizer))
-        return {name: p for name, p in names if name is not None}
+    def _name(self, parameter: Tracked, name: str, alias: str) -> None:
+        if not parameter.name:
+            parameter.name, self.aliases[name] = name, alias
+        if parameter.tensor.requires_grad and not nn.parameter.is_lazy(parameter.tensor):
+            self.sizes[parameter.name] = parameter.tensor.numel()
 
-    def _is_settled(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._owned or id(tensor) in self._searched_for
+    def _adopt(self, model: nn.Module, variable: str | None) -> None:
+        """The first model keeps its own names. One whose names are taken goes by its variable."""
+        own = _named_parameters(model)
+        keys = set(map(id, own.values()))
+        self._scan_models()
+        others = [p for p in self.tracked if p.name and p.key not in keys]
+        entry = _Model("", "")
+        if any(p.in_model and p.name in own for p in others):
+            if variable is None:
+                variable = _variable_names(models_and_tensors()).get(id(model))
+            taken = {other.prefix.removesuffix(".") for other in self._models.values()}
+            entry.prefix = _unique(variable or type(model).__name__, taken) + "."
+            entry.numbered_prefix = f"{type(model).__name__}{len(self._models)}."
+        for other in others:  # its model is gone, as after a fold of a cross-validation
+            if not other.in_model and other.name.removeprefix(entry.prefix) in own:
+                other.name = _unique(other.name, {p.name for p in others})
+        self._models[model] = entry
+        self._scan_models()
 
-    def _name_parameters(self) -> dict[str, Tensor]:
-        found: dict[int, tuple[str, Tensor]] = {}
-        models = [(m, dict(_without_parallelism(m).named_parameters())) for m in self.models]
-        models = [(m, {n: p for n, p in own.items() if p.requires_grad}) for m, own in models]
-        taken: set[str] = set()
-        for number, (model, own) in enumerate(models):
-            clash = not taken.isdisjoint(own)  # the first keeps its names, which are in use
-            taken.update(own)
-            prefix = f"{type(model).__name__}{number}." if clash else ""
-            for name, parameter in own.items():
-                found.setdefault(id(parameter), (prefix + _WRAPPERS.sub("", name), parameter))
-        self._names.update((key, name) for key, (name, _) in found.items())
-        self._owned.update(found)
-        for number, optimizer in enumerate(self.optimizers):
-            for index, loose in enumerate(parameters_of(optimizer)):
-                if id(loose) not in found and loose.requires_grad:
-                    name = self._names.setdefault(id(loose), f"optimizer{number}.params[{index}]")
-                    found[id(loose)] = (name, loose)
-        return dict(found.values())
+    def _name_from_variables(self, tracked: list[Tracked], numbered: str) -> None:
+        variables = models_and_tensors()
+        names = _variable_names(variables)
+        modules = [item for _, item in variables if isinstance(item, nn.Module)]
+        if self.open_ended:
+            self._adopt_owners(tracked, modules, names)
+            if any(not p.name and p.key not in names for p in tracked):
+                self._adopt_owners(tracked, instances_of(nn.Module), names)
+        for module in modules:
+            for name, tensor in _named_parameters(module).items():
+                names.setdefault(id(tensor), f"{names.get(id(module), 'self')}.{name}")
+        taken = {parameter.name for parameter in self.tracked}
+        for index, parameter in enumerate(tracked):
+            if not parameter.name:
+                alias = f"{numbered}.params[{index}]" if numbered else f"tensor[{index}]"
+                self._name(parameter, _unique(names.get(parameter.key, alias), taken), alias)
+                taken.add(parameter.name)
 
-    def _adopt_owner(self, parameter: Tensor) -> None:
-        """Take in the largest module that holds a parameter which the loss uses."""
-        modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
-        inner = {id(child) for module in modules for child in module.children()}
-        roots = (module for module in modules if id(module) not in inner)
-        owners = [root for root in roots if any(p is parameter for p in root.parameters())]
-        if owners:
-            self._models.append(weakref.ref(max(owners, key=lambda m: len([*m.parameters()]))))
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's own part of a tensor, dense and outside autograd."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    return tensor.to_dense() if tensor.is_sparse else tensor
+    def _adopt_owners(
+        self, tracked: list[Tracked], modules: list[nn.Module], names: Mapping[int, str]
+    ) -> None:
+        """Take in the largest modules that hold any of these."""
+        built = [module for module in modules if "_modules" in vars(module)]
+        inner = {id(child) for module in built for child in module.children()}
+        roots = {m: set(map(id, m.parameters())) for m in built if id(m) not in inner}
+        for model in sorted(roots, key=lambda root: -len(roots[root])):
+            if any(not p.name and p.key in roots[model] for p in tracked):
+                self._adopt(model, names.get(id(model), type(model).__name__))
 
 
 def instances_of(kind: type[T]) -> list[T]:
@@ -134,19 +176,25 @@ def instances_of(kind: type[T]) -> list[T]:
     return [item for item in gc.get_objects() if issubclass(type(item), kind)]
 
 
-def _without_parallelism(model: nn.Module) -> nn.Module:
+def _variable_names(variables: Iterable[tuple[str, object]]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for name, item in variables:
+        if name != "self":
+            names.setdefault(id(item), name)
+    return names
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    candidates = (name if number == 1 else f"{name}#{number}" for number in count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    if "_modules" not in vars(model):  # its constructor has only just begun
+        return {}
     model = getattr(model, "_orig_mod", model)
-    return model.module if isinstance(model, DistributedDataParallel | DataParallel) else model
-
-
-def _unwrapped(optimizer: Any) -> Optimizer:
-    """Accelerate and Lightning hand out wrappers; hooks fire on what is inside."""
-    while isinstance(
-        inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), Optimizer
-    ):
-        optimizer = inner
-    found: Optimizer = optimizer
-    return found
+    inner = model.module if isinstance(model, DistributedDataParallel | DataParallel) else model
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in inner.named_parameters()}
 
 
 def _each(given: Any, kind: type[T], what: str) -> list[T]:

@@ -7,8 +7,11 @@ from itertools import count
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.reductions import dot
 from gradaudit.report.report import Report
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.torch_api import private
@@ -18,6 +21,12 @@ _watches = count()
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def sketch(gradient: Tensor) -> list[float]:
+    """A few random projections, the same on every rank, that stand for a gradient."""
+    seeds = range(thresholds.SKETCH_SIZE)
+    return [float(dot(gradient, draw(gradient, seed)).sum()) for seed in seeds]
 
 
 class Ranks:

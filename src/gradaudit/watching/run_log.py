@@ -8,6 +8,7 @@ from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import current_reason
 from gradaudit.report.report import Coverage, LedgerEntry, Report
 from gradaudit.report.unchecked import Unchecked
+from gradaudit.watching.fault import Fault
 
 CHECKS = (
     "audit",
@@ -17,7 +18,9 @@ CHECKS = (
     "non-finite",
     "never-trained",
     "lost-update",
+    "wrong-update",
 )
+NOTHING_AUDITED = "everything: no step was audited"
 _MOST_NOTES = 100
 
 
@@ -26,33 +29,45 @@ class RunLog:
         self.acceptance = acceptance
         self.rank: int | None = None
         self.fresh: list[Finding] = []  # not yet announced
-        self._findings: dict[object, Finding] = {}
+        self.has_fresh_error = False  # a repeat counts too
         self.unchecked = Unchecked()
+        self._findings: dict[object, list[Finding]] = {}
         self._notes: dict[str, None] = {}
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
         self._last_covered: dict[str, int] = {}
 
-    def observe(self, finding: Finding, step: int, kind: str = "") -> None:
-        """Add a finding of a cheap check, unless an accept entry or ``intended`` excuses it."""
-        reason = current_reason() or self.acceptance.reason(finding.rule, (), finding.parameters)
-        if reason is not None:
-            finding.severity, finding.reason = Severity.INTENDED, reason
-        self.add(finding, step, kind)
+    @property
+    def audited_steps(self) -> int:
+        return self._covered["audit"]
+
+    def observe(self, fault: Fault, step: int) -> Finding:
+        """Add what a rule has found, as intended if a mark or an accept entry excuses it."""
+        finding, origin = fault.as_finding(), fault.origin
+        modules = origin.modules() if origin else ()
+        finding.reason = (
+            fault.reason
+            or (origin.reason if origin else None)
+            or current_reason()
+            or self.acceptance.reason(fault.rule, modules, finding.parameters)
+        )
+        if finding.reason is not None:
+            finding.severity = Severity.INTENDED
+        self.add(finding, step if fault.step is None else fault.step, fault.summary)
+        return finding
 
     def add(self, finding: Finding, step: int, kind: str = "") -> None:
-        """``kind`` tells apart the findings of one rule that have no line."""
-        key = (finding.rule, finding.severity, kind, str(finding.location))
-        first = self._findings.setdefault(key, finding)
-        if first is finding:
+        """``kind`` tells apart the faults of one rule. Only some steps give those a line."""
+        self.has_fresh_error = self.has_fresh_error or finding.severity is Severity.ERROR
+        known = self._findings.setdefault((finding.rule, finding.severity, kind), [])
+        first = next((f for f in known if str(f.location) == str(finding.location)), None)
+        if first is None and kind:
+            first = next((f for f in known if None in (f.location, finding.location)), None)
+        if first is None:
             finding.step, finding.last_step, finding.rank = step, step, self.rank
+            known.append(finding)
             self.fresh.append(finding)
-            return
-        first.count += step != first.last_step
-        first.last_step = step
-        for name in finding.parameters:
-            if name not in first.parameters:
-                first.parameters.append(name)
-                first.regions[name] = finding.regions.get(name, [])
+        else:
+            _merge(first, finding, step)
 
     def note(self, text: str) -> None:
         if len(self._notes) < _MOST_NOTES:
@@ -69,13 +84,26 @@ class RunLog:
             item if step is None else f"{item} ({where}first at step {step})"
             for item, step in self.unchecked.first_steps.items()
         ]
-        if not self._covered["audit"]:
-            unchecked.append("everything: no step was audited")
-        scope = (
-            f"{self._covered['audit']:,} audited of {max(steps, self._covered['audit']):,} steps"
-        )
-        coverage = Coverage(
-            scope, len(sizes), sum(sizes), [*self._notes], steps, dict(self._covered)
-        )
-        findings = sorted(self._findings.values(), key=lambda f: list(Severity).index(f.severity))
+        if not self.audited_steps:
+            unchecked.append(NOTHING_AUDITED)
+        coverage = Coverage("", len(sizes), sum(sizes), [*self._notes], steps, dict(self._covered))
+        coverage.scope = scope_of(coverage)
+        findings = [finding for known in self._findings.values() for finding in known]
+        findings.sort(key=lambda finding: list(Severity).index(finding.severity))
         return copy.deepcopy(Report(findings, unchecked, coverage, ledger))
+
+
+def scope_of(coverage: Coverage) -> str:
+    audited = coverage.checks.get("audit", 0)
+    return f"{audited:,} audited of {max(coverage.steps or 0, audited):,} steps"
+
+
+def _merge(first: Finding, repeat: Finding, step: int) -> None:
+    if first.last_step is None or step > first.last_step:
+        first.count, first.last_step = first.count + 1, step
+    if first.location is None and repeat.location is not None:
+        first.location, first.callers, first.label = repeat.location, repeat.callers, repeat.label
+    for name in repeat.parameters:
+        if name not in first.parameters:
+            first.parameters.append(name)
+            first.regions[name] = repeat.regions.get(name, [])

@@ -1,4 +1,4 @@
-"""Which steps get which checks."""
+"""Which steps get which checks, apart from the first ones that each optimizer is owed."""
 
 import random
 import time
@@ -12,38 +12,62 @@ class Plan:
     check: bool = False
     audit: bool = False
 
+    def __or__(self, other: "Plan") -> "Plan":
+        return Plan(self.check or other.check, self.audit or other.audit)
+
 
 class Schedule:
     def __init__(self, every: int | None) -> None:
         self.every = every
-        self.audit_next = False
+        self.distributed = False
         self._random = random.Random()  # seeded by the system, so that no loss can dodge it
         self._plans: dict[int, Plan] = {}
         self._start: float | None = None
-        self._check_seconds = self._last_audit = 0.0
-        self._next_audit = 0.0
-        self._audited_sizes: set[int] = set()
+        self._check_seconds = self._last_audit = self._next_audit = 0.0
+        self._known_sizes: set[int] = set()
         self._surprises = 0
-        self._surprised = False
+        self._awaited: tuple[int, int] | None = None  # a graph's size, and the step to give up at
 
-    def plan(self, step: int, distributed: bool) -> Plan:
+    @property
+    def first_audits_and_checks(self) -> tuple[int, int]:
+        if self.every is not None:
+            return 1, 1
+        return thresholds.FIRST_AUDITED_STEPS, thresholds.FIRST_CHECKED_STEPS
+
+    @property
+    def awaits_graph(self) -> bool:
+        """A term may come only on every 16th step, so the recording stays on until it is back."""
+        return self._awaited is not None
+
+    def sampled(self, step: int, steps_watched: int) -> Plan:
         if step not in self._plans:
-            self._plans = {
-                n: plan for n, plan in self._plans.items() if n > step - thresholds.PLANS_KEPT
-            }
-            plan = self._decide(step, distributed)
-            self._plans[step] = Plan(True, True) if self.audit_next else plan
-            self.audit_next = False
+            oldest = step - thresholds.PLANS_KEPT
+            self._plans = {n: plan for n, plan in self._plans.items() if n > oldest}
+            self._plans[step] = self._decide(step, steps_watched)
         return self._plans[step]
+
+    def is_awaited(self, nodes: int) -> bool:
+        return self.awaits_graph and nodes not in self._known_sizes
 
     def saw_graph(self, nodes: int, step: int, audited: bool) -> None:
         """A term that switches on late changes the size of the graph, which is free to count."""
-        if audited and self.every is None:
-            self._audited_sizes.add(nodes)
-        elif nodes not in self._audited_sizes:
-            self._surprised = (
-                self._surprises < thresholds.FREE_SURPRISES + step // thresholds.STEPS_PER_SURPRISE
-            )
+        if self.every is not None or self.distributed:
+            return
+        if audited:
+            self._awaited = None if self.is_awaited(nodes) else self._awaited
+            self._known_sizes.add(nodes)
+        elif self._awaited is None and nodes not in self._known_sizes and self.allows_extra(step):
+            self._awaited = nodes, step + thresholds.STEPS_OF_PATIENCE
+        if self._awaited is not None and step > self._awaited[1]:
+            self._known_sizes.add(self._awaited[0])
+            self._awaited = None
+
+    def allows_extra(self, step: int) -> bool:
+        """Take one from the budget for surprises, if there is any left."""
+        budget = thresholds.FREE_SURPRISES + step // thresholds.STEPS_PER_SURPRISE
+        allowed = self._surprises < budget and self.every is None and not self.distributed
+        self._surprises += allowed
+        return allowed
 
     def spent(self, seconds: float, on_audit: bool) -> None:
         if on_audit:
@@ -51,17 +75,14 @@ class Schedule:
         elif self._start is not None:
             self._check_seconds += seconds
 
-    def _decide(self, step: int, distributed: bool) -> Plan:
+    def _decide(self, step: int, steps_watched: int) -> Plan:
         if self.every is not None:
             return Plan(step % self.every == 0, step % self.every == 0)
-        if self._surprised and not distributed:
-            self._surprised, self._surprises = False, self._surprises + 1
-            return Plan(True, True)
-        if step < thresholds.FIRST_CHECKED_STEPS:
-            if 0 < step < thresholds.FIRST_AUDITED_STEPS:
+        if steps_watched < thresholds.FIRST_CHECKED_STEPS:
+            if steps_watched < thresholds.FIRST_AUDITED_STEPS:
                 self._last_audit = 0.0  # step 0 pays for imports, and would mislead the estimate
-            return Plan(True, step < thresholds.FIRST_AUDITED_STEPS)
-        if distributed:
+            return Plan()
+        if self.distributed:
             block, place = divmod(step, thresholds.AUDIT_GAP_ON_RANKS)
             audit = place == random.Random(block).randrange(thresholds.AUDIT_GAP_ON_RANKS)
             return Plan(audit or step % thresholds.CHECK_GAP_ON_RANKS == 0, audit)
@@ -69,10 +90,8 @@ class Schedule:
         elapsed = time.perf_counter() - self._start
         if self._last_audit:
             gap = self._last_audit / thresholds.AUDIT_TIME_SHARE
-            self._next_audit, self._last_audit = (
-                elapsed + self._random.uniform(*thresholds.AUDIT_GAP_SPREAD) * gap,
-                0.0,
-            )
+            self._next_audit = elapsed + self._random.uniform(*thresholds.AUDIT_GAP_SPREAD) * gap
+            self._last_audit = 0.0
         if elapsed >= self._next_audit:
             self._last_audit = thresholds.SHORTEST_AUDIT_SECONDS
             return Plan(True, True)

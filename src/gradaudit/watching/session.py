@@ -2,34 +2,35 @@
 
 import atexit
 import os
-import signal
-import threading
-import time
+import sys
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
+from dataclasses import replace
+from io import StringIO
 from pathlib import Path
-from types import FrameType
 from typing import Literal
 
 from torch import nn
 from torch.optim import Optimizer
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.acceptance import Acceptance, AcceptEntries, unknown_name
 from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.report.report import InconsistentGradientError, Report
-from gradaudit.report.storage import for_rank, require_writable, write_text
+from gradaudit.report.report import InconsistentGradientError, Report, Run
+from gradaudit.report.standard_error import tell
+from gradaudit.report.storage import require_writable
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
-from gradaudit.watching.memory_limit import parse_size
+from gradaudit.watching.options import parse_size, require_valid_every
+from gradaudit.watching.report_files import ReportFiles
+from gradaudit.watching.resume import continue_from
+from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
 from gradaudit.watching.run_log import RunLog
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
-Save = Callable[[Report, int | None], None]
 
 
 def watch(
@@ -51,15 +52,11 @@ def watch(
     """
     if model is None:
         raise UsageError("model must be a torch Module or several, not None")
-    save: Save | None = None
     if path is not None:
         require_writable(path)
-        target = Path(path).absolute()
-
-        def save(report: Report, rank: int | None) -> None:
-            write_text(for_rank(target, rank), report.to_json())
-
-    return Watch(Inventory(model, optimizer), every, on_finding, save, max_memory, accept)
+    files = ReportFiles(None if path is None else Path(path).absolute())
+    inventory = Inventory(model, optimizer)
+    return Watch(inventory, every, on_finding, files, max_memory, Acceptance(accept))
 
 
 class Watch:
@@ -70,54 +67,44 @@ class Watch:
         inventory: Inventory,
         every: int | None,
         on_finding: OnFinding,
-        save: Save | None,
+        files: ReportFiles,
         max_memory: int | str | None,
-        accept: AcceptEntries,
+        acceptance: Acceptance,
+        run: Run | None = None,
     ) -> None:
-        if every is not None and (
-            not isinstance(every, int) or isinstance(every, bool) or every < 1
-        ):
-            raise UsageError(f"every must be a whole number of steps, at least 1, not {every!r}")
+        require_valid_every(every)
         if not callable(on_finding) and on_finding not in ("warn", "raise"):
             raise UsageError(unknown_name("on_finding", on_finding, ("warn", "raise")))
-        self.failed = False  # then the other ranks are not waited for
-        self._log = RunLog(Acceptance(accept))
+        acceptance.aliases = inventory.aliases
+        self._log = RunLog(acceptance)
         self._loop = Loop(inventory, self._log, every, parse_size(max_memory))
-        self._on_finding, self._save = on_finding, save
+        self._on_finding, self._files = on_finding, files
+        self._run = run or new_run(sys.argv)
         self._stack: ExitStack | None = None
         self._final: Report | None = None
-        self._process, self._saved_at = os.getpid(), 0.0
+        self._process = os.getpid()
+        self._audits_saved = self._unchecked_saved = 0
 
     @property
     def rank(self) -> int | None:
-        launched = os.environ.get("RANK", "")
-        if self._log.rank is None and launched.isdigit() and "TORCHELASTIC_RUN_ID" in os.environ:
-            return int(launched)  # before the script has made its process group
-        return self._log.rank
+        return launched_rank() if self._log.rank is None else self._log.rank
 
     @property
     def report(self) -> Report:
         if self._final is not None:
             return self._final
-        loop = self._loop
-        return self._log.report(loop.steps, loop.sizes, loop.ledger.entries)
+        loop, earlier = self._loop, self._files.earlier
+        sizes = list(loop.inventory.sizes.values())
+        report = self._log.report(loop.phases.steps, sizes, loop.auditor.ledger.entries)
+        if earlier is not None and loop.phases.first_step:
+            continue_from(earlier, report, loop.phases.first_step)
+        report.run = replace(self._run, updated=now())
+        if not report.run.finished:
+            report.unchecked.append(UNFINISHED)
+        return report
 
     def __enter__(self) -> "Watch":
-        if self._stack is not None or self._final is not None:
-            raise UsageError("a watch can be entered only once; call watch() again")
-        with ExitStack() as stack:  # which undoes a start that fails halfway
-            with interrupts_deferred():
-                stack.enter_context(Attachment(self._loop, self._deliver))
-                stack.callback(self._loop.detach)
-            atexit.register(self._abandon)
-            stack.callback(atexit.unregister, self._abandon)
-            if self._save is not None and threading.current_thread() is threading.main_thread():
-                self._save_on_termination(stack)
-            self._write()
-            if not self._loop.inventory.open_ended:
-                self._loop.begin_step()
-            self._stack = stack.pop_all()
-        return self
+        return self._start()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         stack, self._stack = self._stack, None
@@ -126,61 +113,81 @@ class Watch:
         loop = self._loop
         with stack:
             loop.finish()
-            self._write()
-            final = None
-            if loop.ranks is not None:
-                with loop.guarded():
-                    final = loop.ranks.merged(
-                        lambda: self.report, patient=kind is None and not self.failed
-                    )
-            self._final = final or self.report
-            self._write()
-        if kind is None:
-            self._deliver()
+            self._run.finished, self._run.exception = True, kind.__name__ if kind else ""
+            report = self.report
+            if (ranks := loop.context.ranks) is not None:
+                self._save()
+                with loop.work.checks():
+                    report = ranks.merged(lambda: self.report, patient=kind is None)
+            self._final = report
+            self._save()
+        if kind is None or callable(self._on_finding):
+            self._announce()
+
+    def _start(self, first_step: int = 0, optimizer: Optimizer | None = None) -> "Watch":
+        """A trainer knows the ``first_step`` of a resumed run; ``run`` its first optimizer."""
+        if self._stack is not None or self._final is not None:
+            raise UsageError("a watch can be entered only once; call watch() again")
+        loop = self._loop
+        with ExitStack() as stack:  # which undoes a start that fails halfway
+            with interrupts_deferred():
+                stack.enter_context(Attachment(loop, self._deliver))
+                stack.callback(loop.detach)
+            atexit.register(self._abandon)
+            stack.callback(atexit.unregister, self._abandon)
+            self._files.begin(self.rank)
+            if (earlier := self._files.earlier) is not None:
+                loop.earlier_steps = earlier.coverage.steps or 0
+            loop.begin(first_step, optimizer)
+            self._save()
+            self._stack = stack.pop_all()
+        return self
 
     def _abandon(self) -> None:
         self.__exit__(SystemExit)
 
     def _deliver(self) -> None:
-        fresh = self._log.fresh
-        if (
-            fresh
-            or time.monotonic() - self._saved_at > thresholds.SECONDS_BETWEEN_SAVES
-            or self._loop.steps <= thresholds.FIRST_AUDITED_STEPS
-        ):
-            self._write()
-        while fresh:
-            finding = fresh.pop(0)
+        log = self._log
+        # An audit costs far more than a save, so each audited step ends with one.
+        has_audited = log.audited_steps > self._audits_saved and not self._loop.backwards
+        has_news = log.fresh or len(log.unchecked.items) > self._unchecked_saved
+        if has_audited or has_news or self._files.is_due:
+            self._audits_saved = log.audited_steps if has_audited else self._audits_saved
+            self._unchecked_saved = len(log.unchecked.items)
+            self._save()
+        try:
+            self._announce()
+        except InconsistentGradientError:
+            self._loop.insist()
+            raise
+
+    def _announce(self) -> None:
+        log, raises = self._log, self._on_finding == "raise"
+        has_error, log.has_fresh_error = log.has_fresh_error, False
+        while log.fresh:
+            finding = log.fresh.pop(0)
             if finding.severity is Severity.INTENDED:
                 continue
             if callable(self._on_finding):
                 self._on_finding(finding)
-            elif self._on_finding == "raise" and finding.severity is Severity.ERROR:
-                raise InconsistentGradientError(self.report)
-            else:
-                text = str(Report([finding])).rpartition("\n\n")[0]
-                warnings.warn(f"gradaudit: {text}", GradientWarning, stacklevel=2)
+            elif not raises or finding.severity is not Severity.ERROR:
+                _warn(str(Report([finding])).rpartition("\n\n")[0])
+        if raises and has_error:
+            raise InconsistentGradientError(self.report)
 
-    def _write(self) -> None:
-        self._saved_at = time.monotonic()
-        if self._save is not None and os.getpid() == self._process:
-            with self._loop.guarded():
-                self._save(self.report, self.rank)
+    def _save(self) -> None:
+        files = self._files
+        if not files.are_wanted or os.getpid() != self._process:
+            return
+        had_failed = bool(files.failure)
+        with self._log.unchecked.guard("the saved report"):
+            files.save(self.report, self.rank)
+        if files.failure and not had_failed:
+            tell(f"gradaudit: {files.failure}; the training goes on\n")
 
-    def _save_on_termination(self, stack: ExitStack) -> None:
-        previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
 
-        def handler(number: int, frame: FrameType | None) -> None:
-            self._write()
-            if callable(previous):
-                previous(number, frame)
-            elif previous == signal.SIG_DFL:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-
-        def restore() -> None:
-            if signal.getsignal(signal.SIGTERM) is handler:
-                signal.signal(signal.SIGTERM, previous)
-
-        signal.signal(signal.SIGTERM, handler)
-        stack.callback(restore)
+def _warn(text: str) -> None:
+    """Through the user's filters and handlers, but safe from a stream that is full or closed."""
+    with redirect_stderr(StringIO()) as shown:
+        warnings.warn(f"gradaudit: {text}", GradientWarning, stacklevel=2)
+    tell(shown.getvalue())

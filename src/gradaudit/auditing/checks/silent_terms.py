@@ -1,6 +1,7 @@
 """Terms too small to see in the total that still dominate the gradient of some weights."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Severity
+from gradaudit.tape.graph import Value
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.replay.forward import contents
 
 _SUMMARY = "a term too small to see in the total dominates the gradient of {weights}"
 
@@ -23,7 +27,7 @@ def check_silent_terms(analysis: Analysis) -> Iterator[Cause]:
     total = abs(sum(term.value for term in analysis.terms))
     rounding = eps(next(iter(analysis.tape.seeds)).dtype) / 2
     visible = total * max(thresholds.INVISIBLE_SHARE, rounding)
-    faint = [term for term in analysis.terms if abs(term.value) < visible and term.has_weight]
+    faint = [term for term in analysis.terms if term.has_weight and _is_faint(term, visible)]
     for term in faint[: thresholds.MOST_TERMS]:
         affected = _dominated_weights(term, analysis)
         if affected.regions:
@@ -41,6 +45,22 @@ def check_silent_terms(analysis: Analysis) -> Iterator[Cause]:
             f"silent-term: only {thresholds.MOST_TERMS} of the {len(faint):,} terms that are too "
             "small to see were weighed"
         )
+
+
+def _is_faint(term: Term, visible: float) -> bool:
+    """A mean of centred advantages is about zero, but only because large addends cancel."""
+    if abs(term.value) >= visible:
+        return False
+    return sum(abs(k) * _sum_of_magnitudes(part) for part, k in term.parts.items()) < visible
+
+
+def _sum_of_magnitudes(part: Value) -> float:
+    """What a sum, a mean or an inner product would be if none of its addends were negative."""
+    op = part.op
+    if op is None or traits_of(op.func).name not in ("sum", "mean", "dot"):
+        return 0.0
+    addends = reduce(Tensor.mul, map(contents, op.inputs)).abs().float()
+    return float(addends.mean() if traits_of(op.func).name == "mean" else addends.sum())
 
 
 def _dominated_weights(term: Term, analysis: Analysis) -> AffectedWeights:

@@ -17,6 +17,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
 from gradaudit.tape.record.operator_call import OperatorCall
+from gradaudit.tape.record.shared_casts import weight_cast_in
 from gradaudit.tape.store import TensorStore
 from gradaudit.torch_api import private
 
@@ -273,6 +274,14 @@ class TapeBuilder:
         reattached.op.origin = known.overwritten or reattached.op.origin
         return reattached
 
+    def _cast_again(self, tensor: Tensor, constant: Value, weight: Tensor) -> Value:
+        """Enter the cast that autocast made before the recording began, and still has cached."""
+        value, cast = Value.like(tensor, constant.stored), torch.ops.aten._to_copy.default
+        self.emit(Kind.COMPUTE, cast, [self.read(weight)], value, passes_grad=True)
+        self.tape.ops[-1].kwargs = {"dtype": tensor.dtype}
+        self.aliasing.rename(tensor, constant, value)
+        return value
+
     def _meet_edge(self, tensor: Tensor, value: Value, node: Node) -> Value:
         if private.function_class_of(node) and self.function_calls.current is not None:
             return value  # autograd is saving the output of a Function that has not returned yet
@@ -280,9 +289,14 @@ class TapeBuilder:
             return self.function_calls.close_compiled_code(node, tensor, value)
         # Each thread counts its own nodes, so another's work shows only by having no operation.
         elsewhere = value.op is None and _BUILT_IN_NODE.search(node.name())
+        is_older = elsewhere or private.node_sequence(node) < self._first_sequence
         if (
-            elsewhere or private.node_sequence(node) < self._first_sequence
-        ) and not value.depends_on_weights:
+            is_older
+            and self.rebases_weights
+            and (weight := weight_cast_in(tensor, node)) is not None
+        ):
+            value = self._cast_again(tensor, value, weight)
+        elif is_older and not value.depends_on_weights:
             self.older_nodes[value] = node
             self.tape.foreign.add(value)
         elif not value.requires_grad and not _BUILT_IN_NODE.search(node.name()):

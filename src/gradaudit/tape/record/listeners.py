@@ -100,7 +100,9 @@ class CallListener(TorchFunctionMode):
     def _note_switch(self, enabled: bool) -> None:
         """Remember the ``with`` line or the decorator that turned gradients off."""
         builder = self._recording.builder
-        frame: FrameType | None = sys._getframe(2)
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_name == "__torch_function__":
+            frame = frame.f_back
         leaving, origin = False, Origin.here()
         while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
             leaving = leaving or frame.f_code.co_name == "__exit__"

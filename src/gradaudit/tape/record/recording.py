@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.report import intent
+from gradaudit.report.failures import raise_if_from_signal_handler
 from gradaudit.tape.graph import Tape, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
@@ -43,7 +44,10 @@ class Recording:
         self.must_be_undone = False  # then no operator may run unrecorded, since it may write
         self.writes_only = False  # record only what must be undone, which is much faster
         self.probing = False  # the weights or values are ours, not the user's
-        self._modes = OperatorListener(self), CallListener(self)
+        self._modes: tuple[OperatorListener, CallListener] = (
+            OperatorListener(self),
+            CallListener(self),
+        )
         self._thread = threading.get_ident()
         self._gradients: GradientObserver | None = None
         self._shared_casts: set[Value] = set()
@@ -59,7 +63,11 @@ class Recording:
             return action(*args)
         except Exception as error:
             self.failure = error
+            raise_if_from_signal_handler(error)
             return None
+        except BaseException as error:  # the caller may catch it and go on, with half an entry
+            self.failure = RecordingError(f"it was interrupted by {type(error).__name__}")
+            raise
 
     def safely_unobserved(self, action: Callable[..., T], *args: Any) -> T | None:
         """Like ``safely``, from a place where the modes are still listening."""
@@ -125,6 +133,8 @@ class Recording:
             builder.function_calls.nodes,
             builder.exposed,
             builder.older_nodes,
+            builder.leaves,
+            builder.parameters,
         ):
             held.clear()
         self.tape.ops, self.tape.live = [], []
@@ -177,11 +187,8 @@ class Recording:
         self._shared_casts |= unshare_casts(self.tape)
         cut_side_channels(self.tape)
         self.tape.link()
-        used = [
-            node
-            for value, node in builder.older_nodes.items()
-            if value in self.tape.seeds or any(op.passes_grad for op in value.consumers)
-        ]
+        differentiated = self.tape.differentiated() if builder.older_nodes else set()
+        used = [node for value, node in builder.older_nodes.items() if value in differentiated]
         for leaf in private.leaves_behind(used):
             name = builder.name_of(leaf)
             self.tape.unrecorded.update([name] if name else [])

@@ -2,6 +2,10 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Tape, Value, differentiating_call
 from gradaudit.tape.operators import traits_of
 
@@ -29,6 +33,15 @@ def unshare_casts(tape: Tape) -> set[Value]:
         ops.append(op)
     tape.ops = ops
     return shared
+
+
+def weight_cast_in(tensor: Tensor, node: Node) -> Tensor | None:
+    """The weight of which a tensor is an up-to-date cast, if it is one."""
+    if not node.name().startswith("ToCopyBackward"):
+        return None
+    weight: Tensor | None = getattr(node.next_functions[0][0], "variable", None)
+    is_current = weight is not None and same_bits(weight.detach().to(tensor.dtype), tensor.detach())
+    return weight if is_current else None
 
 
 def _weight_behind(value: Value) -> Value | None:

@@ -1,1 +1,1 @@
-"""The checks of a training loop that need no tape."""
+"""The rules of a training loop, one in each file. ``table.py`` lists them."""

@@ -1,0 +1,29 @@
+"""A few numbers that stand in for a copy of a tensor, to tell later whether it has changed."""
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.tensors import is_plain
+
+
+def row_checksums(tensor: Tensor) -> Tensor:
+    """For each slice of the first dimension, a seeded random projection of its bits.
+
+    A plain sum or XOR of the bits would miss an even number of flipped signs. Integers make the
+    result the same on any device and in any order of summation.
+    """
+    count = len(tensor) if tensor.dim() > 1 else 1
+    if not is_plain(tensor) or not tensor.numel():
+        return torch.zeros(count, dtype=torch.int32, device="cpu")
+    table = tensor.resolve_conj().resolve_neg().flatten().contiguous()
+    table = table.view(torch.uint8 if table.itemsize == 1 else torch.int16).view(count, -1)
+    multipliers = draw(table[0], seed=0).view(torch.int32) | 1
+    rows_at_once = max(thresholds.CHECKSUM_CHUNK // table.shape[1], 1)
+    sums = [(part * multipliers).sum(1, dtype=torch.int32) for part in table.split(rows_at_once)]
+    return torch.cat(sums).cpu()
+
+
+def checksum(tensor: Tensor) -> int:
+    return hash((tuple(tensor.shape), row_checksums(tensor).numpy().tobytes()))

@@ -1,0 +1,111 @@
+"""What gradaudit needs to know of optimizers, and torch does not say in public."""
+
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def fires_hooks(optimizer: object) -> bool:
+    """A wrapper that skips the constructor of ``Optimizer`` has none."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def stock_class(optimizer: Optimizer) -> type | None:
+    """The class of torch's own that this optimizer is, or inherits from."""
+    kinds = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
+    return next((kind for kind in kinds if _is_stock(kind)), None)
+
+
+def has_stock_step(kind: Any) -> bool:
+    """Whether torch wrote a class's ``step``, beneath any hooks and decorators."""
+    return _is_stock(inspect.unwrap(kind.step))
+
+
+def run_stock_step(kind: type, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
+    """One step of torch's own code, which no hook and no patch of the constructor hears."""
+    twin: Any = object.__new__(kind)
+    twin.defaults, twin.param_groups, twin.state = group, [group], defaultdict(dict, state)
+    twin._warned_capturable_if_run_uncaptured = True
+    inspect.unwrap(twin.step.__func__)(twin)
+
+
+def enclosing_optimizers() -> list[Any]:
+    """The optimizers and wrappers whose ``step`` has been called and has not yet returned.
+
+    The call stack stays right after an exception, which fires no hook.
+    """
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "step" and code.co_argcount:
+            owner = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(owner, Optimizer) or _acts_as_optimizer(owner):
+                found.append(owner)
+        frame = frame.f_back
+    return found
+
+
+class InnermostHooks:
+    """Hooks that enclose the update alone, so that the user's own hooks fall outside them."""
+
+    def __init__(
+        self, optimizer: Optimizer, before: Callable[..., Any], after: Callable[..., Any]
+    ) -> None:
+        self._before: RemovableHandle = optimizer.register_step_pre_hook(before)
+        self._after: RemovableHandle = optimizer.register_step_post_hook(after)
+
+    def move_inside(self, optimizer: Any) -> bool:
+        """Get past hooks that were registered later. Return whether there are other hooks."""
+        before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        before.move_to_end(self._before.id)
+        after.move_to_end(self._after.id, last=False)
+        return len(before) + len(after) > 2
+
+    def remove(self) -> None:
+        self._before.remove()
+        self._after.remove()
+
+
+def was_loaded(optimizer: Optimizer) -> bool:
+    """``load_state_dict`` leaves a trace: it lists a group's parameters after all its settings."""
+    keys = list(optimizer.param_groups[0])
+    later = keys[keys.index("params") :]
+    return "lr" in keys and sum(key in optimizer.defaults for key in later) <= 1
+
+
+def steps_taken(optimizer: Optimizer) -> int:
+    """As the optimizer itself counts them; 0 if it does not."""
+    counts = (state.get("step", 0) for state in optimizer.state.values() if isinstance(state, dict))
+    return max(map(int, counts), default=0)
+
+
+def present_scale(scaler: Any) -> Tensor | None:
+    """A copy of a gradient scaler's factor, without waiting for its device."""
+    return scaler._scale.clone() if scaler.is_enabled() and scaler._scale is not None else None
+
+
+def found_overflow(scaler: Any, optimizer: Optimizer) -> bool:
+    """Whether a gradient scaler has seen a NaN or an infinity since its last update."""
+    return any(map(bool, scaler._found_inf_per_device(optimizer).values()))
+
+
+def _is_stock(item: Any) -> bool:
+    return f"{getattr(item, '__module__', '')}.".startswith("torch.optim.")
+
+
+def _acts_as_optimizer(item: object) -> bool:
+    """An agent or a trainer may also have a ``step``, but it has no parameter groups."""
+    has_groups = inspect.getattr_static(item, "param_groups", None) is not None
+    return has_groups and hasattr(type(item), "zero_grad")

@@ -1,0 +1,81 @@
+"""The modes of a recording in someone else's loop, where they must not change a bit."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.tensors import flat_tensors, overwrite
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.record.listeners import CallListener, OperatorListener, Owner
+from gradaudit.torch_api import private
+
+_READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.detach.default)
+_SET_GRAD, _SET_DATA = (getattr(Tensor, name).__set__ for name in ("grad", "data"))
+# Under a dispatch mode these also compute the vectors that a gradient would need, by another
+# routine with other last bits. A comparison of all torch's operators with and without found them.
+_TAKE_ANOTHER_ROUTE = {
+    torch.linalg.cond,
+    torch.linalg.eigvals,
+    torch.linalg.eigvalsh,
+    torch.linalg.matrix_norm,
+    torch.linalg.matrix_rank,
+    torch.linalg.norm,
+    torch.linalg.svdvals,
+    torch.norm,
+    torch.nuclear_norm,
+    Tensor.norm,
+}
+
+
+class Overhearer(Protocol):
+    """Is told of what a tape leaves out."""
+
+    def written(self, tensors: list[Tensor]) -> None: ...
+
+    def assigned(self, parameter: Tensor, is_gradient: bool) -> None: ...
+
+    def read(self, tensor: Tensor) -> None: ...
+
+
+class LiveOperatorListener(OperatorListener):
+    def __init__(self, recording: Owner, overhearer: Overhearer) -> None:
+        super().__init__(recording)
+        self._overhearer = overhearer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if traits_of(func).written or func in _READS:
+            with private.no_function_modes():
+                self._recording.safely(self._overhear, func, args, kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _overhear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        places = traits_of(func).written
+        if places:
+            given = [args[n] if n < len(args) else kwargs.get(name) for n, name in places]
+            self._overhearer.written(flat_tensors(given))
+        elif args[0].requires_grad and args[0].numel() == 1:
+            self._overhearer.read(args[0])
+
+
+class LiveCallListener(CallListener):
+    def __init__(self, recording: Owner, overhearer: Overhearer) -> None:
+        super().__init__(recording)
+        self._overhearer = overhearer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (_SET_GRAD, _SET_DATA):
+            self._recording.safely(self._overhearer.assigned, args[0], func == _SET_GRAD)
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in _TAKE_ANOTHER_ROUTE and not result.requires_grad:
+            with private.no_dispatch_modes():
+                usual = func(*args, **(kwargs or {}))
+                overwrite(result, usual)
+            self._recording.safely_unobserved(self._correct_the_tape, result)
+        return result
+
+    def _correct_the_tape(self, result: Tensor) -> None:
+        if self._recording.listening:
+            value = self._recording.builder.aliasing.current(result)
+            if value.stored is not None:
+                overwrite(value.recorded, result)

@@ -1,0 +1,192 @@
+"""A recording inside someone else's loop, where nothing marks the start of the loss."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.report.unchecked import UncheckedError
+from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.record.builder import NameOf, TapeBuilder
+from gradaudit.tape.record.garbage_collection import young_collections_only
+from gradaudit.tape.record.recording import Recording
+from gradaudit.tape.store import TapeTooLargeError
+from gradaudit.torch_api import private
+from gradaudit.watching.audits.compiled_call import CompiledCall
+from gradaudit.watching.audits.fast_paths import FastPaths
+from gradaudit.watching.audits.live_listeners import (
+    LiveCallListener,
+    LiveOperatorListener,
+    Overhearer,
+)
+
+REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
+
+
+class LiveRecording(Recording):
+    """Compiled code runs as it always does, with the recording paused around it."""
+
+    def __init__(self, name_of: NameOf, limit: int, sharded: bool, overhearer: Overhearer) -> None:
+        super().__init__(name_of)
+        self._modes = LiveOperatorListener(self, overhearer), LiveCallListener(self, overhearer)
+        self._fast_paths = FastPaths(self._modes[1])
+        self.passive = False  # then only the overhearer is told, and the tape stays as it is
+        self.outlived = False  # by a graph, after as many backward calls as one tape serves
+        self.holders = 1  # the last to release it frees the tape
+        self.compiled_calls: list[CompiledCall] = []
+        self.dropped_no_grad_work = self.left_out_no_grad_work = False
+        self._settings = name_of, limit, sharded
+        self._process = os.getpid()
+        self._stack: ExitStack | None = None
+        self._begun = False  # whether gradients have begun to be tracked
+        self._paused_at: int | None = None
+        self._call: CompiledCall | None = None
+        self._reopened = 0
+        self._set_aside: dict[str, Value] = {}
+        self._deactivated: list[Value] = []
+        self._retired: dict[Value, str] = {}
+        self._collector = ExitStack()
+        self._collector.enter_context(young_collections_only())
+        self._start_afresh()
+
+    @property
+    def started(self) -> bool:
+        return self._stack is not None
+
+    def start(self) -> None:
+        if self._stack is None:
+            self._stack = ExitStack()
+            self._stack.enter_context(self.forward())
+            self._stack.enter_context(self._fast_paths.kept())
+            self.listening = not self.passive and (self._begun or not self.dropped_no_grad_work)
+
+    def stop(self) -> None:
+        if self._stack is not None:
+            self._stack.close()
+            self._stack = None
+
+    def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
+        if self.passive or os.getpid() != self._process:  # a data loader's worker has the modes too
+            self.listening = False
+        elif private.is_capturing():
+            self.listening, self.failure = False, UncheckedError(REPLAYED_STEPS)
+        elif self._fast_paths.is_on_nested_tensors(func, args):
+            self.left_out_no_grad_work = True
+            return False
+        elif self._begun:
+            self.listening = True
+        else:
+            self._begun = torch.is_grad_enabled() and any(
+                t.requires_grad for t in flat_tensors(args)
+            )
+            too_large = isinstance(self.failure, TapeTooLargeError)
+            if not self._begun and (
+                too_large or len(self.tape.ops) > thresholds.MOST_OPS_WITHOUT_GRAD
+            ):
+                super().release()
+                self._start_afresh()
+                self.dropped_no_grad_work, self.failure = True, None
+            self.listening = self._begun or not self.dropped_no_grad_work
+        return self.listening
+
+    def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        if self._stack is None:
+            return
+        self.stop()
+        self._paused_at = private.next_sequence()
+        if torch.is_grad_enabled() and not self.passive:
+            self._begun = True
+            self.safely(self.builder.settle)
+            self._call = self.safely(CompiledCall, function, args, kwargs)
+
+    def leave_compiled(self, result: Any) -> None:
+        if self._paused_at is not None:
+            sequences = range(self._paused_at, private.next_sequence())
+            self.builder.compiled_sequences.append(sequences)
+            if self._call is not None:
+                self._call.result, self._call.sequences = result, sequences
+                self.compiled_calls.append(self._call)
+            self._paused_at = self._call = None
+
+    def restrict_to(self, names: Iterable[str | None]) -> None:
+        """Treat all other parameters as constants, for this backward."""
+        for name in self.tape.weights.keys() - set(names):
+            self._set_aside[name] = weight = self.tape.weights.pop(name)
+            weight.depends_on_weights, weight.name = False, None
+        for op in self.tape.ops:
+            sources = op.inputs + (
+                op.function_call.inputs if op.kind is Kind.EXIT and op.function_call else []
+            )
+            if op.kind is Kind.WEIGHT:
+                continue
+            for value in op.outputs:
+                if value.depends_on_weights and not any(
+                    source.depends_on_weights for source in sources
+                ):
+                    value.depends_on_weights = False
+                    self._deactivated.append(value)
+
+    def reopen_if_needed(self, retained: bool) -> bool:
+        """Keep the forward if a later backward may run through it, as in a GAN's second half."""
+        if not retained and not any(
+            v.grad_observed and v.observed_grad is None for v in self._held()
+        ):
+            return False
+        if self._reopened >= thresholds.MOST_REOPENINGS:
+            self.outlived = True
+            return False
+        if self.compiled_calls or 2 * self.tape.store.bytes >= self._settings[1]:
+            return False
+        self._reopened += 1
+        for value in self._deactivated:
+            value.depends_on_weights = True
+        for name, weight in self._set_aside.items():
+            weight.depends_on_weights, weight.name, self.tape.weights[name] = True, name, weight
+        self._deactivated, self._set_aside = [], {}
+        for op in self.tape.ops:
+            for value in op.outputs:
+                if value.stored_grad is not None:
+                    value.stored_grad.free()
+                value.grad_observed, value.stored_grad = False, None
+        self.tape.seeds, self.tape.total, self.tape.unrecorded = {}, 0.0, set()
+        return True
+
+    def retire(self, parameters: Mapping[str, Tensor]) -> None:
+        """An optimizer is about to move these, so their recorded values become constants."""
+        for name, parameter in parameters.items():
+            self.builder.leaves.pop(id(parameter), None)
+            if self.builder.parameters.pop(id(parameter), None) and name in self.tape.weights:
+                self._retired[self.tape.weights[name]] = name
+        self.restrict_to(self.tape.weights.keys() - parameters.keys())
+        self._deactivated, self._set_aside = [], {}
+
+    def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
+        super().end_at(roots, seeds)
+        differentiated = self.tape.differentiated() if self._retired else set()
+        self.tape.unrecorded.update(
+            n for value, n in self._retired.items() if value in differentiated
+        )
+
+    def _held(self) -> Iterator[Value]:
+        return (v for v in self.builder.aliasing.held() if v.op and v.op.kind is not Kind.WEIGHT)
+
+    def release(self) -> None:
+        self._collector.close()
+        self.holders -= 1
+        if not self.holders:
+            super().release()
+            self.compiled_calls.clear()
+
+    def _stance(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _start_afresh(self) -> None:
+        name_of, limit, sharded = self._settings
+        self.builder = TapeBuilder(name_of, limit=limit)
+        self.builder.rebases_weights = True
+        self.builder.aliasing.borrows = not sharded

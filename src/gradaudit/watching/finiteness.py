@@ -1,0 +1,53 @@
+"""Asks whether tensors are finite, without waiting for their device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.tensors import computable, stored_entries
+from gradaudit.torch_api import private
+
+
+class Finiteness:
+    """A question that has been put. ``spoiled`` waits for the answer unless it ``is_known``."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._spoiled: list[int] = []
+        self._magnitudes: list[tuple[list[int], Tensor]] = []
+        on_devices: dict[torch.device, dict[int, Tensor]] = {}
+        for position, tensor in enumerate(map(_numbers, tensors)):
+            if reads_are_free(tensor):
+                self._spoiled += [position] if _is_spoiled(tensor) else []
+            elif tensor.numel() and not tensor.is_meta:
+                on_devices.setdefault(tensor.device, {})[position] = tensor
+        for group in on_devices.values():
+            self._magnitudes.append((list(group), private.largest_magnitudes([*group.values()])))
+
+    @property
+    def is_known(self) -> bool:
+        return not self._magnitudes
+
+    def spoiled(self) -> list[int]:
+        """The positions of the tensors that hold a NaN or an infinity."""
+        while self._magnitudes:
+            positions, magnitudes = self._magnitudes.pop()
+            sizes = zip(positions, magnitudes.tolist(), strict=True)
+            self._spoiled += [position for position, size in sizes if not math.isfinite(size)]
+        return sorted(self._spoiled)
+
+
+def reads_are_free(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    return computable(stored_entries(tensor))
+
+
+def _is_spoiled(tensor: Tensor) -> bool:
+    """A sum is the CPU's fastest pass, but it can overflow where no element does."""
+    return not math.isfinite(abs(tensor.sum().item())) and not tensor.isfinite().all()

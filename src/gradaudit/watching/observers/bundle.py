@@ -1,0 +1,60 @@
+"""All observers of one watch."""
+
+from torch import Tensor
+
+from gradaudit.watching.inventory import Inventory
+from gradaudit.watching.observers.checkpoints import CheckpointObserver
+from gradaudit.watching.observers.gradients import GradientObserver
+from gradaudit.watching.observers.logged_sums import LoggedSums
+from gradaudit.watching.observers.optimizer_state import StateObserver
+from gradaudit.watching.observers.rows import RowObserver
+from gradaudit.watching.observers.weights import WeightObserver
+from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.phases import Phases
+from gradaudit.watching.run_log import RunLog
+
+
+class Observers:
+    """It also passes on what a recording overhears."""
+
+    def __init__(self, inventory: Inventory, phases: Phases, log: RunLog) -> None:
+        self.writes = Writes()
+        self.gradients = GradientObserver(phases, self.writes)
+        self.weights = WeightObserver(phases, self.writes, log)
+        self.state = StateObserver()
+        self.checkpoints = CheckpointObserver()
+        self.rows = RowObserver(inventory)
+        self.logged_sums = LoggedSums(inventory)
+        self._inventory, self._phases = inventory, phases
+
+    @property
+    def following(self) -> bool:
+        """Whether copies of gradients and weights are being kept."""
+        return self.gradients.following
+
+    def follow(self, wanted: bool) -> None:
+        if self.following and not wanted:
+            parameters = self._inventory.tracked
+            self.gradients.drop_copies(parameters)
+            self.weights.drop_copies(parameters)
+            self.state.drop_all()
+        self.gradients.following = wanted
+
+    def start_afresh(self) -> None:
+        """Forget all, after something has happened that was not followed to its end."""
+        for parameter in self._inventory.tracked:
+            parameter.memory.clear()
+        self.state.drop_all()
+        self.rows.forget()
+        self.logged_sums.begin_step(recorded=False)
+        for phase in self._phases:
+            phase.record.events.clear()
+
+    def written(self, tensors: list[Tensor]) -> None:
+        self.writes.written(tensors)
+
+    def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
+        self.writes.assigned(parameter, is_gradient)
+
+    def read(self, tensor: Tensor) -> None:
+        self.logged_sums.read(tensor)

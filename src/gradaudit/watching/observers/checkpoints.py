@@ -1,0 +1,75 @@
+"""Hears an optimizer's state being saved and loaded, and tells when a resume has lost it.
+
+Loading an empty state can be right: libraries do it to move a new optimizer to its device, and
+people to start again. What counts is whether the weights are as young as the state.
+"""
+
+import weakref
+from dataclasses import dataclass
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.checksums import checksum
+from gradaudit.tape.origin import Origin
+from gradaudit.watching.events import StateMissing
+from gradaudit.watching.phase import Phase
+from gradaudit.watching.tracked import Tracked
+
+
+@dataclass
+class _Load:
+    origin: Origin
+    brought_state: bool
+    brought_nothing: bool  # for any parameter, and not to undo this optimizer's own steps
+
+
+@dataclass
+class _EmptySave:
+    """An optimizer's own state, from before its first step."""
+
+    weights: list[int]
+    updates: int
+
+
+class CheckpointObserver:
+    def __init__(self) -> None:
+        self._had_state: dict[int, bool] = {}  # by the checksum of the weights at the time
+        self._empty_saves: weakref.WeakKeyDictionary[Phase, _EmptySave]
+        self._empty_saves = weakref.WeakKeyDictionary()
+
+    def saved(self, phase: Phase) -> None:
+        weights = _checksums(phase)
+        with_state = [_has_state(phase, parameter) for parameter in phase.parameters]
+        if not any(with_state):
+            self._empty_saves[phase] = _EmptySave(weights, phase.updates)
+        if len(self._had_state) > thresholds.MOST_SAVED_TENSORS:
+            self._had_state.clear()
+        self._had_state.update(zip(weights, with_state, strict=True))
+
+    def loaded(self, phase: Phase) -> None:
+        with_state = [_has_state(phase, parameter) for parameter in phase.parameters]
+        own = None if any(with_state) else self._empty_saves.get(phase)
+        if own is not None and (phase.updates > own.updates or own.weights == _checksums(phase)):
+            return  # a reset, or a round trip
+        origin = Origin.here()
+        for parameter, brought in zip(phase.parameters, with_state, strict=True):
+            parameter.memory[_Load] = _Load(origin, brought, not any(with_state))
+
+    def missing_state(self, phase: Phase) -> StateMissing | None:
+        """Call this before a step. Each load is judged by the first step that follows it."""
+        event = StateMissing({})
+        for parameter in phase.parameters:
+            load: _Load | None = parameter.memory.pop(_Load, None)
+            if load is None or _has_state(phase, parameter):
+                continue
+            was_trained = self._had_state.get(checksum(parameter.weight), load.brought_nothing)
+            if load.brought_state or was_trained:
+                event.parameters[parameter], event.origin = None, load.origin
+        return event if event.parameters else None
+
+
+def _has_state(phase: Phase, parameter: Tracked) -> bool:
+    return phase.optimizer is not None and bool(phase.optimizer.state.get(parameter.tensor))
+
+
+def _checksums(phase: Phase) -> list[int]:
+    return [checksum(parameter.weight) for parameter in phase.parameters]

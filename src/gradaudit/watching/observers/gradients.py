@@ -1,0 +1,259 @@
+"""Follows each ``.grad`` from the backward that made it to the step that uses it.
+
+Which backward a gradient came from is known on every step. Its contents are followed, in a copy,
+only while ``following``.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradaudit.numerics.checksums import checksum
+from gradaudit.numerics.reductions import is_non_finite
+from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.origin import Origin
+from gradaudit.torch_api import private
+from gradaudit.torch_api.training_hooks import ClipCall
+from gradaudit.watching import events
+from gradaudit.watching.events import Backward
+from gradaudit.watching.observers.rescaling import beyond_rescaling
+from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.phase import Phase
+from gradaudit.watching.phases import Phases
+from gradaudit.watching.tracked import Masks, Tracked
+
+
+@dataclass
+class _History:
+    source: Backward | None = None  # the last that added to it, until a step uses it
+    used_by: int | None = None  # the id of the phase that has stepped with it since
+    writes: tuple[int, int] | None = None  # as of that backward, or the start of the running one
+    expected: Tensor | None = None  # what it should hold now
+    used_checksum: int | None = None
+    kept: bool = False  # a backward has begun while it was used and not cleared
+    left_over_from: Origin | None = None
+    clipped_in_parts: bool = False  # by a coefficient that only a collective could tell
+
+
+class GradientObserver:
+    def __init__(self, phases: Phases, writes: Writes) -> None:
+        self.following = False
+        self._phases, self._writes = phases, writes
+
+    def drop_copies(self, parameters: Iterable[Tracked]) -> None:
+        for history in map(_history, parameters):
+            history.expected = history.used_checksum = None
+
+    def before_backward(self, parameters: Sequence[Tracked]) -> None:
+        for phase in self._phases:
+            self.settle(phase.parameters, more_will_come=True)
+        for parameter in parameters:
+            history = _history(parameter)
+            history.writes = _write_count(parameter)
+            if not self.following:
+                continue
+            gradient = parameter.gradient
+            if gradient is None or (history.source is None and not gradient.any()):
+                parameter.memory[_History] = _History(writes=history.writes)
+            elif history.used_by is not None:
+                history.kept = True
+            elif history.expected is None:
+                history.expected = gradient.clone()
+
+    def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
+        """Those to which the backward that has just run has added."""
+        return [p for p in parameters if _write_count(p) != _history(p).writes or self._differs(p)]
+
+    def added_to(self, parameter: Tracked) -> Tensor | None:
+        """What that backward has added, if it can be told."""
+        history, gradient = _history(parameter), parameter.gradient
+        if not self.following or history.kept or gradient is None:
+            return None
+        return gradient if history.expected is None else gradient - history.expected
+
+    def after_backward(
+        self, backward: Backward, reached: Sequence[Tracked], delivered: Mapping[str, Tensor]
+    ) -> None:
+        """``delivered`` is what a tape saw arrive, since a hook may edit ``.grad`` at once."""
+        self._writes.forget_gradients()
+        for parameter in reached:
+            history = _history(parameter)
+            gradient = parameter.gradient if self.following else None
+            if gradient is not None:
+                source, before = history.source, history.expected
+                if source and source.served and source.site != backward.site and _any(before):
+                    history.left_over_from = source.origin
+                history.expected = gradient.clone()
+                if parameter.name in delivered and not history.kept:
+                    history.expected = delivered[parameter.name] + (0 if before is None else before)
+            history.source, history.used_by = backward, None
+            history.writes = _write_count(parameter)
+
+    def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
+        """Tell what has happened to the gradients that wait for a step, and accept them as is."""
+        pending = [p for p in parameters if _history(p).source is not None]
+        if not pending:
+            return
+        self._note_cleared(pending, more_will_come)
+        if self.following:
+            pending = [p for p in pending if _history(p).expected is not None]
+            for in_parts in (False, True):
+                self._note_edits([p for p in pending if _history(p).clipped_in_parts == in_parts])
+
+    def accept(self, parameters: Sequence[Tracked]) -> None:
+        """Take the gradients as they are, after a change that torch itself has made."""
+        for parameter in parameters:
+            history, gradient = _history(parameter), parameter.gradient
+            if history.expected is not None and gradient is not None:
+                history.expected = gradient.clone()
+
+    def clipping(self, call: ClipCall, parameters: Sequence[Tracked]) -> None:
+        """Do to the copies what torch is about to do, so that it excuses no more than that."""
+        for phase in self._phases.reached_by(parameter.key for parameter in parameters):
+            self.settle(phase.parameters)
+        in_parts = hasattr(call.total_norm, "to_local")
+        factor = None if in_parts or call.total_norm is None else call.coefficient()
+        histories = [_history(parameter) for parameter in parameters]
+        for history in histories:
+            if in_parts:
+                history.clipped_in_parts = True
+            elif history.expected is not None and factor is not None:
+                history.expected = history.expected * factor.to(history.expected.device)
+            elif history.expected is not None:
+                history.expected = history.expected.clamp(-call.threshold, call.threshold)
+        event = events.Clipped(dict.fromkeys(parameters), Origin.here(), threshold=call.threshold)
+        event.already_used = all(history.used_by is not None for history in histories)
+        if call.total_norm is None:
+            event.coefficient = _coefficient_of_cut(parameters, call.threshold)
+        elif factor is not None:
+            event.coefficient = float(factor)
+        self._phases.tell(event)
+
+    def before_update(self, phase: Phase, parameters: Sequence[Tracked]) -> None:
+        self.settle(parameters)
+        if not self.following:
+            return
+        applied = phase.record.applied
+        followed = bool(applied) and all(backward.followed for backward in applied)
+        found: dict[tuple[type[events.Change], Origin | None], Masks] = {}
+        for parameter in parameters:
+            history = _history(parameter)
+            kind = _provenance(parameter, id(phase), bool(applied), followed)
+            if kind is not None:
+                origin = history.left_over_from if kind is events.GradientLeftOver else None
+                found.setdefault((kind, origin), {})[parameter] = None
+        for (kind, origin), masks in found.items():
+            if kind is events.GradientEdited:
+                origin = self._writes.line_of_gradient_edit(masks)
+            phase.record.events.append(kind(masks, origin))
+
+    def used(self, phase: Phase, parameters: Sequence[Tracked]) -> None:
+        """A step has used these gradients, or a scaler has given up on them."""
+        for parameter in parameters:
+            history = _History(used_by=None if parameter.tensor.grad is None else id(phase))
+            parameter.memory[_History] = history
+
+    def remember_used(self, parameters: Sequence[Tracked]) -> None:
+        for parameter in parameters:
+            history, gradient = _history(parameter), parameter.gradient
+            if history.used_by is not None and gradient is not None:
+                history.used_checksum = checksum(gradient)
+
+    def _differs(self, parameter: Tracked) -> bool:
+        """A fused kernel may add through ``.data``, which torch does not count as a write."""
+        if not self.following or (gradient := parameter.gradient) is None:
+            return False
+        history = _history(parameter)
+        if history.expected is not None:
+            return not same_bits(gradient, history.expected)
+        return not history.kept and bool(gradient.any())
+
+    def _note_cleared(self, pending: list[Tracked], more_will_come: bool) -> None:
+        cleared = [p for p in pending if p.tensor.grad is None]
+        certain = True
+        if self.following:
+            zeros = [p for p in pending if p.tensor.grad is not None and not _any(p.gradient)]
+            # A gradient that backward left at zero has not been cleared, unless others have.
+            if cleared or any(_any(_history(p).expected) for p in zeros):
+                cleared += zeros
+        elif more_will_come and not cleared:
+            cleared, certain = [p for p in pending if _write_count(p) != _history(p).writes], False
+        if not cleared:
+            return
+        event = events.GradientCleared(dict.fromkeys(cleared), certain=certain)
+        lost = [p for p in cleared if _any(_history(p).expected)]
+        event.had_content = bool(lost) and not any(
+            is_non_finite(_history(p).expected) for p in lost
+        )
+        event.origin = self._writes.line_of_gradient_edit(lost) if lost else None
+        self._phases.tell(event)
+        for parameter in cleared:
+            source = _history(parameter).source
+            if source is not None and certain and len(cleared) == len(pending):
+                source.discarded = not source.served
+            parameter.memory[_History] = _History()
+
+    def _note_edits(self, parameters: list[Tracked]) -> None:
+        pairs = {}
+        for parameter in parameters:
+            history, gradient = _history(parameter), parameter.gradient
+            history.clipped_in_parts = False
+            if history.expected is None or gradient is None:
+                continue
+            pairs[parameter] = history.expected, gradient
+        changed = [parameter for parameter, pair in pairs.items() if not same_bits(*pair)]
+        if not changed:
+            return
+        factor, masks = beyond_rescaling(
+            {p: pair for p, pair in pairs.items() if not is_non_finite(pair[0])}
+        )
+        if masks:
+            origin = self._writes.line_of_gradient_edit(masks)
+            self._phases.tell(events.GradientEdited(dict(masks), origin))
+        elif factor != 1.0:
+            self._phases.tell(events.Rescaled(dict.fromkeys(pairs), factor=factor))
+        self.accept(changed)
+
+
+def _provenance(
+    parameter: Tracked, phase: int, after_backward: bool, followed: bool
+) -> type[events.Change] | None:
+    """What is wrong with where a step's gradient comes from, if anything is."""
+    history, gradient = _history(parameter), parameter.gradient
+    if history.source is not None:
+        if history.kept:
+            return events.GradientKept
+        return None if history.left_over_from is None else events.GradientLeftOver
+    if gradient is None or not gradient.any():
+        return None
+    by_this_step_alone = history.used_by != phase or not after_backward
+    if by_this_step_alone and history.used_checksum == checksum(gradient):
+        return events.GradientReused
+    if not after_backward:
+        return events.GradientAssigned
+    if not followed:
+        return None
+    return events.GradientKept if history.kept else events.GradientEdited
+
+
+def _history(parameter: Tracked) -> _History:
+    history: _History | None = parameter.memory.get(_History)
+    if history is None:
+        history = parameter.memory[_History] = _History()
+    return history
+
+
+def _write_count(parameter: Tracked) -> tuple[int, int] | None:
+    gradient = parameter.tensor.grad
+    return None if gradient is None else private.write_count(gradient)
+
+
+def _any(tensor: Tensor | None) -> bool:
+    return tensor is not None and bool(tensor.any())
+
+
+def _coefficient_of_cut(parameters: Sequence[Tracked], height: float) -> float:
+    gradients = [g for p in parameters if (g := p.gradient) is not None and g.numel()]
+    largest = max((float(gradient.abs().max()) for gradient in gradients), default=0.0)
+    return height / largest if largest > height else 1.0

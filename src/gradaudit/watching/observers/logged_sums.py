@@ -1,0 +1,94 @@
+"""Hears sums that are read for a log, and finds terms in them that no backward ran through.
+
+It reads autograd's graph, which keeps its shape after a backward, so the read may come at any time.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradaudit.numerics import thresholds
+from gradaudit.tape.origin import Origin
+from gradaudit.torch_api import private
+from gradaudit.watching.events import TermLeftOut
+from gradaudit.watching.inventory import Inventory
+from gradaudit.watching.phase import Phase
+
+_ADDS = re.compile(r"(Add|Sub|Stack)Backward")
+_SCALES = re.compile(r"(Mul|Div|Neg|ToCopy|Clone|Sum|Mean)Backward")
+
+
+class LoggedSums:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._reads: dict[object, tuple[Node, Origin]] = {}
+        # For each of the last steps: autograd's count at its start, and the nodes that ran in it.
+        self._steps: deque[tuple[int, set[int]]] = deque(maxlen=thresholds.PLANS_KEPT)
+
+    def start(self) -> None:
+        if not self._steps:
+            self.begin_step(recorded=True)
+
+    def begin_step(self, recorded: bool) -> None:
+        """What was read is judged by the next step at the latest, and then lets go of its graph."""
+        if recorded:
+            self._steps.append((private.next_sequence(), set()))
+        else:
+            self._steps.clear()
+            self._reads.clear()
+
+    def read(self, tensor: Tensor) -> None:
+        node = tensor.grad_fn
+        if node is not None and self._steps and len(self._reads) < thresholds.MOST_TERMS:
+            origin = Origin.here()
+            self._reads[origin.instruction()] = node, origin
+
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
+        if self._steps:
+            nodes = private.nodes_behind([root.grad_fn for root in roots if root.grad_fn])
+            self._steps[-1][1].update(map(private.node_sequence, nodes))
+
+    def left_out(self, phase: Phase) -> Iterator[TermLeftOut]:
+        """Terms that only this optimizer could have trained, in sums of which it trained others."""
+        for line, (node, origin) in list(self._reads.items()):
+            trained, untrained = self._split(node)
+            if untrained and phase.keys.isdisjoint(self._keys_behind(trained + untrained)):
+                continue  # another optimizer's
+            del self._reads[line]
+            if not untrained or phase.keys.isdisjoint(self._keys_behind(trained)):
+                continue
+            for term in untrained:
+                keys = self._keys_behind([term])
+                if keys and keys <= phase.keys:
+                    parameters = [p for p in phase.parameters if p.key in keys]
+                    yield TermLeftOut(dict.fromkeys(parameters), origin, origin.reason)
+
+    def _split(self, root: Node) -> tuple[list[Node], list[Node]]:
+        trained, untrained, pending, seen = [], [], [root], set()
+        while pending:
+            node = pending.pop()
+            sequence = private.node_sequence(node)
+            if node in seen or sequence < self._steps[0][0] or hasattr(node, "variable"):
+                continue  # of an older node it is not known whether it ran
+            seen.add(node)
+            parents = [parent for parent, _ in node.next_functions if parent is not None]
+            if any(sequence in ran for _, ran in self._steps):
+                trained.append(node)
+            elif _is_linear_in_scalars(node, parents):
+                pending += parents
+            else:
+                untrained.append(node)
+        return trained, untrained
+
+    def _keys_behind(self, nodes: list[Node]) -> set[int]:
+        leaves = private.leaves_behind(nodes)
+        return {id(leaf) for leaf in leaves if self._inventory.get(leaf) is not None}
+
+
+def _is_linear_in_scalars(node: Node, parents: list[Node]) -> bool:
+    if not all(private.output_size(p) == 1 or p.name().startswith("Stack") for p in parents):
+        return False
+    return bool(_ADDS.match(node.name()) or (_SCALES.match(node.name()) and len(parents) == 1))

@@ -1,0 +1,64 @@
+"""Hears which embedding rows and experts a batch selects, and finds gradient in the others."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit.watching.events import Backward, IdleRows
+from gradaudit.watching.inventory import Inventory
+from gradaudit.watching.tracked import Tracked, local
+
+
+class RowObserver:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        # By name, since under FSDP the forward uses other tensors than the optimizer does.
+        self._selections: dict[str, list[Tensor]] = {}
+        self._tables: set[str] = set()
+
+    def forget(self) -> None:
+        self._selections = {}
+
+    def saw_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """A module that owns a table or a stack of matrices, called with indices, selects rows."""
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        # A subclass may shift or compute its own indices, as position embeddings do.
+        if is_table and type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+            return
+        given = (*args, *kwargs.values())
+        indices = [t for t in given if isinstance(t, Tensor) and t.dtype in (torch.long, torch.int)]
+        if not indices:
+            return
+        for parameter in module.parameters(recurse=False):
+            if parameter.requires_grad and parameter.dim() == (2 if is_table else 3):
+                name = self._inventory.name_of(parameter)
+                if name is not None:
+                    self._selections.setdefault(name, []).append(indices[0].flatten().clone())
+                    self._tables.update([name] if is_table else [])
+
+    def after_backward(
+        self,
+        backward: Backward,
+        reached: list[Tracked],
+        added_to: Callable[[Tracked], Tensor | None],
+    ) -> None:
+        for parameter in reached:
+            added = added_to(parameter) if parameter.name in self._selections else None
+            if added is None:
+                continue
+            gradient = local(added)
+            chosen = torch.cat(self._selections[parameter.name]).to(gradient.device)
+            idle = gradient.flatten(1).any(1)
+            idle[chosen[(chosen >= 0) & (chosen < len(idle))]] = False
+            backward.selects_rows = True
+            if idle.any():
+                mask = (gradient != 0) & idle.view(-1, *[1] * (gradient.dim() - 1))
+                of_table = parameter.name in self._tables
+                backward.idle_rows[parameter] = IdleRows(mask, gradient.abs(), of_table)
+
+
+def may_select_rows(module: nn.Module) -> bool:
+    own = module.parameters(recurse=False)
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(p.dim() == 3 for p in own)

@@ -1,0 +1,94 @@
+"""Follows the weights themselves: they should move at steps, and only there."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.noise import eps, is_low_precision
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import dot, rms
+from gradaudit.numerics.tensors import same_bits
+from gradaudit.watching.events import WeightsEdited
+from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.phase import Phase
+from gradaudit.watching.phases import Phases
+from gradaudit.watching.run_log import RunLog
+from gradaudit.watching.tracked import Tracked
+
+
+@dataclass
+class _Copy:
+    weight: Tensor
+
+
+class WeightObserver:
+    def __init__(self, phases: Phases, writes: Writes, log: RunLog) -> None:
+        self.self_normalising: set[int] = set()  # keys of embeddings with a max_norm
+        self._phases, self._writes, self._log = phases, writes, log
+
+    def drop_copies(self, parameters: Iterable[Tracked]) -> None:
+        for parameter in parameters:
+            parameter.memory.pop(_Copy, None)
+
+    def remember(self, parameters: Sequence[Tracked]) -> None:
+        self._writes.forget_weights(parameters)
+        for parameter in parameters:
+            can_move = parameter.tensor.requires_grad or parameter.tensor.grad is not None
+            if can_move or _Copy in parameter.memory:
+                parameter.memory[_Copy] = _Copy(parameter.weight.clone())
+
+    def have_moved(self, parameters: Sequence[Tracked]) -> bool:
+        return bool(_moved(parameters))
+
+    def settle(self, phase: Phase) -> None:
+        """Tell what has moved since it was remembered, and remember it as it is now."""
+        if any(_Copy in parameter.memory for parameter in phase.parameters):
+            self._log.covered("weights-changed", self._phases.step_of(phase))
+        moved, event = _moved(phase.parameters), WeightsEdited({})
+        for parameter in moved:
+            old, new = parameter.memory[_Copy].weight, parameter.weight
+            alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+            if not alike or parameter.key in self.self_normalising or not (old != new).any():
+                continue
+            if _is_rounding(old, new):
+                self._log.note("between some steps, weights changed in their last bits alone")
+            else:
+                event.parameters[parameter], event.differences[parameter] = old != new, new - old
+        if event.parameters:
+            event.origin = self._writes.line_of_weight_edit(event.parameters)
+            phase.record.events.append(event)
+        self.remember([p for p in phase.parameters if p in moved or _Copy not in p.memory])
+
+    def trust(self, phase: Phase, optimizer: object) -> None:
+        """Accept what an optimizer with a rule of its own has done to the weights."""
+        if moved := _moved(phase.parameters):
+            self._log.note(f"the update rule of {type(optimizer).__name__} was trusted")
+            self.remember(list(moved))
+
+
+def _moved(parameters: Sequence[Tracked]) -> dict[Tracked, None]:
+    copied = (parameter for parameter in parameters if _Copy in parameter.memory)
+    return dict.fromkeys(p for p in copied if not same_bits(p.memory[_Copy].weight, p.weight))
+
+
+def _is_rounding(old: Tensor, new: Tensor) -> bool:
+    """What is left when weights are moved away and back, as for an evaluation or by SAM."""
+    rounding, size = eps(old.dtype), rms(old)
+    change = Precision.SINGLE.cast(new) - Precision.SINGLE.cast(old)
+    scale = old.abs().clamp(min=max(size, thresholds.SMALLEST_WEIGHT_SCALE))
+    if not (change.abs() <= thresholds.ROUNDINGS_OF_A_SUM * rounding * scale).all():
+        return False
+    if not is_low_precision(rounding):
+        return True
+    # In 16 bits a real edit can be as small. But it would lean one way, or move a few elements
+    # by more than their own last bit.
+    last_bit = rounding * old.abs().clamp(min=thresholds.SMALLEST_WEIGHT_SCALE)
+    widespread = int(change.count_nonzero()) >= thresholds.LEAST_SHARE_MOVING * old.numel()
+    if not widespread and (change.abs() > last_bit).any():
+        return False
+    lean = abs(float(dot(change, old).sum())) / (float(dot(old, old).sum()) or 1.0)
+    by_chance = thresholds.ROUNDINGS_OF_A_SUM / math.sqrt(old.numel())
+    return lean <= rounding * by_chance

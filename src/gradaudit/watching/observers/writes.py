@@ -1,0 +1,76 @@
+"""On an audited step, remembers the lines that write to weights and to gradients."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.tensors import is_plain
+from gradaudit.tape.origin import Origin
+from gradaudit.torch_api import private
+from gradaudit.watching.tracked import Tracked
+
+_ACCOUNTED_FOR = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
+
+
+class Writes:
+    """A write is known by the memory that it touches, and an assignment by its parameter."""
+
+    def __init__(self) -> None:
+        self._weight_memory: set[int] = set()
+        self._to_weights: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
+        self._to_others: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
+
+    def watch(self, parameters: Iterable[Tracked]) -> None:
+        self._weight_memory = {_memory(parameter.tensor) for parameter in parameters}
+
+    def written(self, tensors: Iterable[Tensor]) -> None:
+        origin = Origin.here()
+        for memory in map(_memory, tensors):
+            log = self._to_weights if memory in self._weight_memory else self._to_others
+            log.append((memory, origin))
+
+    def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
+        log = self._to_others if is_gradient else self._to_weights
+        log.append((id(parameter), Origin.here()))
+
+    def forget_gradients(self) -> None:
+        self._to_others.clear()
+
+    def forget_weights(self, parameters: Collection[Tracked]) -> None:
+        if self._to_weights:
+            places = {place for p in parameters for place in (p.key, _memory(p.tensor))}
+            kept = [entry for entry in self._to_weights if entry[0] not in places]
+            self._to_weights = deque(kept, thresholds.MOST_WRITES)
+
+    def line_of_weight_edit(self, parameters: Iterable[Tracked]) -> Origin | None:
+        places = {place for p in parameters for place in (p.key, _memory(p.tensor))}
+        return _likeliest(self._to_weights, places)
+
+    def line_of_gradient_edit(self, parameters: Collection[Tracked]) -> Origin | None:
+        gradients = [p.tensor.grad for p in parameters if p.tensor.grad is not None]
+        places = {p.key for p in parameters} | set(map(_memory, gradients))
+        found = _likeliest(self._to_others, places)
+        # Backward is not listened to, but there only a hook could have done it.
+        hooks = (h for p in parameters for h in private.accumulation_hooks(p.tensor).values())
+        defined = (Origin(()).at_definition(hook) for hook in hooks)
+        return found or next((origin for origin in defined if origin.flat), None)
+
+
+def _memory(tensor: Tensor) -> int:
+    return private.storage_id(tensor) if is_plain(tensor) else id(tensor)
+
+
+def _likeliest(log: Iterable[tuple[int, Origin]], places: set[int]) -> Origin | None:
+    """Of the lines that wrote to these places, the last that wrote to the fewest others."""
+    touched: dict[object, set[int]] = {}
+    origins: dict[object, Origin] = {}
+    for place, origin in log:
+        line = origin.instruction()
+        touched.setdefault(line, set()).add(place)
+        if place in places and not any(map(origin.outside, _ACCOUNTED_FOR)):
+            origins[line] = origin
+    if not origins:
+        return None
+    return origins[min(reversed(origins), key=lambda line: len(touched[line] - places))]

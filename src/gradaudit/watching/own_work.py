@@ -1,0 +1,54 @@
+"""Sets gradaudit's own work apart from the user's: unheard, timed, and unable to stop the run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from gradaudit.report.unchecked import Unchecked
+from gradaudit.torch_api import private
+from gradaudit.torch_api.interrupts import interrupts_deferred
+from gradaudit.watching.schedule import Schedule
+
+
+class OwnWork:
+    """A failure in any of these blocks becomes an unchecked item."""
+
+    def __init__(
+        self,
+        unchecked: Unchecked,
+        schedule: Schedule,
+        step: Callable[[], int],
+        start_afresh: Callable[[], None],
+    ) -> None:
+        self.busy = False
+        self.sampled = False  # only the checks of a sampled step count toward their budget
+        self._unchecked, self._schedule = unchecked, schedule
+        self._step, self._start_afresh = step, start_afresh
+
+    @contextmanager
+    def checks(self) -> Iterator[None]:
+        """If they stop halfway, the copies that they keep are dropped: stale ones would accuse."""
+        with self._guarded("the checks of a step", on_audit=False), private.unobserved():
+            try:
+                yield
+            except BaseException:
+                self._start_afresh()
+                raise
+
+    @contextmanager
+    def audit(self) -> Iterator[None]:
+        """An audit changes modes, random state and modules, which Ctrl-C must not strand."""
+        with interrupts_deferred(), self._guarded("the audit of a step", on_audit=True):
+            yield
+
+    @contextmanager
+    def _guarded(self, what: str, on_audit: bool) -> Iterator[None]:
+        was_busy, self.busy, start = self.busy, True, time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            self._unchecked.mark_failure(what, error, self._step())
+        finally:
+            self.busy = was_busy
+            if not was_busy and (on_audit or self.sampled):
+                self._schedule.spent(time.perf_counter() - start, on_audit)

@@ -1,0 +1,45 @@
+"""Joins the report of a resumed run to that of the run before it."""
+
+import copy
+
+from gradaudit.report.finding import Severity
+from gradaudit.report.report import LedgerEntry, Report
+from gradaudit.watching.run_header import UNFINISHED
+from gradaudit.watching.run_log import NOTHING_AUDITED, scope_of
+
+
+def continue_from(earlier: Report, report: Report, first_step: int) -> None:
+    """Put into ``report`` what the earlier run found in the steps that the checkpoint holds."""
+    earlier, coverage = copy.deepcopy(earlier), report.coverage
+    kept = [finding for finding in earlier.findings if (finding.step or 0) < first_step]
+    coverage.notes.append(f"the steps before {first_step:,} are from the report of an earlier run")
+    if len(kept) < len(earlier.findings):
+        coverage.notes.append("that run also had findings in steps that the resume has taken back")
+    for finding in kept:
+        kind = finding.rule, finding.severity, finding.message, finding.location
+        again = [f for f in report.findings if (f.rule, f.severity, f.message, f.location) == kind]
+        for repeat in again:
+            report.findings.remove(repeat)
+            finding.count, finding.last_step = finding.count + repeat.count, repeat.last_step
+    report.findings = sorted(kept + report.findings, key=lambda f: list(Severity).index(f.severity))
+    for name, steps in earlier.coverage.checks.items():
+        coverage.checks[name] = coverage.checks.get(name, 0) + min(steps, first_step)
+    coverage.steps = min(earlier.coverage.steps or 0, first_step) + (coverage.steps or 0)
+    coverage.scope = scope_of(coverage)
+    inherited = [item for item in earlier.unchecked if item not in (UNFINISHED, NOTHING_AUDITED)]
+    report.unchecked = list(dict.fromkeys(inherited + report.unchecked))
+    report.ledger = _joined(earlier.ledger, report.ledger, first_step)
+
+
+def _joined(
+    earlier: list[LedgerEntry], later: list[LedgerEntry], first_step: int
+) -> list[LedgerEntry]:
+    entries = {entry.term: entry for entry in earlier}
+    for entry in earlier:
+        kept = sum(step < first_step for step in entry.steps)
+        del entry.steps[kept:], entry.values[kept:], entry.shares[kept:]
+    for entry in later:
+        if (old := entries.get(entry.term)) is not None:
+            entry.steps[:0], entry.values[:0], entry.shares[:0] = old.steps, old.values, old.shares
+        entries[entry.term] = entry
+    return list(entries.values())

@@ -1,0 +1,84 @@
+"""Trainable parameters that no update reaches."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from gradaudit.report.finding import Severity
+from gradaudit.watching.fault import Fault
+from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.step_record import StepRecord
+from gradaudit.watching.tracked import Masks, Tracked
+
+
+class NeverTrained(Rule):
+    covers = "parameters that are never trained"
+    judges_updates_by_hand = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first_step: int | None = None
+        self._stale: set[int] = set()
+        self._trainable: set[int] = set()  # at its last checked step
+
+    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+        if record.update is None or record.update.optimizer is None:
+            return
+        self.context.log.covered("never-trained", record.step)
+        orphans = self.context.orphans()
+        idle = [p for p in record.parameters if not p.ever_reached and p.tensor.grad is None]
+        outdated = [p for p in idle if not p.in_model and p.tensor.requires_grad]
+        stale = [p for p in orphans if any(_replaces(p, old) for old in outdated)]
+        if stale:
+            self._stale.update(parameter.key for parameter in outdated)
+            yield Fault(
+                "never-trained",
+                Severity.ERROR,
+                "the optimizer holds stale copies of {weights}, so the model's own never move",
+                dict.fromkeys(stale),
+                record.update.origin,
+                advice="build the optimizer after the model has its final parameters",
+            )
+        keys = {key for backward in record.applied for key in backward.reached}
+        if missing := [p for p in orphans if p.key in keys and p not in stale]:
+            summary = "{weights} get gradient, but are in no optimizer"
+            yield Fault("never-trained", Severity.WARNING, summary, dict.fromkeys(missing))
+
+    def after_update(self, record: StepRecord) -> Iterable[Fault]:
+        if (
+            self._first_step is None
+            and record.applied
+            and record.update
+            and record.update.optimizer
+        ):
+            self._first_step = record.step
+        self._trainable = {p.key for p in record.parameters if p.tensor.requires_grad}
+        return ()
+
+    def at_end(self, record: StepRecord) -> Iterator[Fault]:
+        """A later stage may yet train what this one has not, so the verdict waits for the model's
+        end. What is in no optimizer may be a target network, unless it is a model of its own.
+        """
+        context, own = self.context, self._trainable - self._stale
+        if self._first_step is not None:
+            given = map(context.inventory.parameters_in, context.inventory.given_models)
+            unused_models = [model for model in given if all(map(_is_unused, model))]
+            for parameter in chain((p for p in record.parameters if p.key in own), *unused_models):
+                context.unused.setdefault(parameter, self._first_step)
+        context.unused = {p: step for p, step in context.unused.items() if _is_unused(p)}
+        final = {p: n for p, n in context.unused.items() if context.has_ended or not p.in_model}
+        if final:
+            context.unused = {p: step for p, step in context.unused.items() if p not in final}
+            summary = "{weights} are trainable, but never got a gradient"
+            masks: Masks = dict.fromkeys(final)
+            yield Fault("never-trained", Severity.WARNING, summary, masks, step=min(final.values()))
+
+
+def _replaces(new: Tracked, old: Tracked) -> bool:
+    """A copy, or a table or a head that has another number of rows."""
+    same_rows = new.tensor.shape[1:] == old.tensor.shape[1:]
+    return new.name == old.name or (new.tensor.dim() == old.tensor.dim() and same_rows)
+
+
+def _is_unused(parameter: Tracked) -> bool:
+    tensor = parameter.tensor
+    return tensor.requires_grad and not parameter.ever_reached and not parameter.ever_stepped

@@ -1,0 +1,183 @@
+"""NaN or infinity in the loss, the gradients or the weights, on any step.
+
+On an accelerator the answers stay on the device and are read many steps at a time. A step that a
+gradient scaler skips is normal, unless it skips for ever.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.report.finding import Severity
+from gradaudit.tape.origin import Origin
+from gradaudit.watching import events
+from gradaudit.watching.fault import Fault
+from gradaudit.watching.finiteness import Finiteness
+from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.step_record import StepRecord, Update
+from gradaudit.watching.tracked import Masks, Tracked
+
+_LOSS = "the loss is NaN or infinite, and its gradient goes to {weights}"
+_GRADIENT = "the loss is finite, yet the gradient of {weights} is NaN or infinite"
+_WEIGHTS = "NaN or infinity has appeared in {weights}"
+_FOR_EVER = "the scaler skips every step, so {weights} are no longer trained"
+
+
+@dataclass
+class _Step:
+    """The questions put about one step."""
+
+    number: int
+    update: Update
+    backwards: list[events.Backward]
+    stepped: list[Tracked]
+    gradients: Finiteness
+    weights: Finiteness | None = None
+
+    @property
+    def is_known(self) -> bool:
+        answers = [self.gradients, self.weights, *(b.loss for b in self.backwards)]
+        return all(answer is None or answer.is_known for answer in answers)
+
+    @property
+    def was_skipped(self) -> bool:
+        return self.update.skipped or bool(self.update.found_inf)
+
+
+class NonFinite(Rule):
+    covers = "NaN and infinity"
+    reads_every_step = True
+    judges_updates_by_hand = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._step: _Step | None = None
+        self._unread: list[_Step] = []
+        self._cause: Fault | None = None  # while the weights stay spoiled, all else follows from it
+        self._masked: set[int] | None = None  # parameters that began with infinities
+        self._skipped_in_a_row = 0
+        self._source_of_skips: tuple[Origin | None, str] | None = None
+
+    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+        step = self._step = self._ask(record)
+        if (record.checked or step.is_known) and not self._unread and not step.was_skipped:
+            yield from self._in_loss_or_gradients(step, is_present=True)
+
+    def after_update(self, record: StepRecord) -> Iterator[Fault]:
+        is_asked = self._step is not None and self._step.update is record.update
+        step = self._step if self._step is not None and is_asked else self._ask(record)
+        step.weights, self._step = Finiteness(self._weights(step.stepped)), None
+        step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
+        self._unread.append(step)
+        self.context.log.covered("non-finite", record.step)
+        if record.checked or step.is_known or len(self._unread) >= thresholds.STEPS_READ_AT_ONCE:
+            yield from self._read()
+        streak = self._skipped_in_a_row
+        if streak in thresholds.SKIPS_AT_WHICH_TO_AUDIT:
+            record.wants_audit = True
+
+    def at_end(self, record: StepRecord) -> Iterator[Fault]:
+        yield from self._read()
+        if thresholds.SKIPS_AT_WHICH_TO_AUDIT[0] <= self._skipped_in_a_row:
+            item = "the end of the run: a gradient scaler skipped all of its last steps"
+            self.context.log.unchecked.mark(item, record.step - self._skipped_in_a_row)
+        if self._cause is not None:
+            return
+        unscaled = [backward for backward in record.applied if backward.scale is None]
+        if unscaled:  # the run may have stopped because of this one
+            last = replace(self._ask(record), backwards=unscaled)
+            yield from self._in_loss_or_gradients(last, is_present=True)
+        trained = [parameter for parameter in record.parameters if parameter.ever_stepped]
+        if spoiled := [trained[n] for n in Finiteness(self._weights(trained)).spoiled()]:
+            yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
+
+    def _ask(self, record: StepRecord) -> _Step:
+        stepped = [
+            parameter for parameter in record.parameters if parameter.tensor.grad is not None
+        ]
+        if self._masked is None:
+            spoiled = Finiteness([p.tensor for p in record.parameters]).spoiled()
+            self._masked = {record.parameters[n].key for n in spoiled}
+        gradients = Finiteness([p.tensor.grad for p in stepped if p.tensor.grad is not None])
+        update = record.update or Update(None, Origin(()))
+        return _Step(record.step, update, record.applied, stepped, gradients)
+
+    def _weights(self, parameters: list[Tracked]) -> list[Tensor]:
+        """An infinity that a parameter began with is a mask, as among the transitions of a CRF."""
+        masked = self._masked or ()
+        return [
+            p.weight.nan_to_num(math.nan, 0, 0) if p.key in masked else p.tensor for p in parameters
+        ]
+
+    def _read(self) -> Iterator[Fault]:
+        steps, self._unread = self._unread, []
+        for step in steps:
+            if step.was_skipped:
+                yield from self._count_skip(step)
+                continue
+            self._skipped_in_a_row, self._source_of_skips = 0, None
+            faults = list(self._in_loss_or_gradients(step, is_present=False))
+            spoiled = [step.stepped[n] for n in step.weights.spoiled()] if step.weights else []
+            if spoiled and not faults and self._cause is not None:
+                faults.append(replace(self._cause, step=step.number))
+            elif spoiled and not faults:
+                fault = Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
+                fault.origin, fault.step = step.update.origin, step.number
+                fault.label = "they are not finite after this step, though their gradient was"
+                faults.append(fault)
+            self._cause = replace(faults[0], parameters={}) if spoiled else None
+            yield from faults
+
+    def _in_loss_or_gradients(self, step: _Step, is_present: bool) -> Iterator[Fault]:
+        """Only while the step ``is_present`` can the elements be named."""
+        bad_losses = [b for b in step.backwards if b.loss is not None and b.loss.spoiled()]
+        traced = [b.non_finite_source for b in step.backwards if b.non_finite_source is not None]
+        spoiled = [step.stepped[n] for n in step.gradients.spoiled()]
+        if not (bad_losses or traced or spoiled):
+            return
+        if self._cause is not None:
+            yield replace(self._cause, step=step.number)
+            return
+        masks = _masks(spoiled, _gradient) if is_present else dict.fromkeys(spoiled)
+        summary = _LOSS if bad_losses else _GRADIENT
+        fault = Fault("non-finite", Severity.ERROR, summary, masks or dict.fromkeys(step.stepped))
+        fault.step = step.number
+        if traced:
+            fault.origin, fault.label = traced[0]
+        else:
+            fault.advice = "this step was not audited; with every=1 a watch names the line"
+        yield fault
+
+    def _count_skip(self, step: _Step) -> Iterator[Fault]:
+        self._skipped_in_a_row += 1
+        for backward in step.backwards:
+            self._source_of_skips = backward.non_finite_source or self._source_of_skips
+        scales = [float(b.scale) for b in step.backwards if b.scale is not None]
+        streak, scale = self._skipped_in_a_row, min(scales, default=1.0)
+        collapsed = scale <= thresholds.COLLAPSED_SCALE and streak >= thresholds.FEWEST_FUTILE_SKIPS
+        if not collapsed and streak < thresholds.MOST_SKIPS_IN_A_ROW:
+            return
+        origin, label = self._source_of_skips or (step.update.origin, "the scaler skips this step")
+        fault = Fault("non-finite", Severity.ERROR, _FOR_EVER, dict.fromkeys(step.stepped), origin)
+        fault.label, fault.step = label, step.number
+        fault.evidence = (
+            f"it has skipped {streak} in a row, since step {step.number - streak + 1:,}, and the "
+            f"gradient is still not finite at a scale of {scale:.2g}"
+        )
+        yield fault
+
+
+def _weight(parameter: Tracked) -> Tensor | None:
+    return parameter.weight
+
+
+def _gradient(parameter: Tracked) -> Tensor | None:
+    return parameter.gradient
+
+
+def _masks(parameters: list[Tracked], read: Callable[[Tracked], Tensor | None]) -> Masks:
+    tensors = {parameter: read(parameter) for parameter in parameters}
+    return {p: None if tensor is None else ~tensor.isfinite() for p, tensor in tensors.items()}

@@ -1,0 +1,36 @@
+"""One gradient is applied twice: by a second step, or to a parameter that is listed twice."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gradaudit.report.finding import Severity
+from gradaudit.torch_api.optimizers import parameters_of
+from gradaudit.watching import events
+from gradaudit.watching.fault import Fault
+from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.step_record import StepRecord
+
+
+class RepeatedUpdate(Rule):
+    covers = "repeated updates"
+
+    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+        update = record.update
+        assert update is not None
+        for reused in record.all(events.GradientReused):
+            summary = "the gradient of {weights} is applied a second time"
+            label = "a step has used this gradient, and no backward has added to it since"
+            yield Fault(
+                "repeated-update", Severity.ERROR, summary, reused.parameters, update.origin, label
+            )
+        listings = Counter(map(id, parameters_of(update.optimizer)))
+        twice = [p for p in record.parameters if listings[p.key] > 1 and p.tensor.grad is not None]
+        if twice:
+            yield Fault(
+                "repeated-update",
+                Severity.ERROR,
+                "the optimizer lists {weights} twice, and updates them twice in each step",
+                dict.fromkeys(twice),
+                update.origin,
+                advice="list each parameter once, as with list(dict.fromkeys(parameters))",
+            )

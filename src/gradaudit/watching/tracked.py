@@ -1,0 +1,51 @@
+"""A parameter is its tensor. This is what the watch knows of each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.reductions import norm, sample
+
+
+@dataclass(eq=False)
+class Tracked:
+    tensor: Tensor
+    name: str = ""  # for reports alone
+    in_model: bool = False
+    ever_reached: bool = False  # by a backward
+    ever_stepped: bool = False  # by an optimizer
+    # What each observer keeps of it. Here it is freed together with the model and the optimizer.
+    memory: dict[type, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> int:
+        return id(self.tensor)
+
+    @property
+    def weight(self) -> Tensor:
+        return local(self.tensor)
+
+    @property
+    def gradient(self) -> Tensor | None:
+        gradient = self.tensor.grad
+        return None if gradient is None else local(gradient)
+
+
+Masks = dict[Tracked, Tensor | None]
+"""Parameters, each with the elements that are meant, or None for all of them."""
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's own part of a tensor, dense and outside autograd."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def weights_sample(parameters: Iterable[Tracked]) -> dict[int, float]:
+    """For each key a number that changes when the weights are trained or perturbed."""
+    return {p.key: norm(Precision.DOUBLE.cast(sample(p.weight))) for p in parameters}

@@ -1,0 +1,182 @@
+"""What happens around each step of an optimizer: its record is completed, judged and closed."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gradaudit.numerics import thresholds
+from gradaudit.tape.origin import Origin
+from gradaudit.torch_api import private
+from gradaudit.watching.events import Backward
+from gradaudit.watching.fault import Fault
+from gradaudit.watching.loop import Loop
+from gradaudit.watching.observers.samples import sample_after, sample_before
+from gradaudit.watching.phase import Phase
+from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.step_record import StepRecord, Update
+
+
+class Updates:
+    """``phase`` is always the outermost optimizer's. ``part`` may be one that steps inside it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.running_backward: Backward | None = None
+        self._loop = loop
+        self._within_backward: list[tuple[Phase, StepRecord]] = []
+
+    @property
+    def stepped_in_backward(self) -> list[Phase]:
+        return [phase for phase, _ in self._within_backward]
+
+    def is_empty(self, phase: Phase) -> bool:
+        """A step without any gradient, as by which a checkpoint library creates the state."""
+        if self._loop.backwards or self.running_backward or phase.record.applied:
+            return False
+        return not any(g is not None and g.any() for g in (p.gradient for p in phase.parameters))
+
+    def begin(self, phase: Phase, part: Phase, stock: type | None) -> None:
+        """The gradients are final, and weights are about to move."""
+        loop, record = self._loop, phase.record
+        observers, optimizer = loop.observers, part.optimizer
+        assert optimizer is not None
+        if record.update is None:
+            self._pause_recording(phase)
+        with loop.work.checks():
+            update = record.update or self._open(phase)
+            update.found_inf = getattr(optimizer, "found_inf", update.found_inf)
+            update.unscales_itself |= getattr(optimizer, "grad_scale", None) is not None
+            if record.checked and update.found_inf is not None:
+                update.skipped = bool(update.found_inf)
+            if self.running_backward is None:
+                observers.gradients.before_update(phase, part.parameters)
+            changes = observers.state.edits(part), observers.checkpoints.missing_state(part)
+            record.events.extend(change for change in changes if change is not None)
+            if record.checked and not update.skipped:
+                sample_before(update, optimizer, part.parameters, stock)
+            self._judge(phase, record, before=True)
+            loop.log.has_fresh_error |= record.has_error
+
+    def end_part(self, phase: Phase, part: Phase) -> None:
+        """A stock step inside another has ended. Its changes to weights and gradients stand."""
+        with self._loop.work.checks():
+            observers = self._loop.observers
+            if phase.record.update is not None:
+                sample_after(phase.record.update)
+            observers.gradients.used(phase, part.parameters)
+            if observers.following:
+                observers.weights.remember(part.parameters)
+
+    def end(self, phase: Phase, parts: list[Phase]) -> None:
+        loop, record = self._loop, phase.record
+        with loop.work.checks():
+            try:
+                if record.update is not None:
+                    sample_after(record.update)
+                    loop.observers.gradients.used(phase, phase.parameters)
+                    self._judge(phase, record, before=False)
+            finally:
+                self._close(phase)
+        if self.running_backward is None:
+            loop.decide_plan()
+        if loop.observers.following:
+            with loop.work.checks():
+                loop.observers.weights.remember(phase.parameters)
+                loop.observers.gradients.remember_used(phase.parameters)
+                for part in (phase, *parts):
+                    loop.observers.state.remember(part)
+        self._begin_next_step()
+
+    def skipped(self, phase: Phase) -> None:
+        """A gradient scaler has not called the optimizer at all."""
+        self._pause_recording(phase)
+        with self._loop.work.checks():
+            self._open(phase).skipped = True
+            if self._loop.observers.following:
+                self._loop.observers.weights.settle(phase)
+        self.end(phase, [])
+        self._loop.listen()
+
+    def abandon(self, phase: Phase) -> None:
+        """An exception has ended the step, perhaps halfway."""
+        with self._loop.work.checks():
+            self._close(phase)
+            self._loop.observers.weights.drop_copies(phase.parameters)
+            self._loop.observers.state.drop(phase)
+
+    def by_hand(self, backward: Backward) -> None:
+        """Without an optimizer, each backward counts as a step."""
+        loop, phase = self._loop, self._loop.phases.by_hand
+        with loop.work.checks():
+            record = phase.record
+            record.update = Update(None, backward.origin)
+            record.step, record.checked = backward.step, loop.plan.check
+            try:
+                self._judge(phase, record, before=True)
+                self._judge(phase, record, before=False)
+            finally:
+                self._close(phase)
+        loop.decide_plan()
+        self._begin_next_step()
+
+    def after_backward(self, backward: Backward) -> None:
+        """Only now is it known whether the steps inside it have had their audit."""
+        within, self._within_backward = self._within_backward, []
+        for phase, record in within:
+            phase.pay_debts(record)
+
+    def _pause_recording(self, phase: Phase) -> None:
+        recorder = self._loop.recorder
+        keeps_tape = recorder.graph_left and self._loop.phases.others_wait(phase)
+        recorder.before_update(phase.parameters, keeps_tape)
+
+    def _open(self, phase: Phase) -> Update:
+        loop, record = self._loop, phase.record
+        record.update = Update(phase.optimizer, Origin.here())
+        record.step = loop.phases.step_of(phase)
+        changed = loop.phases.update_parameters(phase)
+        if (backward := self.running_backward) is not None:
+            backward.reached |= {p.key for p in phase.parameters if p.tensor.grad is not None}
+            backward.step = record.step
+            record.events.append(backward)
+            for parameter in record.reached:
+                parameter.ever_reached = True
+        is_unusual = changed or not (record.applied or loop.plan.check)
+        if is_unusual and loop.schedule.allows_extra(record.step):
+            until = record.step + thresholds.STEPS_OF_PATIENCE
+            phase.owe(1 + loop.plan.audit, thresholds.CHECKS_AFTER_A_CHANGE + 1, until)
+        record.checked = loop.plan.check
+        first_checks = loop.schedule.first_audits_and_checks[1]
+        record.on_all_ranks = phase.updates < first_checks or loop.sampled(record.step).check
+        record.findings += loop.auditor.before_update(phase, record.step)
+        record.events.extend(loop.observers.logged_sums.left_out(phase))
+        return record.update
+
+    def _judge(self, phase: Phase, record: StepRecord, before: bool) -> None:
+        def ask(rule: Rule) -> Iterator[Fault]:
+            yield from rule.before_update(record) if before else rule.after_update(record)
+
+        assert record.update is not None
+        all_apply = record.checked and not record.update.skipped
+        rules = (rule for rule in phase.rules if all_apply or rule.reads_every_step)
+        self._loop.judge(rules, record, ask)
+
+    def _close(self, phase: Phase) -> None:
+        loop = self._loop
+        record = phase.close_record()
+        loop.phases.count_step(phase)
+        loop.backwards, loop.audits = 0, Counter()
+        if phase.optimizer is not None and record.update is not None:
+            for backward in record.applied:
+                backward.served = True
+            phase.first_origin = phase.first_origin or record.update.origin
+            for parameter in phase.parameters:
+                parameter.ever_stepped = parameter.ever_stepped or parameter.tensor.grad is not None
+        if self.running_backward is None:
+            phase.pay_debts(record)
+        else:
+            self._within_backward.append((phase, record))
+        if record.wants_audit or (loop.auditor.wants_another and not phase.audits_owed):
+            phase.owe(1, 1, phase.awake_until)
+
+    def _begin_next_step(self) -> None:
+        if not private.in_backward():
+            self._loop.observers.logged_sums.begin_step(self._loop.plan.audit)

@@ -1,0 +1,54 @@
+"""The names by which the user's own code knows its models and tensors."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradaudit.numerics import thresholds
+
+_NOT_THE_USERS = ("torch.", __name__.partition(".")[0] + ".")
+# The frame, our variable and getrefcount's argument.
+_REFERENCES_TO_A_PRIVATE_SNAPSHOT = 3
+
+
+def models_and_tensors() -> list[tuple[str, nn.Module | Tensor]]:
+    """Those in variables of the calling frames, outermost first, where names say the most."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+            frames.append(frame)
+        frame = frame.f_back
+    scopes = [_variables(frame) for frame in reversed(frames)]
+    variables = chain(*(scope.items() for scope in scopes), *map(_contents, scopes))
+    # By type(), since isinstance would wake lazy proxies.
+    return [(name, item) for name, item in variables if issubclass(type(item), nn.Module | Tensor)]
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a look at a function's variables leaves a snapshot in its frame, which
+    would keep the user's old models alive.
+    """
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= _REFERENCES_TO_A_PRIVATE_SNAPSHOT:
+        is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        if is_function and frame.f_trace is None:
+            snapshot.clear()
+    return variables
+
+
+def _contents(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, item in variables.items():
+        if name == "self":
+            yield from getattr(item, "__dict__", {}).items()
+        elif type(item) in (list, tuple, dict):
+            entries = item.items() if type(item) is dict else enumerate(item)
+            for key, entry in islice(entries, thresholds.ENTRIES_SEARCHED):
+                if isinstance(key, str | int):
+                    yield f"{name}.{key}", entry

@@ -1,0 +1,78 @@
+"""Each script in tests/runs/loop gets its label's verdict and line, and its own output."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from gradaudit import Report
+from tests.fixtures.scripts import labels, run_here
+from tests.support import ROOT, command
+
+SCRIPTS = sorted((ROOT / "tests" / "runs" / "loop").glob("*.py"))
+FORMS = [(script, False) for script in SCRIPTS]
+FORMS += [(script, True) for script in SCRIPTS if '"--fixed"' in script.read_text()]
+# They are about signals, imports or the end of a process.
+NEED_A_PROCESS = {
+    "honest_environment_set_before_import",
+    "honest_excepthook_saves",
+    "honest_lightning_sigterm",
+    "honest_chained_sigterm_handler",
+    "honest_pickles_own_class_at_exit",
+    "penalty_detached_then_hard_exit",
+}
+
+
+def by_command(script, arguments, folder):
+    line = [sys.executable, script, *arguments]
+    saved = folder / "report.json"
+    result = command("run", "--json", saved, *labels(script)["OPTIONS"], *line[1:], cwd=folder)
+    if "print(" in script.read_text():
+        plain = subprocess.run(line, cwd=folder, capture_output=True, text=True)
+        assert (result.returncode, result.stdout) == (plain.returncode, plain.stdout), result.stderr
+    return Report.load(saved)
+
+
+def in_this_process(script, arguments):
+    options = labels(script)["OPTIONS"]
+    output, report = run_here(script, arguments, every=int(options[1]) if options else None)
+    assert not output or output == run_here(script, arguments, watching=False)[0]
+    return report
+
+
+@pytest.fixture(autouse=True)
+def torch_and_accelerate_as_new():
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield
+    if "addcmul_" in vars(torch.Tensor):
+        del torch.Tensor.addcmul_
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("script", "fixed"), FORMS, ids=[s.stem + "-fixed" * fixed for s, fixed in FORMS]
+)
+def test_script(script, fixed, tmp_path):
+    arguments = ["--fixed"] * fixed
+    if script.stem in NEED_A_PROCESS and not fixed:
+        report = by_command(script, arguments, tmp_path)
+    else:
+        report = in_this_process(script, arguments)
+    expect = "consistent" if fixed else labels(script)["EXPECT"]
+    findings = [finding for finding in report.findings if finding.severity != "intended"]
+    right = {
+        "mismatch": report.verdict == "mismatch",
+        "warning": bool(findings) and report.verdict == "consistent",
+        "consistent": report.verdict == "consistent" and not findings,
+        "not consistent": report.verdict != "consistent",
+    }
+    assert right[expect], str(report)
+    lines = enumerate(script.read_text().splitlines(), 1)
+    causes = {number for number, line in lines if line.endswith("# cause")}
+    places = [place for f in findings for place in (f.location, *f.callers) if place]
+    if causes and expect in ("mismatch", "warning"):
+        assert causes & {place.line for place in places if place.file == str(script)}, str(report)
