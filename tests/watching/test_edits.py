@@ -239,3 +239,31 @@ def test_a_step_that_raises_is_survived():
         plain_steps(model, optimizer, 1)
 
     assert assert_finds("weights-changed", "error", loop).step == 6
+
+
+def test_an_own_rule_may_hold_its_first_steps_back():
+    class Waits(SignDescent):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            if self.calls > 6:
+                super().step()
+
+    assert_honest(lambda model: plain_steps(model, Waits(model), 9))
+
+
+def test_a_wrapper_that_keeps_entries_of_its_own_in_the_state():
+    class Averaging(Lookahead):
+        def step(self):
+            self.base.step()
+            for parameter, state in self.base.state.items():
+                state["average"] = parameter.detach().clone()
+
+    def loop(model):
+        wrapper = Averaging(adamw(model))
+        for _ in range(4):
+            plain_steps(model, wrapper, 1)
+            wrapper.base.state[model[0].weight]["average"].mul_(2)
+
+    assert_honest(loop)

@@ -227,3 +227,69 @@ def test_a_critic_outside_the_watch_may_detach_the_watched_generator():
             for_generator.step()
     assert_clean(run.report)
     assert run.report.coverage.checks["audit"] == 3
+
+
+@pytest.mark.parametrize(("period", "found_at"), [(16, 31), (100, 299)])
+def test_a_penalty_that_comes_now_and_then(period, found_at):
+    def loop(model):
+        optimizer = sgd(model)
+        for _ in range(3):
+            plain_steps(model, optimizer, period - 1)
+            penalised_steps(model, optimizer, 1)
+
+    assert assert_finds("detached", "error", loop).step == found_at
+
+
+def test_a_leftover_gradient_through_one_line():
+    def loop(model):
+        maker, critic = sgd(model[0]), sgd(model[2])
+        for _ in range(3):
+            for optimizer, make in ((maker, model[0]), (critic, lambda _: torch.randn(8, 16))):
+                model[2](make(torch.randn(8, 8))).square().mean().backward()  # cause
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_finds("gradient-changed", "error", loop)
+
+
+def test_optimizers_that_step_at_different_rates_with_one_loss():
+    def loop(model):
+        often, rarely = sgd(model[0]), sgd(model[2])
+        for step in range(12):
+            mse(model).backward()
+            for optimizer in (often, rarely) if step % 3 == 2 else (often,):
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_honest(loop)
+
+
+def test_an_optimizer_for_each_parameter_that_is_made_after_the_first_backward():
+    def loop(model):
+        optimizers = {}
+        for _ in range(6):
+            mse(model).backward()
+            for parameter in model.parameters():
+                if parameter not in optimizers:
+                    optimizers[parameter] = torch.optim.Adam([parameter])
+                optimizers[parameter].step()
+            model.zero_grad()
+
+    assert assert_honest(loop).coverage.steps == 6
+
+
+def test_a_lazy_layer():
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(4))
+
+    assert_honest(lambda model: plain_steps(model, adamw(model)), build)
+
+
+def test_folds_that_reset_one_model():
+    def loop(model):
+        for _ in range(3):
+            optimizer = adamw(model)
+            model[0].reset_parameters()
+            plain_steps(model, optimizer, 3)
+
+    assert_honest(loop)

@@ -161,6 +161,7 @@ class Backwards:
             parameter.ever_reached = True
         for phase in loop.phases.active if backward.raised else phases:
             phase.record.events.append(backward)
+        backward.phases = frozenset(map(id, phases))
         backward.step = loop.phases.earliest_step(phases or loop.phases.active)
         return phases
 
@@ -187,7 +188,8 @@ class Backwards:
     def _is_audited(self, backward: Backward, phases: list[Phase], nodes: int) -> bool:
         loop = self._loop
         wished = loop.phases.wishes(phases or None).audit
-        return wished or loop.sampled(backward.step).audit or loop.schedule.is_awaited(nodes)
+        awaited = loop.schedule.is_awaited(nodes, backward.step)
+        return wished or awaited or loop.sampled(backward.step).audit
 
     def _audit(self, recording: LiveRecording, backward: Backward, phases: list[Phase]) -> None:
         loop = self._loop

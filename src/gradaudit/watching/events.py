@@ -39,6 +39,7 @@ class Backward:
     loss: Finiteness | None = None
     scale: Tensor | None = None  # that a gradient scaler gave the loss
     reached: frozenset[int] = frozenset()  # the keys of parameters
+    phases: frozenset[int] = frozenset()  # the ids of those that it reached
     for_unwatched: bool = False  # it reaches only what other optimizers than ours train
     raised: bool = False
     served: bool = False  # an optimizer has stepped with its gradient
@@ -64,6 +65,9 @@ class Backward:
     def site(self) -> tuple[tuple[str, int], ...]:
         """The same for all calls that come by the same lines."""
         return tuple(self.origin.calls())
+
+    def is_of_same_loss(self, other: "Backward") -> bool:
+        return self.phases == other.phases and self.site == other.site
 
 
 @dataclass(eq=False)

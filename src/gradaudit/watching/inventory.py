@@ -62,6 +62,11 @@ class Inventory:
         trainable = [p for p in self.tracked if p.tensor.requires_grad]
         return {p.name: p for p in sorted(trainable, key=lambda p: p.in_model)}
 
+    @property
+    def has_lazy_parameters(self) -> bool:
+        """They get their shape in the first forward, which therefore cannot be recorded."""
+        return any(nn.parameter.is_lazy(parameter.tensor) for parameter in self.tracked)
+
     def get(self, tensor: Tensor) -> Tracked | None:
         return self._tracked.get(id(tensor))
 

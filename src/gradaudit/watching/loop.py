@@ -105,7 +105,7 @@ class Loop:
             sampled = Plan()
             for step in sorted(steps):
                 sampled |= self.sampled(step)
-            awaited = self.schedule.awaits_graph
+            awaited = any(map(self.schedule.awaits_graph, steps))
             plan = sampled | self.phases.wishes() | Plan(awaited, awaited)
             self.work.sampled = sampled.check
             self.plan = plan if self.backwards < thresholds.MOST_BACKWARDS_FOLLOWED else Plan()
@@ -117,7 +117,7 @@ class Loop:
     def listen(self) -> None:
         if private.in_backward() or self.updating:
             return
-        if self.plan.audit:
+        if self.plan.audit and not self.inventory.has_lazy_parameters:
             self.observers.logged_sums.start()
             self.recorder.listen()
         else:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
 from gradaudit.tape.origin import Origin
+from gradaudit.watching.events import Backward
 from gradaudit.watching.rules.protocol import Rule
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked
@@ -24,6 +25,7 @@ class Phase:
         self.trainable: list[bool] = []  # as of its last step
         self.record = StepRecord()
         self.updates = 0
+        self.calls_other_steps = False  # an inherited one, or those of optimizers inside it
         self.last_step = last_step  # of the run; before its own first, the one that it was made in
         self.first_origin: Origin | None = None  # of a step
         self.lacks_audit = False  # it was owed one, and has had none so far
@@ -53,7 +55,8 @@ class Phase:
 
     def pay_debts(self, record: StepRecord) -> None:
         """An audit that a step could not have, as when it overflows, is tried again on the next."""
-        applied = record.applied
+        # L-BFGS clears the gradient of its first closure call, which is the one that is audited.
+        applied = record.applied + [b for b in record.all(Backward) if b.discarded]
         self.checks_owed = max(self.checks_owed - record.checked, 0)
         self.lacks_audit = self.lacks_audit and not any(b.audited for b in applied)
         self._audits_tried += 1

@@ -34,6 +34,8 @@ class StepCall:
 
     def enter(self, arguments: Arguments) -> Arguments:
         """After the user's own pre-hooks."""
+        if not self.phase.updates:  # between stages, weights may be reset, pruned or merged
+            self._loop.observers.weights.drop_copies(self.phase.parameters)
         if not self._is_stock:
             self._settle_weights()
         return self._once_gradients_are_final(arguments, self._begin)
@@ -95,6 +97,7 @@ class StepCall:
         if self._is_empty:
             return
         self._loop.recorder.stop()
+        self.phase.calls_other_steps = True
         if part is self.phase:
             self._inherited_step_ran = True
             self._settle_weights()
@@ -151,8 +154,9 @@ class StepCall:
             raise
 
     def _listen_for_writes(self) -> None:
+        """Only on the way to another step: a rule of its own runs under no mode of ours."""
         in_backward = self._updates.running_backward is not None
-        if not self._is_stock and self._loop.plan.audit and not in_backward:
+        if self.phase.calls_other_steps and self._loop.plan.audit and not in_backward:
             self._loop.recorder.listen(passive=True)
 
     def _settle_weights(self) -> None:

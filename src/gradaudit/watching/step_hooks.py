@@ -234,7 +234,7 @@ class StepHooks(ExitStack):
             with loop.work.checks():
                 for phase in stepped:
                     loop.observers.weights.trust(phase, wrapper)
-                    loop.observers.state.remember(phase)
+                    loop.observers.state.forget_what_changed(phase)
 
     def _patch_class(self, kind: type, wrap: Callable[..., Any]) -> None:
         """The class that defines ``step``. Lightning makes a subclass for every optimizer."""

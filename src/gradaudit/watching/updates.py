@@ -131,6 +131,9 @@ class Updates:
     def _open(self, phase: Phase) -> Update:
         loop, record = self._loop, phase.record
         record.update = Update(phase.optimizer, Origin.here())
+        if not (phase.updates or loop.backwards or self.running_backward) and loop.phases.steps:
+            # Made after the backward that it steps with, as Pyro does for each parameter.
+            phase.last_step = min(phase.last_step, loop.phases.latest_step - 1)
         record.step = loop.phases.step_of(phase)
         changed = loop.phases.update_parameters(phase)
         if (backward := self.running_backward) is not None:

@@ -31,12 +31,14 @@ TOTALS = {
     "item": lambda task, penalty: (task + 0.1 * penalty).item(),
     "format": lambda task, penalty: f"{(task + penalty) / 4:.3f}",
     "detach": lambda task, penalty: (penalty + task).detach(),
+    "detached": lambda task, penalty: (task.detach() + 0.1 * penalty.detach()).item(),
     "stack": lambda task, penalty: torch.stack([task, penalty]).sum().item(),
 }
 METRICS = {
     "each alone": lambda task, penalty: (task.item(), penalty.item()),
     "times the batch size": lambda task, _: (task * 8).item(),
     "a function of the loss": lambda task, _: task.exp().item(),
+    "each detached": lambda task, penalty: [(2 * t.detach()).item() for t in (task, penalty)],
     "a ratio": lambda task, penalty: (penalty / task).item(),
 }
 

@@ -114,9 +114,11 @@ class Ledger:
     def _sum_up_step(self) -> None:
         """Write the last step's point of each series, or write it again as the step goes on."""
         totals: dict[str, float] = {}
+        any_is_used = not all(backward.discarded for backward in self._backwards)
         for backward, values in self._backwards.items():
+            counts = not (backward.discarded and any_is_used)
             for name, value in values.items():
-                totals[name] = totals.get(name, 0.0) + (0.0 if backward.discarded else value)
+                totals[name] = totals.get(name, 0.0) + (value if counts else 0.0)
         for name, total in totals.items():
             entry, step = self._entries[name], next(iter(self._backwards)).step
             series: list[list[Any]] = [entry.steps, entry.values, entry.shares]

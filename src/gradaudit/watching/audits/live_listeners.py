@@ -11,6 +11,7 @@ from gradaudit.tape.record.listeners import CallListener, OperatorListener, Owne
 from gradaudit.torch_api import private
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.detach.default)
+_LINEAR = frozenset({"detach", "add", "sub", "mul", "div", "_to_copy"})
 _SET_GRAD, _SET_DATA = (getattr(Tensor, name).__set__ for name in ("grad", "data"))
 # Under a dispatch mode these also compute the vectors that a gradient would need, by another
 # routine with other last bits. A comparison of all torch's operators with and without found them.
@@ -37,6 +38,8 @@ class Overhearer(Protocol):
 
     def read(self, tensor: Tensor) -> None: ...
 
+    def combined(self, result: Tensor, parts: list[Tensor], adds: bool) -> None: ...
+
 
 class LiveOperatorListener(OperatorListener):
     def __init__(self, recording: Owner, overhearer: Overhearer) -> None:
@@ -47,14 +50,26 @@ class LiveOperatorListener(OperatorListener):
         if traits_of(func).written or func in _READS:
             with private.no_function_modes():
                 self._recording.safely(self._overhear, func, args, kwargs or {})
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if traits_of(func).name in _LINEAR:
+            with private.no_function_modes():
+                self._recording.safely(self._overhear_sum, func, args, result)
+        return result
+
+    def _overhear_sum(self, func: Any, args: tuple[Any, ...], result: Tensor) -> None:
+        if result.numel() != 1:
+            return
+        name, parts = traits_of(func).name, flat_tensors(args)
+        in_graph = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
+        if name == "detach" or not in_graph:
+            self._overhearer.combined(result, parts, adds=name in ("add", "sub"))
 
     def _overhear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         places = traits_of(func).written
         if places:
             given = [args[n] if n < len(args) else kwargs.get(name) for n, name in places]
             self._overhearer.written(flat_tensors(given))
-        elif args[0].requires_grad and args[0].numel() == 1:
+        elif args[0].numel() == 1:
             self._overhearer.read(args[0])
 
 

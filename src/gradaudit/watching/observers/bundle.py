@@ -56,5 +56,8 @@ class Observers:
     def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
         self.writes.assigned(parameter, is_gradient)
 
+    def combined(self, result: Tensor, parts: list[Tensor], adds: bool) -> None:
+        self.logged_sums.combined(result, parts, adds)
+
     def read(self, tensor: Tensor) -> None:
         self.logged_sums.read(tensor)

@@ -38,7 +38,7 @@ class _History:
 
 class GradientObserver:
     def __init__(self, phases: Phases, writes: Writes) -> None:
-        self.following = False
+        self.following = self._heard_backward = False
         self._phases, self._writes = phases, writes
 
     def drop_copies(self, parameters: Iterable[Tracked]) -> None:
@@ -46,6 +46,7 @@ class GradientObserver:
             history.expected = history.used_checksum = None
 
     def before_backward(self, parameters: Sequence[Tracked]) -> None:
+        self._heard_backward = True
         for phase in self._phases:
             self.settle(phase.parameters, more_will_come=True)
         for parameter in parameters:
@@ -82,7 +83,12 @@ class GradientObserver:
             gradient = parameter.gradient if self.following else None
             if gradient is not None:
                 source, before = history.source, history.expected
-                if source and source.served and source.site != backward.site and _any(before):
+                if (
+                    source
+                    and source.served
+                    and not source.is_of_same_loss(backward)
+                    and _any(before)
+                ):
                     history.left_over_from = source.origin
                 history.expected = gradient.clone()
                 if parameter.name in delivered and not history.kept:
@@ -140,6 +146,8 @@ class GradientObserver:
         for parameter in parameters:
             history = _history(parameter)
             kind = _provenance(parameter, id(phase), bool(applied), followed)
+            if kind is events.GradientAssigned and not phase.updates and not self._heard_backward:
+                continue  # the watch has begun between a backward and its step
             if kind is not None:
                 origin = history.left_over_from if kind is events.GradientLeftOver else None
                 found.setdefault((kind, origin), {})[parameter] = None

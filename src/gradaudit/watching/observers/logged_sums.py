@@ -4,8 +4,10 @@ It reads autograd's graph, which keeps its shape after a backward, so the read m
 """
 
 import re
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -24,7 +26,9 @@ _SCALES = re.compile(r"(Mul|Div|Neg|ToCopy|Clone|Sum|Mean)Backward")
 class LoggedSums:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._reads: dict[object, tuple[Node, Origin]] = {}
+        self._reads: dict[object, tuple[list[Node], Origin]] = {}
+        # Numbers that are made of detached terms, by id, each with the nodes of those terms.
+        self._detached: dict[int, tuple[weakref.ref[Tensor], list[Node]]] = {}
         # For each of the last steps: autograd's count at its start, and the nodes that ran in it.
         self._steps: deque[tuple[int, set[int]]] = deque(maxlen=thresholds.PLANS_KEPT)
 
@@ -34,6 +38,7 @@ class LoggedSums:
 
     def begin_step(self, recorded: bool) -> None:
         """What was read is judged by the next step at the latest, and then lets go of its graph."""
+        self._detached.clear()
         if recorded:
             self._steps.append((private.next_sequence(), set()))
         else:
@@ -41,10 +46,24 @@ class LoggedSums:
             self._reads.clear()
 
     def read(self, tensor: Tensor) -> None:
-        node = tensor.grad_fn
-        if node is not None and self._steps and len(self._reads) < thresholds.MOST_TERMS:
+        nodes = self._terms_in(tensor)
+        if nodes and self._steps and len(self._reads) < thresholds.MOST_TERMS:
             origin = Origin.here()
-            self._reads[origin.instruction()] = node, origin
+            self._reads[origin.instruction()] = nodes, origin
+
+    def combined(self, result: Tensor, parts: Sequence[Tensor], adds: bool) -> None:
+        """Follow a sum outside autograd's graph, such as ``task.detach() + balance.detach()``."""
+        terms = [nodes for part in parts if (nodes := self._terms_in(part))]
+        if terms and (adds or len(terms) == 1) and len(self._detached) < thresholds.MOST_WRITES:
+            self._detached[id(result)] = weakref.ref(result), list({*chain(*terms)})
+        else:
+            self._detached.pop(id(result), None)
+
+    def _terms_in(self, tensor: Tensor) -> list[Node]:
+        if tensor.grad_fn is not None:
+            return [tensor.grad_fn]
+        known, nodes = self._detached.get(id(tensor), (lambda: None, []))
+        return nodes if known() is tensor else []
 
     def before_backward(self, roots: Sequence[Tensor]) -> None:
         if self._steps:
@@ -53,8 +72,8 @@ class LoggedSums:
 
     def left_out(self, phase: Phase) -> Iterator[TermLeftOut]:
         """Terms that only this optimizer could have trained, in sums of which it trained others."""
-        for line, (node, origin) in list(self._reads.items()):
-            trained, untrained = self._split(node)
+        for line, (nodes, origin) in list(self._reads.items()):
+            trained, untrained = self._split(nodes)
             if untrained and phase.keys.isdisjoint(self._keys_behind(trained + untrained)):
                 continue  # another optimizer's
             del self._reads[line]
@@ -66,8 +85,8 @@ class LoggedSums:
                     parameters = [p for p in phase.parameters if p.key in keys]
                     yield TermLeftOut(dict.fromkeys(parameters), origin, origin.reason)
 
-    def _split(self, root: Node) -> tuple[list[Node], list[Node]]:
-        trained, untrained, pending, seen = [], [], [root], set()
+    def _split(self, roots: list[Node]) -> tuple[list[Node], list[Node]]:
+        trained, untrained, pending, seen = [], [], list(roots), set()
         while pending:
             node = pending.pop()
             sequence = private.node_sequence(node)

@@ -25,6 +25,13 @@ class StateObserver:
     def remember(self, phase: Phase) -> None:
         self._checksums[phase] = {p.key: _checksums(phase, p) for p in phase.parameters}
 
+    def forget_what_changed(self, phase: Phase) -> None:
+        """A wrapper may keep entries of its own in the state, and is trusted with them."""
+        known = self._checksums.get(phase, {})
+        for parameter in phase.parameters:
+            old, new = known.get(parameter.key, {}), _checksums(phase, parameter)
+            known[parameter.key] = {k: old[k] for k in old if k in new and old[k].equal(new[k])}
+
     def edits(self, phase: Phase) -> StateEdited | None:
         """What has changed since it was remembered. It is then forgotten."""
         known, masks = self._checksums.pop(phase, {}), Masks()

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import is_plain
@@ -59,7 +60,8 @@ class Writes:
 
 
 def _memory(tensor: Tensor) -> int:
-    return private.storage_id(tensor) if is_plain(tensor) else id(tensor)
+    has_storage = not is_lazy(tensor) and is_plain(tensor)
+    return private.storage_id(tensor) if has_storage else id(tensor)
 
 
 def _likeliest(log: Iterable[tuple[int, Origin]], places: set[int]) -> Origin | None:

@@ -40,7 +40,10 @@ class LostUpdate(Rule):
     def _count(self, key: int, taken: UpdateSample) -> None:
         rate, earlier = float(taken.settings.get("lr") or 0), self._rates.get(key, 0.0)
         self._rates[key] = rate
-        warming_up = rate > earlier > 0 and not is_low_precision(eps(taken.weight.dtype))
+        # In float32 a weight that stays is more likely held back on purpose: by a warm-up, or by
+        # an optimizer with a rule of its own, as RAdam's first steps are.
+        may_hold_back = rate > earlier > 0 or taken.stock_class is None
+        warming_up = may_hold_back and not is_low_precision(eps(taken.weight.dtype))
         if self._stalls[key] < 0:
             self._stalls[key] += 1  # it moved lately, so it is left alone for a while
         elif rate and not warming_up:
