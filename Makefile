@@ -12,6 +12,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/.dev
+	$(BIN)/pip install -q $(TORCH) stable-baselines3
 	$(BIN)/pytest -q -m slow
 
 # The whole suite twice more: on the oldest of everything that we allow, and on the newest torch.

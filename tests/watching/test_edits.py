@@ -267,3 +267,16 @@ def test_a_wrapper_that_keeps_entries_of_its_own_in_the_state():
             wrapper.base.state[model[0].weight]["average"].mul_(2)
 
     assert_honest(loop)
+
+
+def test_weights_edited_before_a_step_that_a_scaler_skips():
+    def loop(model):
+        optimizer, scaler = adamw(model), torch.amp.GradScaler("cpu")
+        for step in range(5):
+            optimizer.zero_grad()
+            scaler.scale(mse(model) * (torch.inf if step == 2 else 1)).backward()
+            model[0].bias.data += step == 2
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert assert_finds("weights-changed", "error", loop).step == 2

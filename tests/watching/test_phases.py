@@ -293,3 +293,16 @@ def test_folds_that_reset_one_model():
             plain_steps(model, optimizer, 3)
 
     assert_honest(loop)
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_updates_by_hand_after_two_micro_batches(clears):
+    def loop(model):
+        for _ in range(4):
+            mse(model).backward()
+            mse(model).backward()
+            for parameter in model.parameters():
+                parameter.data -= parameter.grad.mul_(0.1)
+                parameter.grad.mul_(not clears)
+
+    assert_honest(loop) if clears else assert_finds("gradient-changed", "error", loop)

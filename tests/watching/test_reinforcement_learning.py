@@ -1,4 +1,4 @@
-"""stable-baselines3's algorithms, unchanged. Install the extra ``survey`` for them."""
+"""stable-baselines3's algorithms, unchanged. ``make test-slow`` installs them."""
 
 from contextlib import nullcontext
 

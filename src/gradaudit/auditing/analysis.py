@@ -132,9 +132,7 @@ class Analysis:
 
 def gradient_through(name: str, origin: Origin | None) -> str:
     """The subject of an unchecked item."""
-    line = origin.line() if origin else None
-    where = f" at {line[0]}:{line[1]}" if line else ""
-    return f"the gradient through {name}{where}"
+    return f"the gradient through {name}{origin.at_line() if origin else ''}"
 
 
 def gradient_of(value: Value) -> str:

@@ -92,6 +92,11 @@ class Origin:
         frames = self._user_frames()
         return (frames[0].code.co_filename, _position(frames[0])[0]) if frames else None
 
+    def at_line(self) -> str:
+        """The words " at file:line" for a sentence, or nothing if no line is the user's."""
+        line = self.line()
+        return f" at {line[0]}:{line[1]}" if line else ""
+
     def instruction(self) -> tuple[str, int, int] | None:
         """A cheap key for the calling expression."""
         for code, instruction, module in self.frames:

@@ -216,12 +216,11 @@ class Backwards:
         loop = self._loop
         alone = loop.context.ranks is None  # else .grad also holds the others' share
         delivered = _delivered(recording) if backward.audited and alone else {}
+        if loop.observers.following:
+            backward.weights_sample = weights_sample(reached)
+            whole = [p for p in reached if not alone and not hasattr(p.tensor, "to_local")]
+            backward.sketches = {p.key: sketch(g) for p in whole if (g := p.gradient) is not None}
         loop.observers.gradients.after_backward(backward, reached, delivered)
-        if not backward.followed:
-            return
-        backward.weights_sample = weights_sample(reached)
-        whole = [p for p in reached if not alone and not hasattr(p.tensor, "to_local")]
-        backward.sketches = {p.key: sketch(g) for p in whole if (g := p.gradient) is not None}
 
 
 def _delivered(recording: LiveRecording | None) -> dict[str, Tensor]:

@@ -73,7 +73,7 @@ class BetweenSteps:
             loaded = [p for p in map(loop.inventory.get, module.parameters()) if p is not None]
             self._observers.weights.drop_copies(loaded)
             if any(parameter.ever_stepped for parameter in loaded):
-                where = "".join(f" at {place}" for place in Origin.here().locations()[:1])
+                where = Origin.here().at_line()
                 loop.log.note(f"the weights that load_state_dict() brings{where} were trusted")
 
     def intent_border(self, reason: str, entering: bool) -> None:
@@ -87,10 +87,7 @@ class BetweenSteps:
                 if phase.optimizer is None:
                     continue
                 self._observers.gradients.settle(phase.parameters)
-                self._observers.weights.settle(phase)
-                if (edit := self._observers.state.edits(phase)) is not None:
-                    phase.record.events.append(edit)
-                self._observers.state.remember(phase)
+                self._observers.settle_weights_and_state(phase)
 
 
 def scale_of(roots: Sequence[Tensor]) -> Tensor | None:

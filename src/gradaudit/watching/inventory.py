@@ -82,11 +82,12 @@ class Inventory:
         found = self.get(tensor)
         return None if found is None else found.name
 
-    def watches(self, optimizer: Optimizer) -> bool:
+    def watches(self, optimizer: Optimizer, optimizer_is_known: bool) -> bool:
         tensors = parameters_of(optimizer)
         if self.open_ended or not self._given_keys.isdisjoint(map(id, tensors)):
             return True
-        self._scan_models()
+        if not optimizer_is_known:
+            self._scan_models()
         return any(self.get(tensor) is not None for tensor in tensors)
 
     def find_optimizers(self) -> list[Optimizer]:

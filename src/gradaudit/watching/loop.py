@@ -203,7 +203,7 @@ class Loop:
             record.events.extend(self.observers.logged_sums.left_out(phase))
             self.judge(phase.rules, record, lambda rule: rule.at_end(record))  # noqa: B023
             if phase.lacks_audit and phase.first_origin is not None and self.log.audited_steps:
-                where = "".join(f" at {place}" for place in phase.first_origin.locations()[:1])
+                where = phase.first_origin.at_line()
                 self.log.unchecked.mark(f"the steps of {phase.title}{where}: none was audited")
             self.phases.remove(phase)
             self.observers.rows.forget()

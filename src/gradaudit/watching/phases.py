@@ -75,7 +75,7 @@ class Phases:
     def meet(self, optimizer: Optimizer) -> Phase | None:
         """The optimizer's phase, which begins now if it has none; None if it is not watched."""
         phase = self.get(optimizer)
-        if phase is None and self._inventory.watches(optimizer):
+        if phase is None and self._inventory.watches(optimizer, optimizer in self._unwatched):
             phase = self._begin(optimizer)
         elif phase is None:
             self._unwatched.add(optimizer)

@@ -11,6 +11,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Literal
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -25,6 +26,7 @@ from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.options import parse_size, require_valid_every
+from gradaudit.watching.ranks import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
 from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
@@ -78,6 +80,7 @@ class Watch:
         acceptance.aliases = inventory.aliases
         self._log = RunLog(acceptance)
         self._loop = Loop(inventory, self._log, every, parse_size(max_memory))
+        self._loop.context.stops_bad_steps = on_finding == "raise"
         self._on_finding, self._files = on_finding, files
         self._run = run or new_run(sys.argv)
         self._stack: ExitStack | None = None
@@ -87,7 +90,9 @@ class Watch:
 
     @property
     def rank(self) -> int | None:
-        return launched_rank() if self._log.rank is None else self._log.rank
+        if self._log.rank is not None:
+            return self._log.rank
+        return dist.get_rank() if is_distributed() else launched_rank()
 
     @property
     def report(self) -> Report:
@@ -113,15 +118,16 @@ class Watch:
         loop = self._loop
         with stack:
             loop.finish()
+            if (ranks := loop.context.ranks) is not None:
+                self._save()  # in case this rank is killed while it waits for the others
             self._run.finished, self._run.exception = True, kind.__name__ if kind else ""
             report = self.report
-            if (ranks := loop.context.ranks) is not None:
-                self._save()
+            if ranks is not None:
                 with loop.work.checks():
                     report = ranks.merged(lambda: self.report, patient=kind is None)
             self._final = report
             self._save()
-        if kind is None or callable(self._on_finding):
+        if kind is None:
             self._announce()
 
     def _start(self, first_step: int = 0, optimizer: Optimizer | None = None) -> "Watch":

@@ -91,7 +91,7 @@ class Updates:
         with self._loop.work.checks():
             self._open(phase).skipped = True
             if self._loop.observers.following:
-                self._loop.observers.weights.settle(phase)
+                self._loop.observers.settle_weights_and_state(phase)
         self.end(phase, [])
         self._loop.listen()
 

@@ -38,8 +38,7 @@ def _trace_what_can_be(
         return _trace_with_acceptance(causes, analysis, acceptance)
     affected_by = {}
     for cause in causes:
-        line = cause.origin.line() if cause.origin else None
-        where = f" at {line[0]}:{line[1]}" if line else ""
+        where = cause.origin.at_line() if cause.origin else ""
         with analysis.unchecked.guard(f"a suspected {cause.rule}{where}"):
             affected_by.update(trace([cause], causes, analysis))
     return affected_by

@@ -40,9 +40,9 @@ def returned_numbers(analysis: Analysis) -> Iterator[str]:
             if source.serial > start or not _is_data(op):
                 uses.setdefault((source, number), []).append(op)
     for (source, _), ops in uses.items():
-        if not _cancel(ops, analysis) and (line := source.origin.line()):
+        if not _cancel(ops, analysis) and (where := source.origin.at_line()):
             yield (
-                f"a number that leaves torch at {line[0]}:{line[1]} and seems to come back "
+                f"a number that leaves torch{where} and seems to come back "
                 "into the loss as a constant; audit() can judge it"
             )
 

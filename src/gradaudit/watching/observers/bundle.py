@@ -10,6 +10,7 @@ from gradaudit.watching.observers.optimizer_state import StateObserver
 from gradaudit.watching.observers.rows import RowObserver
 from gradaudit.watching.observers.weights import WeightObserver
 from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.phase import Phase
 from gradaudit.watching.phases import Phases
 from gradaudit.watching.run_log import RunLog
 
@@ -39,6 +40,13 @@ class Observers:
             self.weights.drop_copies(parameters)
             self.state.drop_all()
         self.gradients.following = wanted
+
+    def settle_weights_and_state(self, phase: Phase) -> None:
+        """Enter their edits so far in the record, and accept them as they are."""
+        self.weights.settle(phase)
+        if (edit := self.state.edits(phase)) is not None:
+            phase.record.events.append(edit)
+        self.state.remember(phase)
 
     def start_afresh(self) -> None:
         """Forget all, after something has happened that was not followed to its end."""

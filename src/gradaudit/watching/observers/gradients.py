@@ -49,13 +49,14 @@ class GradientObserver:
         self._heard_backward = True
         for phase in self._phases:
             self.settle(phase.parameters, more_will_come=True)
+        self.accept(self._phases.by_hand.parameters)  # an update by hand may do anything to them
         for parameter in parameters:
             history = _history(parameter)
             history.writes = _write_count(parameter)
             if not self.following:
                 continue
             gradient = parameter.gradient
-            if gradient is None or (history.source is None and not gradient.any()):
+            if gradient is None or not gradient.any():
                 parameter.memory[_History] = _History(writes=history.writes)
             elif history.used_by is not None:
                 history.kept = True
@@ -78,6 +79,8 @@ class GradientObserver:
     ) -> None:
         """``delivered`` is what a tape saw arrive, since a hook may edit ``.grad`` at once."""
         self._writes.forget_gradients()
+        if self.following and id(self._phases.by_hand) in backward.phases:
+            self._note_kept_by_hand(backward, reached)
         for parameter in reached:
             history = _history(parameter)
             gradient = parameter.gradient if self.following else None
@@ -167,6 +170,18 @@ class GradientObserver:
             history, gradient = _history(parameter), parameter.gradient
             if history.used_by is not None and gradient is not None:
                 history.used_checksum = checksum(gradient)
+
+    def _note_kept_by_hand(self, backward: Backward, reached: Sequence[Tracked]) -> None:
+        """Without an optimizer, it is the moving of the weights that shows a gradient was used."""
+        kept: Masks = {}
+        for parameter in reached:
+            history, key = _history(parameter), parameter.key
+            if history.source is not None and history.expected is not None:
+                now = backward.weights_sample[key]
+                if history.source.weights_sample.get(key, now) != now:
+                    kept[parameter] = None
+        if kept:
+            self._phases.by_hand.record.events.append(events.GradientKept(kept))
 
     def _differs(self, parameter: Tracked) -> bool:
         """A fused kernel may add through ``.data``, which torch does not count as a write."""

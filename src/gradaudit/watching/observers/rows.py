@@ -61,4 +61,4 @@ class RowObserver:
 
 def may_select_rows(module: nn.Module) -> bool:
     own = module.parameters(recurse=False)
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(p.dim() == 3 for p in own)
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(p.ndim == 3 for p in own)

@@ -15,12 +15,14 @@ _CLEARED = "the gradient of {weights} was cleared between backward and the step"
 
 class GradientChanged(Rule):
     covers = "gradients between backward and step"
+    judges_updates_by_hand = True
 
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         log = self.context.log
         if record.all(events.GradientAssigned):
             log.unchecked.mark("a step with gradients that no backward() left there", record.step)
-        if any(backward.followed for backward in record.all(events.Backward)):
+        has_optimizer = record.update is not None and record.update.optimizer is not None
+        if has_optimizer and any(backward.followed for backward in record.all(events.Backward)):
             log.covered("gradient-changed", record.step)
         for kept in record.all(events.GradientKept):
             yield Fault("gradient-changed", Severity.ERROR, _KEPT, kept.parameters)

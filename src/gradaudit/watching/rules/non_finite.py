@@ -8,18 +8,20 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, optim
 
 from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Severity
 from gradaudit.tape.origin import Origin
-from gradaudit.watching import events
+from gradaudit.watching import events, finiteness
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.finiteness import Finiteness
 from gradaudit.watching.rules.protocol import Context, Rule
 from gradaudit.watching.step_record import StepRecord, Update
 from gradaudit.watching.tracked import Masks, Tracked
 
+# These turn a gradient that is not finite into a weight that is not.
+_PASS_NAN_ON = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop)
 _LOSS = "the loss is NaN or infinite, and its gradient goes to {weights}"
 _GRADIENT = "the loss is finite, yet the gradient of {weights} is NaN or infinite"
 _WEIGHTS = "NaN or infinity has appeared in {weights}"
@@ -34,7 +36,7 @@ class _Step:
     update: Update
     backwards: list[events.Backward]
     stepped: list[Tracked]
-    gradients: Finiteness
+    gradients: Finiteness | None  # None while the weights are to answer for them
     weights: Finiteness | None = None
 
     @property
@@ -62,14 +64,17 @@ class NonFinite(Rule):
         self._source_of_skips: tuple[Origin | None, str] | None = None
 
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
-        step = self._step = self._ask(record)
-        if (record.checked or step.is_known) and not self._unread and not step.was_skipped:
+        step = self._step = self._ask(record, self._weights_will_tell(record))
+        is_known = step.gradients is not None and (record.checked or step.is_known)
+        if is_known and not self._unread and not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
     def after_update(self, record: StepRecord) -> Iterator[Fault]:
         is_asked = self._step is not None and self._step.update is record.update
         step = self._step if self._step is not None and is_asked else self._ask(record)
         step.weights, self._step = Finiteness(self._weights(step.stepped)), None
+        if step.gradients is None:
+            step.gradients = Finiteness(_gradients(step.stepped) if step.weights.spoiled() else [])
         step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
         self._unread.append(step)
         self.context.log.covered("non-finite", record.step)
@@ -94,14 +99,22 @@ class NonFinite(Rule):
         if spoiled := [trained[n] for n in Finiteness(self._weights(trained)).spoiled()]:
             yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
 
-    def _ask(self, record: StepRecord) -> _Step:
+    def _weights_will_tell(self, record: StepRecord) -> bool:
+        """On the CPU each pass costs about 1% of a step, so one is spared where it can be."""
+        if record.checked or self.context.stops_bad_steps or self._masked or record.update is None:
+            return False
+        optimizer = record.update.optimizer
+        on_cpu = all(finiteness.reads_are_free(parameter.tensor) for parameter in record.parameters)
+        return on_cpu and type(optimizer) in _PASS_NAN_ON and record.update.found_inf is None
+
+    def _ask(self, record: StepRecord, spares_gradients: bool = False) -> _Step:
         stepped = [
             parameter for parameter in record.parameters if parameter.tensor.grad is not None
         ]
         if self._masked is None:
             spoiled = Finiteness([p.tensor for p in record.parameters]).spoiled()
             self._masked = {record.parameters[n].key for n in spoiled}
-        gradients = Finiteness([p.tensor.grad for p in stepped if p.tensor.grad is not None])
+        gradients = None if spares_gradients else Finiteness(_gradients(stepped))
         update = record.update or Update(None, Origin(()))
         return _Step(record.step, update, record.applied, stepped, gradients)
 
@@ -135,7 +148,7 @@ class NonFinite(Rule):
         """Only while the step ``is_present`` can the elements be named."""
         bad_losses = [b for b in step.backwards if b.loss is not None and b.loss.spoiled()]
         traced = [b.non_finite_source for b in step.backwards if b.non_finite_source is not None]
-        spoiled = [step.stepped[n] for n in step.gradients.spoiled()]
+        spoiled = [step.stepped[n] for n in step.gradients.spoiled()] if step.gradients else []
         if not (bad_losses or traced or spoiled):
             return
         if self._cause is not None:
@@ -168,6 +181,10 @@ class NonFinite(Rule):
             f"gradient is still not finite at a scale of {scale:.2g}"
         )
         yield fault
+
+
+def _gradients(parameters: list[Tracked]) -> list[Tensor]:
+    return [gradient for p in parameters if (gradient := p.tensor.grad) is not None]
 
 
 def _weight(parameter: Tracked) -> Tensor | None:

@@ -20,6 +20,7 @@ class Context:
     log: RunLog
     orphans: Callable[[], list[Tracked]]  # with a gradient, and in no optimizer
     ranks: Ranks | None = None
+    stops_bad_steps: bool = False  # then what can be known before the update must be
     has_ended: bool = False
     # Parameters that their optimizer never trained, with its first step.
     unused: dict[Tracked, int] = field(default_factory=dict)

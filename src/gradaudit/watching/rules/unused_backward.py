@@ -49,7 +49,9 @@ class UnusedBackward(Rule):
         if len(of_the_loop) > thresholds.STEPS_THAT_MAKE_A_HABIT * self._most_in_a_step:
             self._mark(of_the_loop[0], "their optimizer has stopped stepping")
         elif unused:
-            self.context.log.note(f"no step followed the last backward{_place(unused[-1])}")
+            self.context.log.note(
+                f"no step followed the last backward{unused[-1].origin.at_line()}"
+            )
         return ()
 
     def _follow_by_hand(self, record: StepRecord, backward: events.Backward) -> None:
@@ -66,15 +68,12 @@ class UnusedBackward(Rule):
         for parameter, (_, backward) in list(self._unmoved.items()):
             if backward in moved:
                 if not parameter.ever_stepped:
-                    self.context.log.note("weights that no optimizer holds were moved by hand")
+                    self.context.log.note(
+                        "the updates of weights that no optimizer holds were trusted"
+                    )
                 parameter.ever_stepped = True
                 del self._unmoved[parameter]
 
     def _mark(self, backward: events.Backward, why: str) -> None:
-        item = f"backward calls{_place(backward)} that lead to no step: {why}"
+        item = f"backward calls{backward.origin.at_line()} that lead to no step: {why}"
         self.context.log.unchecked.mark(item, backward.step)
-
-
-def _place(backward: events.Backward) -> str:
-    line = backward.origin.line()
-    return f" at {line[0]}:{line[1]}" if line else ""

@@ -12,6 +12,7 @@ from gradaudit.watching.step_record import StepRecord
 
 class WeightsChanged(Rule):
     covers = "weights between steps"
+    reads_every_step = True  # also one that a scaler skips
 
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         for edit in record.all(events.WeightsEdited):
