@@ -127,7 +127,8 @@ class Loop:
         """An error has been raised. If the caller goes on, its next step must not pass unseen."""
         self.backwards, self.audits = 0, Counter()
         for phase in self.phases.active:
-            phase.owe(1, 1, self.phases.latest_step + thresholds.STEPS_OF_PATIENCE)
+            # One for the step that raised, which may be closed after this, and one for the next.
+            phase.owe(2, 2, self.phases.latest_step + thresholds.STEPS_OF_PATIENCE)
         self.plan_again()
 
     def judge(
