@@ -12,7 +12,8 @@ from tests.fixtures.injection import Interrupt, InterruptInRestore
 from tests.fixtures.torch_state import global_state
 
 
-@pytest.mark.parametrize(("injector", "count"), [(Interrupt, 150), (InterruptInRestore, 150)])
+@pytest.mark.parametrize("count", [30, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("injector", [Interrupt, InterruptInRestore])
 def test_nothing_is_left_changed(injector, count):
     model, outsider = Stateful(), torch.ones((), requires_grad=True)
     model.queue = torch.zeros(8, 4)  # the large one makes each snapshot slow

@@ -306,3 +306,13 @@ def test_updates_by_hand_after_two_micro_batches(clears):
                 parameter.grad.mul_(not clears)
 
     assert_honest(loop) if clears else assert_finds("gradient-changed", "error", loop)
+
+
+def test_work_before_the_first_step_does_not_pass_for_a_later_graph():
+    def loop(model):
+        optimizer = sgd(model)
+        model[0].weight.sum()  # as many nodes as the penalty adds
+        plain_steps(model, optimizer, 15)
+        penalised_steps(model, optimizer, 2)
+
+    assert assert_finds("detached", "error", loop).step == 16

@@ -129,7 +129,7 @@ FREE_SURPRISES, STEPS_PER_SURPRISE = 3, 2000
 AUDIT_GAP_ON_RANKS, CHECK_GAP_ON_RANKS = 1000, 50
 PLANS_KEPT = 4  # optimizers may be a few steps apart
 AUDITS_PER_STEP = 2  # for each place that calls backward: one to an empty .grad, and one that adds
-MOST_AUDITS_PER_STEP = 8  # over all the places that call backward
+MOST_AUDITS_PER_STEP = 24  # over all places, and enough for an attack of twenty rounds
 MOST_BACKWARDS_FOLLOWED = 256  # without any step; a loop that never steps must not stay slow
 MOST_EVENTS = 1024  # in one record
 # How long the checks wait for what comes only now and then: a generator's turn, a lazy penalty.

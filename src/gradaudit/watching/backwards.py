@@ -116,7 +116,8 @@ class Backwards:
                 own = _delivered(recording)
                 observers.rows.after_backward(backward, reached, lambda p: own.get(p.name))
         is_audited_step = recording is not None and self._is_audited(backward, phases, nodes)
-        loop.schedule.saw_graph(nodes, backward.step, is_audited_step)
+        if loop.phases.steps or loop.backwards:  # the first count includes the setting up
+            loop.schedule.saw_graph(nodes, backward.step, is_audited_step)
         if recording is not None and is_audited_step and not backward.for_unwatched:
             self._audit(recording, backward, phases)
         with loop.work.checks():
@@ -193,9 +194,11 @@ class Backwards:
 
     def _audit(self, recording: LiveRecording, backward: Backward, phases: list[Phase]) -> None:
         loop = self._loop
+        # The audit of a gradient that has been cleared again says nothing about the step.
+        sites = [earlier.site for earlier in loop.audits if not earlier.discarded]
         has_room = (
-            loop.audits[backward.site] < thresholds.AUDITS_PER_STEP
-            and loop.audits.total() < thresholds.MOST_AUDITS_PER_STEP
+            sites.count(backward.site) < thresholds.AUDITS_PER_STEP
+            and len(loop.audits) < thresholds.MOST_AUDITS_PER_STEP
         )
         devices = (parameter.tensor.device for parameter in loop.inventory.tracked)
         with loop.work.audit(), private.analysing(), RandomState(devices).revisited():
@@ -206,7 +209,8 @@ class Backwards:
             try:
                 loop.auditor.audit(recording, backward, phases, loop.recorder.joined_midway)
             finally:
-                loop.audits[backward.site] += backward.audited or backward.audit_failed
+                if backward.audited or backward.audit_failed:
+                    loop.audits.append(backward)
                 # Recording slowed the user's own pass too, by about half of this.
                 loop.schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
 

@@ -43,7 +43,7 @@ class Backward:
     for_unwatched: bool = False  # it reaches only what other optimizers than ours train
     raised: bool = False
     served: bool = False  # an optimizer has stepped with its gradient
-    discarded: bool = False  # its gradient was cleared before any had
+    cleared: bool = False  # from all the parameters of an optimizer
     # On a checked step:
     followed: bool = False  # copies of its gradients were kept
     weights_sample: dict[int, float] = field(default_factory=dict)
@@ -60,6 +60,10 @@ class Backward:
     audit_failed: bool = False
     findings: list[Finding] = field(default_factory=list)
     read_whole: dict[str, bool] = field(default_factory=dict)  # of tables with idle rows
+
+    @property
+    def discarded(self) -> bool:
+        return self.cleared and not self.served
 
     @cached_property
     def site(self) -> tuple[tuple[str, int], ...]:

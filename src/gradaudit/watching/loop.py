@@ -1,12 +1,9 @@
 """What the parts of a watch share, and the plan that is in force between two steps.
 
-hooks           attachment.py, step_hooks.py
-become events   backwards.py, updates.py and between_steps.py, by means of observers/
-in a record     step_record.py, one for each optimizer (phase.py)
-that is judged  by rules/; a recorded backward also by audits/
+Hooks turn the user's loop into events. Each optimizer's events gather in a record, and rules judge
+the record at its step. CONTRIBUTING.md says which file does what.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,6 +19,7 @@ from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.watching.audits.live_recording import REPLAYED_STEPS, LiveRecording
 from gradaudit.watching.audits.recorder import Recorder
 from gradaudit.watching.audits.step_audit import StepAuditor
+from gradaudit.watching.events import Backward
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.memory_limit import default_limit
@@ -57,8 +55,8 @@ class Loop:
         self.updating = 0  # how many steps of optimizers are under way
         # Since the last step of any optimizer:
         self.backwards = 0
-        self.audits: Counter[object] = Counter()  # by the place of the call
-        self._max_memory = max_memory
+        self.audits: list[Backward] = []
+        self._max_memory, self._size_that_fits = max_memory, 0
         self._module_hook: ExitStack | None = None
         self._compiles = self._searched = self._replays = False
         self._dead: list[Phase] = []
@@ -125,7 +123,7 @@ class Loop:
 
     def insist(self) -> None:
         """An error has been raised. If the caller goes on, its next step must not pass unseen."""
-        self.backwards, self.audits = 0, Counter()
+        self.backwards, self.audits = 0, []
         for phase in self.phases.active:
             # One for the step that raised, which may be closed after this, and one for the next.
             phase.owe(2, 2, self.phases.latest_step + thresholds.STEPS_OF_PATIENCE)
@@ -229,10 +227,12 @@ class Loop:
         if self._module_hook is None and not self._compiles:
             self._module_hook = ExitStack()
             self._module_hook.enter_context(applied({Patch.AFTER_ANY_MODULE: self._saw_module}))
-        if self.observers.following and self.phases.steps:
+        active = {parameter for phase in self.phases.active for parameter in phase.parameters}
+        size = sum(map(_bytes, active or self.inventory.tracked))
+        if self.observers.following and size <= self._size_that_fits:
             return
-        size = sum(parameter.weight.nbytes for parameter in self.inventory.by_name.values())
         fits = thresholds.COPIES_OF_THE_WEIGHTS * size <= self._limit()
+        self._size_that_fits = size if fits else 0
         self.observers.follow(fits)
         if not fits:
             item = "gradients and weights between steps: copies would pass max_memory"
@@ -265,3 +265,8 @@ class Loop:
 
     def _limit(self) -> int:
         return self._max_memory or default_limit(p.tensor.device for p in self.inventory.tracked)
+
+
+def _bytes(parameter: Tracked) -> int:
+    is_copied = parameter.tensor.requires_grad and not nn.parameter.is_lazy(parameter.tensor)
+    return parameter.weight.nbytes if is_copied else 0

@@ -59,7 +59,7 @@ class ReportFiles:
         previous = path.with_suffix(f".previous{path.suffix}")
         # A run that died before its first step does not push out the one before it.
         for candidate in (path, previous):
-            with suppress(UsageError, OSError):
+            with suppress(UsageError, OSError, RecursionError):
                 earlier = Report.load(candidate) if candidate.is_file() else None
                 if earlier is not None and earlier.coverage.steps:
                     self.earlier = earlier

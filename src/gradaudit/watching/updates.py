@@ -1,6 +1,5 @@
 """What happens around each step of an optimizer: its record is completed, judged and closed."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from gradaudit.numerics import thresholds
@@ -166,7 +165,7 @@ class Updates:
         loop = self._loop
         record = phase.close_record()
         loop.phases.count_step(phase)
-        loop.backwards, loop.audits = 0, Counter()
+        loop.backwards, loop.audits = 0, []
         if phase.optimizer is not None and record.update is not None:
             for backward in record.applied:
                 backward.served = True

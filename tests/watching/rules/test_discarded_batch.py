@@ -116,7 +116,7 @@ def test_an_attack_on_the_input_comes_first():
     def loop(model):
         optimizer = sgd(model)
         for x in torch.randn(6, 8, 8):
-            for attacking in (True, False):
+            for attacking in (True, True, True, False):
                 x = x.detach().requires_grad_(attacking)
                 optimizer.zero_grad()
                 model(x).square().mean().backward()
@@ -150,3 +150,17 @@ def test_a_gradient_is_measured_on_another_batch():
             optimizer.zero_grad()
 
     assert_honest(loop)
+
+
+def test_the_backward_that_counts_is_audited_after_those_that_do_not():
+    def loop(model):
+        optimizer = sgd(model)
+        for x in torch.randn(2, 8, 8):
+            for attacking in (True, True, True, False):
+                optimizer.zero_grad()
+                loss = model(x.requires_grad_(attacking)).square().mean()
+                penalty = 0 if attacking else model[0].bias.detach().sum()  # cause
+                (loss + penalty).backward()
+            optimizer.step()
+
+    assert_finds("detached", "error", loop)

@@ -18,7 +18,7 @@ from tests.fixtures.loops import (
     reports_of,
     sgd,
 )
-from tests.fixtures.training import nothing
+from tests.fixtures.training import nothing, watched
 from tests.support import is_marked, only_error
 
 LATE = 70
@@ -140,7 +140,7 @@ class TestScaler:
     def test_it_skips_for_ever(self, fused):
         loop = scaled(lambda step: step >= 5 and root_of_zero, 90, fused)
         for report in reports_of(loop):
-            assert "since step 5" in only_error(report, "non-finite").evidence
+            assert only_error(report, "non-finite").step == 5 and not report.unchecked
 
     def test_it_skips_a_few_batches(self, fused):
         loop = scaled(lambda step: step in (0, 20, 21) and nan_in_the_batch, 25, fused)
@@ -187,3 +187,13 @@ def test_a_parameter_that_begins_with_a_mask_of_infinities():
 def test_large_numbers_whose_sum_overflows():
     assert not Finiteness([torch.full((100,), 6e4, dtype=torch.float16)]).spoiled()
     assert Finiteness([torch.ones(2), torch.empty(0), torch.ones(2) / 0]).spoiled() == [2]
+
+
+def test_raise_comes_before_the_weights_move():
+    model = network()
+    with (
+        pytest.raises(gradaudit.InconsistentGradientError),
+        watched(model, None, every=None, on_finding="raise"),
+    ):
+        spoiling(loss=nan_in_the_batch)(model)
+    assert model[0].weight.isfinite().all()

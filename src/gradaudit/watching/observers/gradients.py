@@ -211,10 +211,11 @@ class GradientObserver:
         )
         event.origin = self._writes.line_of_gradient_edit(lost) if lost else None
         self._phases.tell(event)
+        if certain and len(cleared) == len(pending):
+            for phase in self._phases.reached_by(event.reached):
+                for backward in phase.record.all(Backward):
+                    backward.cleared = True
         for parameter in cleared:
-            source = _history(parameter).source
-            if source is not None and certain and len(cleared) == len(pending):
-                source.discarded = not source.served
             parameter.memory[_History] = _History()
 
     def _note_edits(self, parameters: list[Tracked]) -> None:

@@ -61,11 +61,12 @@ class NonFinite(Rule):
         self._cause: Fault | None = None  # while the weights stay spoiled, all else follows from it
         self._masked: set[int] | None = None  # parameters that began with infinities
         self._skipped_in_a_row = 0
+        self._skips_for_ever = False
         self._source_of_skips: tuple[Origin | None, str] | None = None
 
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         step = self._step = self._ask(record, self._weights_will_tell(record))
-        is_known = step.gradients is not None and (record.checked or step.is_known)
+        is_known = step.gradients is not None and self._reads_now(record, step)
         if is_known and not self._unread and not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
@@ -78,7 +79,7 @@ class NonFinite(Rule):
         step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
         self._unread.append(step)
         self.context.log.covered("non-finite", record.step)
-        if record.checked or step.is_known or len(self._unread) >= thresholds.STEPS_READ_AT_ONCE:
+        if self._reads_now(record, step) or len(self._unread) >= thresholds.STEPS_READ_AT_ONCE:
             yield from self._read()
         streak = self._skipped_in_a_row
         if streak in thresholds.SKIPS_AT_WHICH_TO_AUDIT:
@@ -86,7 +87,10 @@ class NonFinite(Rule):
 
     def at_end(self, record: StepRecord) -> Iterator[Fault]:
         yield from self._read()
-        if thresholds.SKIPS_AT_WHICH_TO_AUDIT[0] <= self._skipped_in_a_row:
+        if (
+            self._skipped_in_a_row >= thresholds.SKIPS_AT_WHICH_TO_AUDIT[0]
+            and not self._skips_for_ever
+        ):
             item = "the end of the run: a gradient scaler skipped all of its last steps"
             self.context.log.unchecked.mark(item, record.step - self._skipped_in_a_row)
         if self._cause is not None:
@@ -98,6 +102,9 @@ class NonFinite(Rule):
         trained = [parameter for parameter in record.parameters if parameter.ever_stepped]
         if spoiled := [trained[n] for n in Finiteness(self._weights(trained)).spoiled()]:
             yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
+
+    def _reads_now(self, record: StepRecord, step: _Step) -> bool:
+        return record.checked or step.is_known or self.context.stops_bad_steps
 
     def _weights_will_tell(self, record: StepRecord) -> bool:
         """On the CPU each pass costs about 1% of a step, so one is spared where it can be."""
@@ -131,7 +138,7 @@ class NonFinite(Rule):
             if step.was_skipped:
                 yield from self._count_skip(step)
                 continue
-            self._skipped_in_a_row, self._source_of_skips = 0, None
+            self._skipped_in_a_row, self._source_of_skips, self._skips_for_ever = 0, None, False
             faults = list(self._in_loss_or_gradients(step, is_present=False))
             spoiled = [step.stepped[n] for n in step.weights.spoiled()] if step.weights else []
             if spoiled and not faults and self._cause is not None:
@@ -175,9 +182,11 @@ class NonFinite(Rule):
             return
         origin, label = self._source_of_skips or (step.update.origin, "the scaler skips this step")
         fault = Fault("non-finite", Severity.ERROR, _FOR_EVER, dict.fromkeys(step.stepped), origin)
-        fault.label, fault.step = label, step.number
+        first = step.number - streak + 1
+        fault.label, fault.step = label, step.number if self._skips_for_ever else first
+        self._skips_for_ever = True
         fault.evidence = (
-            f"it has skipped {streak} in a row, since step {step.number - streak + 1:,}, and the "
+            f"it has skipped {streak} in a row, since step {first:,}, and the "
             f"gradient is still not finite at a scale of {scale:.2g}"
         )
         yield fault
