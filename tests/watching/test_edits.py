@@ -280,3 +280,12 @@ def test_weights_edited_before_a_step_that_a_scaler_skips():
             scaler.update()
 
     assert assert_finds("weights-changed", "error", loop).step == 2
+
+
+def test_a_count_of_steps_that_is_reset():
+    def loop(model):
+        plain_steps(model, optimizer := adamw(model), 3)
+        optimizer.state[model[0].weight]["step"].zero_()
+        plain_steps(model, optimizer, 1)
+
+    assert assert_finds("weights-changed", "error", loop).parameters == ["0.weight"]

@@ -316,3 +316,12 @@ def test_work_before_the_first_step_does_not_pass_for_a_later_graph():
         penalised_steps(model, optimizer, 2)
 
     assert assert_finds("detached", "error", loop).step == 16
+
+
+def test_a_load_that_assigns_leaves_the_optimizer_with_stale_copies():
+    def loop(model):
+        plain_steps(model, optimizer := adamw(model), 3)
+        model.load_state_dict(network().state_dict(), assign=True)
+        plain_steps(model, optimizer, 1)
+
+    assert assert_finds("never-trained", "error", loop).step == 3

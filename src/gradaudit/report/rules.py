@@ -164,8 +164,12 @@ RULES = {
         ("Clip once, after the last backward and unscale_(), and before step().",),
     ),
     "scale-not-removed": Rule(
-        "The optimizer gets gradients that still carry a gradient scaler's factor.",
-        ("The loss goes through scaler.scale(), and optimizer.step() is called directly.",),
+        "A gradient scaler's factor does not cancel in the gradient that the optimizer gets.",
+        (
+            "The loss goes through scaler.scale(), and optimizer.step() is called directly.",
+            "A backward comes after scaler.unscale_().",
+            "One of several losses skips scaler.scale(), and is unscaled with the others.",
+        ),
         ("Call scaler.step(optimizer), and then scaler.update().",),
     ),
     "repeated-update": Rule(

@@ -48,7 +48,8 @@ class Backwards:
             recording = None
         recorder.stop()
         nodes = private.next_sequence() - self._nodes_so_far
-        backward = Backward(Origin.here(), loop.phases.next_step)
+        backward = Backward(Origin.here(), loop.phases.next_step, retained=call.retained)
+        backward.seeded = any(seed is not None for seed in call.seeds)
         if recorder.in_compiled_code and loop.plan.audit:
             loop.log.unchecked.mark("a backward that is called from compiled code", backward.step)
             backward.audit_failed, recording = True, None
@@ -122,6 +123,8 @@ class Backwards:
             self._audit(recording, backward, phases)
         with loop.work.checks():
             self._follow_gradients(backward, reached, recording)
+            if recording is not None:
+                observers.gradient_reads.listen_for(backward, reached)
             loop.auditor.after_backward(backward)
             self._updates.after_backward(backward)
         loop.backwards += 1

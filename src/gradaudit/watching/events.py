@@ -41,6 +41,8 @@ class Backward:
     reached: frozenset[int] = frozenset()  # the keys of parameters
     phases: frozenset[int] = frozenset()  # the ids of those that it reached
     for_unwatched: bool = False  # it reaches only what other optimizers than ours train
+    retained: bool = False  # its graph is kept for another
+    seeded: bool = False  # it was given the gradient to start from
     raised: bool = False
     served: bool = False  # an optimizer has stepped with its gradient
     cleared: bool = False  # from all the parameters of an optimizer
@@ -53,6 +55,7 @@ class Backward:
     selects_rows: bool = False
     idle_rows: dict[Tracked, IdleRows] = field(default_factory=dict)
     # On a recorded step:
+    gradient_was_read: bool | None = None  # by any operator since; None if no one listened
     means: dict[str, Mean] = field(default_factory=dict)
     stale: dict[Tracked, Origin] = field(default_factory=dict)  # where an old copy was read
     non_finite_source: tuple[Origin | None, str] | None = None

@@ -121,6 +121,7 @@ class Inventory:
         in_models = set(held)
         for parameter in self.tracked:
             parameter.in_model = parameter in in_models
+            parameter.ever_in_model |= parameter.in_model
 
     def _name(self, parameter: Tracked, name: str, alias: str) -> None:
         if not parameter.name:

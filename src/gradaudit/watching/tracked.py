@@ -15,6 +15,7 @@ class Tracked:
     tensor: Tensor
     name: str = ""  # for reports alone
     in_model: bool = False
+    ever_in_model: bool = False
     ever_reached: bool = False  # by a backward
     ever_stepped: bool = False  # by an optimizer
     # What each observer keeps of it. Here it is freed together with the model and the optimizer.

@@ -28,7 +28,9 @@ class Updates:
 
     def is_empty(self, phase: Phase) -> bool:
         """A step without any gradient, as by which a checkpoint library creates the state."""
-        if self._loop.backwards or self.running_backward or phase.record.applied:
+        loop = self._loop
+        after_backward = loop.backwards or loop.phases.by_hand in loop.phases.active
+        if after_backward or self.running_backward or phase.record.applied:
             return False
         return not any(g is not None and g.any() for g in (p.gradient for p in phase.parameters))
 
@@ -166,6 +168,7 @@ class Updates:
         record = phase.close_record()
         loop.phases.count_step(phase)
         loop.backwards, loop.audits = 0, []
+        loop.observers.gradient_reads.forget()
         if phase.optimizer is not None and record.update is not None:
             for backward in record.applied:
                 backward.served = True

@@ -159,3 +159,20 @@ def test_one_of_two_optimizers_steps_without_the_scaler():
             scaler.update()
 
     assert assert_finds("scale-not-removed", "warning", loop).parameters == ["2.weight", "2.bias"]
+
+
+def test_a_backward_after_unscaling():
+    def late(model, optimizer, scaler):
+        scaler.unscale_(optimizer)
+        scaler.scale(mse(model)).backward()
+
+    assert "still carries" in assert_finds("scale-not-removed", "warning", scaled(late)).message
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_second_loss_with_and_without_the_scale(fused):
+    finding = assert_finds(
+        "scale-not-removed", "warning", scaled(lambda model, *_: mse(model).backward(), fused)
+    )
+    assert "never scaled" in finding.message and "lambda" in finding.location.source
+    assert_honest(scaled(lambda model, _, scaler: scaler.scale(mse(model)).backward(), fused))

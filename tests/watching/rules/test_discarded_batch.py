@@ -140,12 +140,13 @@ def test_spikes_and_the_rest_of_an_epoch_are_dropped_now_and_then():
     assert_honest(loop)
 
 
-def test_a_gradient_is_measured_on_another_batch():
+@pytest.mark.parametrize("read", [torch.norm, torch.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+def test_a_gradient_is_measured_on_another_batch(read):
     def loop(model):
         optimizer = sgd(model)
         for _ in range(6):
             mse(model).backward()
-            assert model[0].weight.grad.norm() > 0
+            read(model[0].weight.grad)
             plain_steps(model, optimizer, 1)
             optimizer.zero_grad()
 
@@ -164,3 +165,31 @@ def test_the_backward_that_counts_is_audited_after_those_that_do_not():
             optimizer.step()
 
     assert_finds("detached", "error", loop)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_between_two_losses(set_to_none):
+    def loop(model):
+        optimizer = sgd(model, foreach=True)
+        for _ in range(4):
+            optimizer.zero_grad(set_to_none)
+            mse(model).backward()  # cause
+            optimizer.zero_grad(set_to_none)
+            mse(model).sqrt().backward()
+            optimizer.step()
+
+    assert_finds("discarded-batch", "error", loop)
+
+
+def test_hooks_take_statistics_from_an_extra_backward():
+    def loop(model):
+        optimizer, statistics = sgd(model), []
+        for x in torch.randn(6, 8, 8):
+            optimizer.zero_grad()
+            (output := model(x)).register_hook(statistics.append)
+            output.square().sum().backward(retain_graph=True)
+            optimizer.zero_grad()
+            output.tanh().mean().backward()
+            optimizer.step()
+
+    assert_honest(loop)

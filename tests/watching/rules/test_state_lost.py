@@ -48,6 +48,14 @@ def one_is_missing(model, optimizer, saved):
     return optimizer
 
 
+def a_template_of_zeros(model, optimizer, saved):
+    for state in saved["state"].values():
+        state["exp_avg"].zero_()
+        state["exp_avg_sq"].zero_()
+    optimizer.load_state_dict(saved)  # cause
+    return optimizer
+
+
 def then_replaced(model, optimizer, saved):
     optimizer.load_state_dict(saved)  # cause
     return adamw(model)
@@ -62,7 +70,9 @@ def a_fresh_one_that_a_library_moves_to_its_device(model, optimizer, saved):
     return optimizer
 
 
-@pytest.mark.parametrize("restore", [settings_alone, keys_as_text, one_is_missing, then_replaced])
+@pytest.mark.parametrize(
+    "restore", [settings_alone, keys_as_text, one_is_missing, a_template_of_zeros, then_replaced]
+)
 def test_lost_state(restore):
     finding = assert_finds("state-lost", "warning", resuming(restore))
     assert is_marked(finding) and finding.step == 3

@@ -11,6 +11,7 @@ from gradaudit.tape.record.listeners import CallListener, OperatorListener, Owne
 from gradaudit.torch_api import private
 
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.detach.default)
+_READ_WITHOUT_AN_OPERATOR = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr}
 _LINEAR = frozenset({"detach", "add", "sub", "mul", "div", "_to_copy"})
 _SET_GRAD, _SET_DATA = (getattr(Tensor, name).__set__ for name in ("grad", "data"))
 # Under a dispatch mode these also compute the vectors that a gradient would need, by another
@@ -32,6 +33,11 @@ _TAKE_ANOTHER_ROUTE = {
 class Overhearer(Protocol):
     """Is told of what a tape leaves out."""
 
+    @property
+    def wants_operands(self) -> bool: ...
+
+    def operands(self, tensors: list[Tensor]) -> None: ...
+
     def written(self, tensors: list[Tensor]) -> None: ...
 
     def assigned(self, parameter: Tensor, is_gradient: bool) -> None: ...
@@ -50,6 +56,9 @@ class LiveOperatorListener(OperatorListener):
         if traits_of(func).written or func in _READS:
             with private.no_function_modes():
                 self._recording.safely(self._overhear, func, args, kwargs or {})
+        if self._overhearer.wants_operands and _reads_its_operands(func):
+            with private.no_function_modes():
+                self._recording.safely(self._overhearer.operands, flat_tensors(args))
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if traits_of(func).name in _LINEAR:
             with private.no_function_modes():
@@ -79,6 +88,8 @@ class LiveCallListener(CallListener):
         self._overhearer = overhearer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READ_WITHOUT_AN_OPERATOR:
+            self._recording.safely_unobserved(self._overhearer.operands, [args[0]])
         if func in (_SET_GRAD, _SET_DATA):
             self._recording.safely(self._overhearer.assigned, args[0], func == _SET_GRAD)
         result = super().__torch_function__(func, types, args, kwargs)
@@ -94,3 +105,8 @@ class LiveCallListener(CallListener):
             value = self._recording.builder.aliasing.current(result)
             if value.stored is not None:
                 overwrite(value.recorded, result)
+
+
+def _reads_its_operands(func: Any) -> bool:
+    traits = traits_of(func)
+    return not (traits.view or traits.ignores_self or traits.name in ("detach", "_foreach_zero"))

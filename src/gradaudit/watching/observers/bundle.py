@@ -4,6 +4,7 @@ from torch import Tensor
 
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.observers.checkpoints import CheckpointObserver
+from gradaudit.watching.observers.gradient_reads import GradientReads
 from gradaudit.watching.observers.gradients import GradientObserver
 from gradaudit.watching.observers.logged_sums import LoggedSums
 from gradaudit.watching.observers.optimizer_state import StateObserver
@@ -20,6 +21,7 @@ class Observers:
 
     def __init__(self, inventory: Inventory, phases: Phases, log: RunLog) -> None:
         self.writes = Writes()
+        self.gradient_reads = GradientReads()
         self.gradients = GradientObserver(phases, self.writes)
         self.weights = WeightObserver(phases, self.writes, log)
         self.state = StateObserver()
@@ -57,6 +59,13 @@ class Observers:
         self.logged_sums.begin_step(recorded=False)
         for phase in self._phases:
             phase.record.events.clear()
+
+    @property
+    def wants_operands(self) -> bool:
+        return self.gradient_reads.is_listening
+
+    def operands(self, tensors: list[Tensor]) -> None:
+        self.gradient_reads.read(tensors)
 
     def written(self, tensors: list[Tensor]) -> None:
         self.writes.written(tensors)

@@ -7,12 +7,14 @@ people to start again. What counts is whether the weights are as young as the st
 import weakref
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.checksums import checksum
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.events import StateMissing
 from gradaudit.watching.phase import Phase
-from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.tracked import Tracked, local
 
 
 @dataclass
@@ -68,7 +70,10 @@ class CheckpointObserver:
 
 
 def _has_state(phase: Phase, parameter: Tracked) -> bool:
-    return phase.optimizer is not None and bool(phase.optimizer.state.get(parameter.tensor))
+    """Moments of zeros are a template that nothing has filled."""
+    state = phase.optimizer.state.get(parameter.tensor, {}) if phase.optimizer else {}
+    moments = [local(item) for item in state.values() if isinstance(item, Tensor) and item.dim()]
+    return any(moment.any() for moment in moments) if moments else bool(state)
 
 
 def _checksums(phase: Phase) -> list[int]:

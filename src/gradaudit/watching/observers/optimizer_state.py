@@ -49,9 +49,7 @@ class StateObserver:
 def _checksums(phase: Phase, parameter: Tracked) -> dict[str, Tensor]:
     state = phase.optimizer.state.get(parameter.tensor, {}) if phase.optimizer else {}
     return {
-        key: row_checksums(local(item))
-        for key, item in state.items()
-        if isinstance(item, Tensor) and item.dim()
+        key: row_checksums(local(item)) for key, item in state.items() if isinstance(item, Tensor)
     }
 
 

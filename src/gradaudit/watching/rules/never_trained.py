@@ -25,8 +25,8 @@ class NeverTrained(Rule):
             return
         self.context.log.covered("never-trained", record.step)
         orphans = self.context.orphans()
-        idle = [p for p in record.parameters if not p.ever_reached and p.tensor.grad is None]
-        outdated = [p for p in idle if not p.in_model and p.tensor.requires_grad]
+        reached = record.reached
+        outdated = [p for p in record.parameters if p not in reached and _may_be_replaced(p)]
         stale = [p for p in orphans if any(_replaces(p, old) for old in outdated)]
         if stale:
             self._stale.update(parameter.key for parameter in outdated)
@@ -71,6 +71,13 @@ class NeverTrained(Rule):
             summary = "{weights} are trainable, but never got a gradient"
             masks: Masks = dict.fromkeys(final)
             yield Fault("never-trained", Severity.WARNING, summary, masks, step=min(final.values()))
+
+
+def _may_be_replaced(parameter: Tracked) -> bool:
+    """Master weights are in no model either, but they are handed a gradient."""
+    is_idle = not parameter.ever_reached and parameter.tensor.grad is None
+    is_loose = parameter.tensor.requires_grad and not parameter.in_model
+    return is_loose and (is_idle or parameter.ever_in_model)
 
 
 def _replaces(new: Tracked, old: Tracked) -> bool:
