@@ -145,3 +145,28 @@ def test_attention_keeps_its_fast_path(use, padded):
     evaluations = []
     assert_honest(loop, build, every=1)
     assert all(map(torch.equal, evaluations, evaluations[3:]))
+
+
+def test_a_parameter_whose_memory_is_freed_is_never_read():
+    model, gathered = network(), nn.Parameter(torch.ones(10**6))
+    gathered.untyped_storage().resize_(0)
+    with watched(model, optimizer := torch.optim.SGD([*model.parameters(), gathered])) as run:
+        plain_steps(model, optimizer, 3)
+    assert [(f.rule, f.parameters) for f in run.report.findings] == [
+        ("never-trained", ["gathered"])
+    ]
+
+
+def test_a_solver_that_fills_uninitialised_memory():
+    import torchdiffeq
+
+    def loop(model):
+        optimizer, times = adamw(model), torch.tensor([0.0, 1.0])
+        torch.full((3, 4, 7), torch.nan)  # which the allocator hands out again
+        states = torchdiffeq.odeint(
+            lambda _, y: model(y).tanh(), torch.randn(3, 4), times, rtol=1e-7, atol=1e-8
+        )
+        states[-1].square().mean().backward()
+        optimizer.step()
+
+    assert_honest(loop, lambda: nn.Linear(4, 4))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradaudit.numerics.tensors import computable, stored_entries
 from gradaudit.torch_api import private
+from gradaudit.watching.tracked import is_freed
 
 
 class Finiteness:
@@ -45,7 +46,7 @@ def reads_are_free(tensor: Tensor) -> bool:
 def _numbers(tensor: Tensor) -> Tensor:
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
-    return computable(stored_entries(tensor))
+    return tensor.new_empty(0) if is_freed(tensor) else computable(stored_entries(tensor))
 
 
 def _is_spoiled(tensor: Tensor) -> bool:

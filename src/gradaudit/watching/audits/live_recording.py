@@ -188,5 +188,5 @@ class LiveRecording(Recording):
     def _start_afresh(self) -> None:
         name_of, limit, sharded = self._settings
         self.builder = TapeBuilder(name_of, limit=limit)
-        self.builder.rebases_weights = True
+        self.builder.rebases_weights = self.builder.clears_new_memory = True
         self.builder.aliasing.borrows = not sharded
