@@ -192,7 +192,7 @@ def test_hooks_are_heard_on_autograds_own_threads(monkeypatch):
         return threading.get_ident() + (torch._C._current_graph_task_id() != -1)
 
     monkeypatch.setattr(attachment, "threading", SimpleNamespace(get_ident=get_ident))
-    assert assert_honest(stepping_in_backward).coverage.checks["wrong-update"] >= 10
+    assert assert_honest(stepping_in_backward).coverage.checks["lost-update"] >= 10
 
 
 def test_training_in_another_thread():

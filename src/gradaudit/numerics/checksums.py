@@ -1,5 +1,7 @@
 """A few numbers that stand in for a copy of a tensor, to tell later whether it has changed."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -19,11 +21,17 @@ def row_checksums(tensor: Tensor) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device="cpu")
     table = tensor.resolve_conj().resolve_neg().flatten().contiguous()
     table = table.view(torch.uint8 if table.itemsize == 1 else torch.int16).view(count, -1)
-    multipliers = draw(table[0], seed=0).view(torch.int32) | 1
+    multipliers = _multipliers(table.shape[1], table.device)
     rows_at_once = max(thresholds.CHECKSUM_CHUNK // table.shape[1], 1)
     sums = [(part * multipliers).sum(1, dtype=torch.int32) for part in table.split(rows_at_once)]
-    return torch.cat(sums).cpu()
+    return (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu()
 
 
 def checksum(tensor: Tensor) -> int:
     return hash((tuple(tensor.shape), row_checksums(tensor).numpy().tobytes()))
+
+
+@lru_cache(maxsize=thresholds.WIDTHS_REMEMBERED)
+def _multipliers(width: int, device: torch.device) -> Tensor:
+    """Odd, so that no change of a single word is lost when the sum wraps around."""
+    return draw(torch.empty(width, dtype=torch.uint8, device=device), seed=0).view(torch.int32) | 1

@@ -143,6 +143,8 @@ MOST_WRITES = 4096  # remembered with their lines; a few for each parameter
 MOST_SAVED_TENSORS = 100_000  # whose checksums are kept, to recognise them when they are loaded
 ENTRIES_SEARCHED = 16  # of a list or a dictionary, for a model's name
 CHECKSUM_CHUNK = 2**20  # words at a time, so that a checksum needs little memory
+WIDTHS_REMEMBERED = 16  # of rows, each with its checksum's multipliers; a model has a handful
+FIRST_REPEATED_UPDATES = 3  # the first step makes the state, and the next ones use it
 LAST_ELEMENTS_SAMPLED = 16
 # Two routes to one gradient or update, in float32: sums in another order, a bias correction.
 SAME_GRADIENT_WITHIN = 1e-3

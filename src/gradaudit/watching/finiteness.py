@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradaudit.numerics.tensors import computable, stored_entries
 from gradaudit.torch_api import private
@@ -44,6 +45,9 @@ def reads_are_free(tensor: Tensor) -> bool:
 
 
 def _numbers(tensor: Tensor) -> Tensor:
+    is_usual = type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided
+    if is_usual and tensor.itemsize > 1 and tensor.untyped_storage().nbytes():
+        return tensor  # this runs for every parameter on every step
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     return tensor.new_empty(0) if is_freed(tensor) else computable(stored_entries(tensor))

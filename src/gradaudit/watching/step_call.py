@@ -81,8 +81,9 @@ class StepCall:
         self._begun = True
         loop = self._loop
         loop.updating += 1
-        with loop.work.checks():
-            self._is_empty = self._updates.is_empty(self.phase)
+        if not loop.backwards:
+            with loop.work.checks():
+                self._is_empty = self._updates.is_empty(self.phase)
         if self._is_empty:
             loop.recorder.stop()
             return

@@ -83,14 +83,14 @@ class StepHooks(ExitStack):
         if running is None or running.phase is None or not running.is_outermost:
             return
         loop, phase = self._loop, running.phase
-        with loop.work.checks():
-            if running.wrappers and running.has_other_hooks and loop.observers.following:
+        if running.wrappers and running.has_other_hooks and loop.observers.following:
+            with loop.work.checks():
                 loop.observers.weights.settle(phase)  # before a wrapper is trusted with them
-            for wrapper in running.wrappers:
-                wrapper.stepped.append(phase)
-                if not wrapper.running:  # we cannot tell when it is done with the weights
-                    loop.observers.weights.drop_copies(phase.parameters)
-                    loop.observers.state.drop(phase)
+        for wrapper in running.wrappers:
+            wrapper.stepped.append(phase)
+            if not wrapper.running:  # we cannot tell when it is done with the weights
+                loop.observers.weights.drop_copies(phase.parameters)
+                loop.observers.state.drop(phase)
         if self._updates.running_backward is None:
             loop.listen()
             self._deliver()

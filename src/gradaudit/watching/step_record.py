@@ -25,7 +25,7 @@ class UpdateSample:
     gradient: Tensor
     settings: dict[str, Any]  # of its group
     stock_class: type | None  # whose rule updates it, if that is one of torch's own
-    state: dict[str, Any]
+    state: dict[str, Any] | None  # only on a step that is to be repeated
     new_weight: Tensor | None = None
 
 

@@ -22,9 +22,8 @@ class Tracked:
     # What each observer keeps of it. Here it is freed together with the model and the optimizer.
     memory: dict[type, Any] = field(default_factory=dict)
 
-    @property
-    def key(self) -> int:
-        return id(self.tensor)
+    def __post_init__(self) -> None:
+        self.key = id(self.tensor)
 
     @property
     def weight(self) -> Tensor:

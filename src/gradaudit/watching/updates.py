@@ -28,9 +28,8 @@ class Updates:
 
     def is_empty(self, phase: Phase) -> bool:
         """A step without any gradient, as by which a checkpoint library creates the state."""
-        loop = self._loop
-        after_backward = loop.backwards or loop.phases.by_hand in loop.phases.active
-        if after_backward or self.running_backward or phase.record.applied:
+        phases = self._loop.phases
+        if self.running_backward or phase.record.applied or phases.by_hand in phases.active:
             return False
         return not any(g is not None and g.any() for g in (p.gradient for p in phase.parameters))
 
@@ -52,7 +51,11 @@ class Updates:
             changes = observers.state.edits(part), observers.checkpoints.missing_state(part)
             record.events.extend(change for change in changes if change is not None)
             if record.checked and not update.skipped:
-                sample_before(update, optimizer, part.parameters, stock)
+                # A kernel's fault is there on every step, so a few repeats are enough to find it.
+                is_early = phase.updates < thresholds.FIRST_REPEATED_UPDATES
+                sample_before(
+                    update, optimizer, part.parameters, stock, is_early or loop.plan.audit
+                )
             self._judge(phase, record, before=True)
             loop.log.has_fresh_error |= record.has_error
 

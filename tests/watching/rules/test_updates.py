@@ -144,7 +144,7 @@ def test_each_stock_optimizer_follows_its_rule(name, way, dtype):
     model = nn.Sequential(nn.Linear(8, 600), nn.Tanh(), nn.Linear(600, 1)).to(dtype)
     options = STOCK[name] | ({} if way == "plain" else {way: True})
     optimizer = getattr(torch.optim, name)(model.parameters(), **options)
-    with watched(model, optimizer, every=None) as run:
+    with watched(model, optimizer) as run:
         for x in torch.randn(8, 16, 8, dtype=dtype):
             optimizer.zero_grad()
             model(x).tanh().square().mean().backward()

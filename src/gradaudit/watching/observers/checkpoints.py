@@ -34,6 +34,7 @@ class _EmptySave:
 
 class CheckpointObserver:
     def __init__(self) -> None:
+        self._has_loaded = False
         self._had_state: dict[int, bool] = {}  # by the checksum of the weights at the time
         self._empty_saves: weakref.WeakKeyDictionary[Phase, _EmptySave]
         self._empty_saves = weakref.WeakKeyDictionary()
@@ -52,12 +53,14 @@ class CheckpointObserver:
         own = None if any(with_state) else self._empty_saves.get(phase)
         if own is not None and (phase.updates > own.updates or own.weights == _checksums(phase)):
             return  # a reset, or a round trip
-        origin = Origin.here()
+        origin, self._has_loaded = Origin.here(), True
         for parameter, brought in zip(phase.parameters, with_state, strict=True):
             parameter.memory[_Load] = _Load(origin, brought, not any(with_state))
 
     def missing_state(self, phase: Phase) -> StateMissing | None:
         """Call this before a step. Each load is judged by the first step that follows it."""
+        if not self._has_loaded:
+            return None
         event = StateMissing({})
         for parameter in phase.parameters:
             load: _Load | None = parameter.memory.pop(_Load, None)

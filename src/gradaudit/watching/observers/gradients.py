@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradaudit.numerics.checksums import checksum
-from gradaudit.numerics.reductions import is_non_finite
+from gradaudit.numerics.reductions import is_non_finite, sample
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
@@ -24,7 +24,7 @@ from gradaudit.watching.phases import Phases
 from gradaudit.watching.tracked import Masks, Tracked
 
 
-@dataclass
+@dataclass(slots=True)
 class _History:
     source: Backward | None = None  # the last that added to it, until a step uses it
     used_by: int | None = None  # the id of the phase that has stepped with it since
@@ -65,7 +65,13 @@ class GradientObserver:
 
     def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
         """Those to which the backward that has just run has added."""
-        return [p for p in parameters if _write_count(p) != _history(p).writes or self._differs(p)]
+        reached = []
+        for parameter in parameters:
+            history, writes = _history(parameter), _write_count(parameter)
+            if writes != history.writes or (self.following and self._differs(parameter)):
+                history.writes = writes
+                reached.append(parameter)
+        return reached
 
     def added_to(self, parameter: Tracked) -> Tensor | None:
         """What that backward has added, if it can be told."""
@@ -97,7 +103,6 @@ class GradientObserver:
                 if parameter.name in delivered and not history.kept:
                     history.expected = delivered[parameter.name] + (0 if before is None else before)
             history.source, history.used_by = backward, None
-            history.writes = _write_count(parameter)
 
     def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
         """Tell what has happened to the gradients that wait for a step, and accept them as is."""
@@ -162,14 +167,16 @@ class GradientObserver:
     def used(self, phase: Phase, parameters: Sequence[Tracked]) -> None:
         """A step has used these gradients, or a scaler has given up on them."""
         for parameter in parameters:
-            history = _History(used_by=None if parameter.tensor.grad is None else id(phase))
-            parameter.memory[_History] = history
+            history = _history(parameter)
+            history.source = history.expected = history.left_over_from = None
+            history.used_checksum, history.kept, history.clipped_in_parts = None, False, False
+            history.used_by = None if parameter.tensor.grad is None else id(phase)
 
     def remember_used(self, parameters: Sequence[Tracked]) -> None:
         for parameter in parameters:
             history, gradient = _history(parameter), parameter.gradient
             if history.used_by is not None and gradient is not None:
-                history.used_checksum = checksum(gradient)
+                history.used_checksum = checksum(sample(gradient))
 
     def _note_kept_by_hand(self, backward: Backward, reached: Sequence[Tracked]) -> None:
         """Without an optimizer, it is the moving of the weights that shows a gradient was used."""
@@ -185,7 +192,7 @@ class GradientObserver:
 
     def _differs(self, parameter: Tracked) -> bool:
         """A fused kernel may add through ``.data``, which torch does not count as a write."""
-        if not self.following or (gradient := parameter.gradient) is None:
+        if (gradient := parameter.gradient) is None:
             return False
         history = _history(parameter)
         if history.expected is not None:
@@ -252,7 +259,7 @@ def _provenance(
     if gradient is None or not gradient.any():
         return None
     by_this_step_alone = history.used_by != phase or not after_backward
-    if by_this_step_alone and history.used_checksum == checksum(gradient):
+    if by_this_step_alone and history.used_checksum == checksum(sample(gradient)):
         return events.GradientReused
     if not after_backward:
         return events.GradientAssigned

@@ -35,6 +35,8 @@ class StateObserver:
     def edits(self, phase: Phase) -> StateEdited | None:
         """What has changed since it was remembered. It is then forgotten."""
         known, masks = self._checksums.pop(phase, {}), Masks()
+        if not known:
+            return None
         for parameter in phase.parameters:
             if not known.get(parameter.key):
                 continue

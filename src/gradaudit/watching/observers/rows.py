@@ -44,6 +44,8 @@ class RowObserver:
         reached: list[Tracked],
         added_to: Callable[[Tracked], Tensor | None],
     ) -> None:
+        if not self._selections:
+            return
         for parameter in reached:
             added = added_to(parameter) if parameter.name in self._selections else None
             if added is None:

@@ -14,7 +14,11 @@ from gradaudit.watching.tracked import Tracked, local
 
 
 def sample_before(
-    update: Update, optimizer: Optimizer, parameters: Sequence[Tracked], stock: type | None
+    update: Update,
+    optimizer: Optimizer,
+    parameters: Sequence[Tracked],
+    stock: type | None,
+    with_state: bool,
 ) -> None:
     """``stock`` is the class whose rule is about to run, if it is one of torch's own."""
     by_key = {parameter.key: parameter for parameter in parameters}
@@ -29,7 +33,7 @@ def sample_before(
             listed.add(id(tensor))
             gradient = _elements(tensor.grad)
             gradient = gradient if scale is None else gradient / float(scale)
-            state = _state(optimizer, tensor) if stock else {}
+            state = _state(optimizer, tensor) if stock and with_state else None
             update.samples[by_key[id(tensor)]] = UpdateSample(
                 _elements(tensor), gradient, settings, stock if is_ordinary else None, state
             )

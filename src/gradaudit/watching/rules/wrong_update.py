@@ -43,7 +43,7 @@ class WrongUpdate(Rule):
         assert update is not None
         shares = {}
         for parameter, taken in update.samples.items():
-            if taken.stock_class is None or taken.settings.get("differentiable"):
+            if not taken.stock_class or taken.state is None or taken.settings.get("differentiable"):
                 continue
             if taken.stock_class not in _ELEMENTWISE:
                 self.context.log.note(
@@ -75,7 +75,7 @@ def _expected(taken: UpdateSample, on_cpu: bool) -> Tensor:
     weight.grad = precision.cast(taken.gradient).to(weight.dtype, copy=True)
     state = {
         key: precision.cast(item).clone() if isinstance(item, Tensor) else item
-        for key, item in taken.state.items()
+        for key, item in (taken.state or {}).items()
     }
     other = {"foreach": not (used_foreach or settings.get("fused")), "fused": False}
     group = settings | other | {"capturable": False, "params": [weight]}
