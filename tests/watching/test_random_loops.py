@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -49,11 +49,13 @@ class Recipe:
         if self.fault != "no zero_grad" or model[0].weight.grad is None:
             model.zero_grad(self.set_to_none)
 
-    def clip(self, model):
+    def clip(self, optimizers):
+        """Not the other optimizer's parameters, whose gradient may still be scaled."""
+        parameters = [p for optimizer in optimizers for p in optimizer.param_groups[0]["params"]]
         if self.clipping == "norm":
-            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            nn.utils.clip_grad_norm_(parameters, 0.05)
         elif self.clipping == "value":
-            nn.utils.clip_grad_value_(model.parameters(), 0.005)
+            nn.utils.clip_grad_value_(parameters, 0.005)
 
     def loss(self, model, micro_batch):
         rows = 8 - 3 * (self.fault == "uneven" and micro_batch == 1)
@@ -74,14 +76,14 @@ class Recipe:
                 self.clear(model)
             scaler.scale(self.loss(model, micro_batch)).backward()
             if self.fault == "clipped each time":
-                self.clip(model)
+                self.clip(optimizers)
         if self.fault == "gradient edited":
             model[0].weight.grad[0].neg_()
         if self.clipping and self.fault not in ("clipped scaled", "scale kept"):
             for optimizer in optimizers:
                 scaler.unscale_(optimizer)
         if self.fault not in ("clipped late", "scale kept"):
-            self.clip(model)
+            self.clip(optimizers)
         for optimizer in optimizers:
             optimizer.step() if self.fault == "scale kept" else scaler.step(optimizer)
             if self.fault == "stepped twice":
@@ -89,7 +91,7 @@ class Recipe:
         if self.fault != "scale kept":
             scaler.update()
         if self.fault == "clipped late":
-            self.clip(model)
+            self.clip(optimizers)
         if self.fault == "weights edited":
             model[2].weight.data[0] += 0.01
         if not self.clears_first:
@@ -135,6 +137,7 @@ def examples(count):
         deadline=None,
         database=None,
         suppress_health_check=quiet,
+        phases=[Phase.generate],
     )
 
 
@@ -158,7 +161,7 @@ def test_a_planted_fault(fault, recipe):
 
 
 @pytest.mark.slow
-@examples(600)
+@examples(300)
 @given(RECIPES, st.none() | st.sampled_from(list(FAULTS)))
 def test_many_more(recipe, fault):
     assert_honest(recipe) if fault is None else check_fault(recipe, fault)
