@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.torch_api import private
@@ -11,10 +12,9 @@ from gradaudit.watching.tracked import Tracked
 
 
 class GradientReads:
-    """Freed memory may be reused, and then seem to be read. That errs on the quiet side."""
-
     def __init__(self) -> None:
         self._unread: dict[int, list[Backward]] = {}  # by storage
+        self._guards: list[StorageWeakRef] = []  # keep a freed storage's address from being reused
 
     @property
     def is_listening(self) -> bool:
@@ -25,6 +25,7 @@ class GradientReads:
         if all(map(is_plain, gradients)):
             backward.gradient_was_read = False
             for gradient in gradients:
+                self._guards.append(StorageWeakRef(gradient.untyped_storage()))
                 self._unread.setdefault(private.storage_id(gradient), []).append(backward)
 
     def read(self, tensors: Sequence[Tensor]) -> None:
@@ -33,4 +34,4 @@ class GradientReads:
                 backward.gradient_was_read = True
 
     def forget(self) -> None:
-        self._unread = {}
+        self._unread, self._guards = {}, []
