@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gradaudit.auditing.audit_loss import assert_consistent, audit
     from gradaudit.auditing.audit_operator import assert_op, audit_op
     from gradaudit.diffing.comparison import diff
-    from gradaudit.watching.session import watch
+    from gradaudit.watching.session import guard, watch
 
 __all__ = [
     "Finding",
@@ -25,6 +25,7 @@ __all__ = [
     "audit",
     "audit_op",
     "diff",
+    "guard",
     "intended",
     "watch",
 ]
@@ -36,6 +37,7 @@ _NEEDS_TORCH = {
     "audit": "gradaudit.auditing.audit_loss",
     "audit_op": "gradaudit.auditing.audit_operator",
     "watch": "gradaudit.watching.session",
+    "guard": "gradaudit.watching.session",
     "diff": "gradaudit.diffing.comparison",
     "lab": "gradaudit.lab",
 }

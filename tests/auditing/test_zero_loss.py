@@ -1,14 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils import cpp_extension
 
 import gradaudit
 from gradaudit.lab import life_step
 from tests.fixtures import disguised_zero_loss as disguised
+from tests.fixtures.cpp_operators import cpp_operators
 from tests.fixtures.disguised_zero_loss import SIDE, host
 from tests.fixtures.honest_models import tiny_llama
-from tests.support import ROOT, assert_clean, errors, is_marked, named_mask, only_error
+from tests.support import assert_clean, errors, is_marked, named_mask, only_error
 
 
 def assert_caught(report):
@@ -60,22 +60,8 @@ def test_a_detached_erased_value_moves_nothing():
 
 
 @pytest.fixture(scope="module")
-def operators(tmp_path_factory, request):
-    if request.config.getoption("--device") not in (None, "cpu"):
-        pytest.skip("the fixture's kernels are for the CPU")
-    cpp_extension.load(
-        "zero_loss_fixture",
-        [str(ROOT / "tests" / "fixtures" / "zero_loss_operators.cpp")],
-        build_directory=str(tmp_path_factory.mktemp("build")),
-        extra_cflags=["-O0"],
-        is_python_module=False,
-    )
-    torch.library.register_autograd(
-        "zero_loss_fixture::kernel",
-        lambda ctx, upstream: (2 * ctx.saved_tensors[0] * upstream, None),
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
-    )
-    return torch.ops.zero_loss_fixture
+def operators():
+    return cpp_operators()
 
 
 def test_cpp_operator_built_from_aten(operators):

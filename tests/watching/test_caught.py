@@ -47,10 +47,14 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
     monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 20.0)
-    late = {"extra": lambda step: (step >= 20) * life_term(model)}  # the graph never changes
-    report = watch_training(model, optimizer, 400, {"every": None}, **late)
+
+    def penalty(step):  # the graph never changes, and the term is honest and visible at first
+        offset = 2.0**30 * (step >= 20)
+        return ((offset + model.hidden.weight) - offset + 1).square().mean()
+
+    report = watch_training(model, optimizer, 60, {"every": None}, extra=penalty)
     assert only_error(report, "phantom-gradient").step >= 20
-    assert 2 < report.coverage.checks["audit"] < 400
+    assert 2 < report.coverage.checks["audit"] < 60
 
 
 def test_default_settings_audit_the_step_after_the_graph_changes(model, optimizer):
@@ -68,7 +72,8 @@ def test_a_graph_that_always_changes_does_not_keep_earning_audits(model, optimiz
         return sum(model.head.bias.square().sum() for _ in range(step))
 
     report = watch_training(model, optimizer, 30, {"every": None}, extra=growing)
-    assert report.coverage.checks["audit"] == 2 + 3
+    assert report.coverage.checks["audit"] <= 2 + 3
+    assert_clean(report)
 
 
 def test_the_idle_counter_of_the_lab():

@@ -33,7 +33,8 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize("scenario", HONEST)
 def test_honest_ranks(reports, scenario):
     assert_clean(reports[scenario])
-    assert not reports[scenario].findings and reports[scenario].coverage.checks["audit"] == 5
+    audits = 5 + (scenario == "static_graph")  # whose first step has a graph of its own
+    assert not reports[scenario].findings and reports[scenario].coverage.checks["audit"] == audits
 
 
 def test_a_term_on_one_rank_reaches_the_first_ranks_report(reports):

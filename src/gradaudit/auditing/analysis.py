@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradaudit.auditing.call_budget import CallBudget
 from gradaudit.auditing.function_review import FunctionReview, Method
+from gradaudit.auditing.kernels import Kernels, why_not_called_again
 from gradaudit.auditing.loss import Loss
 from gradaudit.auditing.operator_trial import Trial
 from gradaudit.auditing.rederive import Rederivation, rederive
@@ -23,6 +24,7 @@ from gradaudit.tape.graph import (
     Op,
     Tape,
     Value,
+    Visibility,
     differentiating_call,
     lies_within,
 )
@@ -44,7 +46,7 @@ class Disputes:
 
 @dataclass
 class Analysis:
-    """``loss`` lets a check call the user's code again, which a watch must never do.
+    """``loss`` lets a check call the user's code again. A watch may call only its ``kernels``.
 
     Nothing here depends on which check asks first, so the checks may run in any order.
     """
@@ -54,6 +56,9 @@ class Analysis:
     trial: Trial | None = None  # if the loss is one that we made of an operator
     unchecked: Unchecked = field(default_factory=Unchecked)
     budget: CallBudget = field(default_factory=CallBudget)
+    kernels: Kernels = field(default_factory=Kernels)
+    looks_ahead: bool = False  # also report what would be a phantom if it had a gradient
+    before_backward: bool = False  # then only a Function that was given gradients is judged
 
     @cached_property
     def rederivation(self) -> Rederivation:
@@ -68,8 +73,10 @@ class Analysis:
         """For each custom Function: where it is disputed, and how that can be settled."""
         rederivation, reviews = self.rederivation, {}
         for call in self.tape.function_calls:
+            if self.before_backward and not any(value.grad_observed for value in call.inputs):
+                continue
             with self.unchecked.guard(gradient_through(call.name, call.origin)):
-                reviews[call] = FunctionReview(call, rederivation, self.loss is not None)
+                reviews[call] = FunctionReview(call, rederivation, self._may_call_again(call))
         return reviews
 
     @cached_property
@@ -117,6 +124,11 @@ class Analysis:
         if not lies_within(op, self.black_boxes):  # those are measured whole
             what = gradient_through(traits_of(op.func).name, op.origin)
             self.unchecked.mark(f"{what}: it cannot be run again ({error})")
+
+    def _may_call_again(self, call: FunctionCall) -> bool:
+        if self.loss is not None or call.visibility is Visibility.RECORDED:
+            return self.loss is not None
+        return why_not_called_again(call, self.tape) is None
 
     def _classify(self, value: Value, disputes: Disputes) -> None:
         found = self.rederivation

@@ -17,6 +17,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import is_out_of_memory, logger
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Coverage, InconsistentGradientError, Report, Verdict
+from gradaudit.report.trust import TrustedModules
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.record.garbage_collection import young_collections_only
@@ -34,7 +35,11 @@ def entry_point() -> Iterator[None]:
 
 @entry_point()
 def audit(
-    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+    loss_fn: Callable[[], object],
+    params: Parameters,
+    *,
+    accept: AcceptEntries = None,
+    trust: TrustedModules = None,
 ) -> Report:
     """Check that the gradient of a loss is the derivative of its value, here and now.
 
@@ -42,13 +47,14 @@ def audit(
     loss; a mapping with a ``"loss"`` key is judged on that key alone. It is called several times
     and must use the same batch. ``params`` is a module, a mapping of names to tensors or an
     iterable of tensors. Weights, buffers, ``.grad`` and random state are left as they were.
+    ``trust`` names the modules whose ``intended`` marks count; by default all do.
     """
     if not callable(loss_fn):
         raise UsageError(
             f"loss_fn must be a function that computes the loss, not {type(loss_fn).__name__}; "
             "write audit(lambda: ..., params)"
         )
-    acceptance = Acceptance(accept)
+    acceptance = Acceptance(accept, trust)
     loss = Loss(loss_fn, *trainable(params))
     report = examine_loss(loss, acceptance, "this point and batch")
     _warn_of_unused(report, loss, acceptance)
@@ -56,11 +62,15 @@ def audit(
 
 
 def assert_consistent(
-    loss_fn: Callable[[], object], params: Parameters, *, accept: AcceptEntries = None
+    loss_fn: Callable[[], object],
+    params: Parameters,
+    *,
+    accept: AcceptEntries = None,
+    trust: TrustedModules = None,
 ) -> Report:
     """Audit a loss, and raise an ``AssertionError`` unless the verdict is consistent."""
     __tracebackhide__ = True
-    report = audit(loss_fn, params, accept=accept)
+    report = audit(loss_fn, params, accept=accept, trust=trust)
     if report.verdict is not Verdict.CONSISTENT:
         raise InconsistentGradientError(report)
     return report

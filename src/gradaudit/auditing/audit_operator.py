@@ -19,6 +19,7 @@ from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import InconsistentGradientError, Report, Verdict
+from gradaudit.report.trust import TrustedModules
 
 _SCOPE = "these inputs, under random upstream gradients"
 
@@ -46,6 +47,7 @@ def assert_op(
     overwrites: Collection[int | str] = (),
     order: int = 1,
     accept: AcceptEntries = None,
+    trust: TrustedModules = None,
 ) -> Report:
     """Test ``fn(*inputs)``, and raise an ``AssertionError`` unless the verdict is consistent.
 
@@ -58,7 +60,7 @@ def assert_op(
     _require_valid(inputs, reference, overwrites, order)
     with entry_point():
         plain = Trial(Operator(fn, inputs, {}), overwrites=tuple(overwrites))
-        trials = _Trials(Acceptance(accept), reference)
+        trials = _Trials(Acceptance(accept, trust), reference)
         trials.run_for_each_output(plain)
         trials.run_with_each_input_frozen(plain)
         trials.run_with_strided_inputs(plain)

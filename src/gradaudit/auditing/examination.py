@@ -46,7 +46,8 @@ CHECKS: dict[Check, str] = {
 @dataclass
 class Examination:
     analysis: Analysis
-    findings: list[Finding]
+    findings: list[Finding]  # a caller may take some out
+    by_cause: dict[Cause, Finding]
 
     @property
     def unchecked(self) -> list[str]:
@@ -66,4 +67,5 @@ def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
                 causes.append(cause)
         seconds = time.perf_counter() - start
         logger.debug("%s: %d causes in %.3f s", check.__name__, len(causes) - earlier, seconds)
-    return Examination(analysis, findings_for(causes, analysis, acceptance))
+    by_cause = findings_for(causes, analysis, acceptance)
+    return Examination(analysis, list(by_cause.values()), by_cause)

@@ -61,9 +61,35 @@ class FrozenValues:
                 }
 
 
-def erasing_operations(frozen: FrozenValues, analysis: Analysis) -> Iterator[Stuck]:
+def gradients_at(
+    frozen: FrozenValues, analysis: Analysis
+) -> tuple[dict[Value, Tensor], list[Value]]:
+    """The loss's derivative at each frozen value, and apart those at which it is zero for now."""
+    if not frozen.changes:
+        return {}, []
+    tape, first = analysis.tape, next(iter(frozen.changes)).op
+    assert first is not None
+    backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
+    if analysis.looks_ahead:
+        backward.gross = dict.fromkeys(frozen.changes, 0.0)
+    found, dormant = {}, []
+    for value, gradient in backward.run([op for op in tape.live if op.index >= first.index]):
+        if value not in frozen.changes or gradient is None:
+            continue
+        assert value.op is not None
+        if lies_within(value.op, analysis.black_boxes):  # those are measured
+            continue
+        if gradient.any():
+            found[value] = gradient
+        elif not torch.as_tensor(backward.gross.get(value, 1.0)).any():  # else its parts cancel
+            dormant.append(value)
+    return dict(reversed(found.items())), dormant[::-1]
+
+
+def erasing_operations(
+    frozen: FrozenValues, gradients: Mapping[Value, Tensor], analysis: Analysis
+) -> Iterator[Stuck]:
     """For each value that is frozen against its gradient, where the movement was lost."""
-    gradients = _gradients_at(frozen, analysis)
     # A cheap upper bound on the change of the loss that each value's gradient predicts.
     bounds: dict[Value, float] = {}
     operations, budget = 0, thresholds.PASSES_TO_FOLLOW_ALONE * len(analysis.tape.live)
@@ -88,22 +114,6 @@ def _unchanged(new: Tensor, old: Tensor) -> bool:
     if new.dtype != old.dtype or new.itemsize == 1:
         return same_bits(new, old)
     return torch.equal(new, old)  # under which -0.0 is 0.0
-
-
-def _gradients_at(frozen: FrozenValues, analysis: Analysis) -> dict[Value, Tensor]:
-    """The loss's derivative at each frozen value that has one, in the order of the tape."""
-    if not frozen.changes:
-        return {}
-    tape, first = analysis.tape, next(iter(frozen.changes)).op
-    assert first is not None
-    backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
-    found = {}
-    for value, gradient in backward.run([op for op in tape.live if op.index >= first.index]):
-        if value in frozen.changes and gradient is not None and gradient.any():
-            assert value.op is not None
-            if not lies_within(value.op, analysis.black_boxes):  # those are measured
-                found[value] = gradient
-    return dict(reversed(found.items()))
 
 
 def _bound(

@@ -13,19 +13,21 @@ from rich.text import Text
 from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import (
     USAGE_OR_TOOL_ERROR,
+    GuardOption,
     HtmlOption,
     JsonOption,
     Outputs,
     StrictOption,
+    TrustOption,
     clear_errors,
     exit_status,
 )
 from gradaudit.cli.script import Script
 from gradaudit.cli.watched import WatchedScript
-from gradaudit.report.acceptance import unknown_name
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.rules import RULES
+from gradaudit.report.settings import unknown_name
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(lab, name="lab")
@@ -59,19 +61,20 @@ def _root(
 
 @app.command()
 def demo(json: JsonOption = None) -> None:
-    """Train with a loss term that is exactly 0.0 and still moves weights, then catch it."""
+    """Train with a loss term that is exactly 0.0 and still moves weights, catch it, stop it."""
     with clear_errors():
         outputs = Outputs(json)
         from gradaudit.lab.demo import run_demo
 
-        report = run_demo(Console(highlight=False))
-        outputs.deliver(report)
-    raise typer.Exit(0 if any(f.rule == "phantom-gradient" for f in report.findings) else 1)
+        report, has_worked = run_demo(Console(highlight=False))
+        outputs.save(report)
+    raise typer.Exit(0 if has_worked else 1)
 
 
 @app.command()
 def check(
     target: Annotated[str, typer.Argument(help="file.py:build or module:build")],
+    trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
     strict: StrictOption = False,
@@ -84,7 +87,7 @@ def check(
         loss_fn, params = build_target(target)
         from gradaudit.auditing.audit_loss import audit
 
-        report = audit(loss_fn, params)
+        report = audit(loss_fn, params, trust=trust or None)
         outputs.deliver(report)
     raise typer.Exit(exit_status(report, strict))
 
@@ -103,6 +106,8 @@ def run(
     check: Annotated[
         bool, typer.Option("--check", help="Exit by the verdict, not with the script's status.")
     ] = False,
+    guard: GuardOption = None,
+    trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
     strict: StrictOption = False,
@@ -110,8 +115,10 @@ def run(
     """Run an unmodified training script under a watch. Options go before the script."""
     with clear_errors():
         outputs = Outputs(json, html)
-        watched = WatchedScript(Script(arguments), outputs, every, max_memory)
+        watched = WatchedScript(Script(arguments), outputs, every, max_memory, guard, trust or None)
         report, ending = watched.run()
+    if watched.was_stopped and not isinstance(ending.error, KeyboardInterrupt):
+        raise typer.Exit(1)
     if check and report is not None:
         failed = ending.failed or watched.files.failure
         raise typer.Exit(USAGE_OR_TOOL_ERROR if failed else exit_status(report, strict))

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from gradaudit.cli.outcome import JsonOption, clear_errors, output_path
+from gradaudit.cli.outcome import GuardOption, JsonOption, clear_errors, output_path
 from gradaudit.report.storage import write_text
+from gradaudit.watching.options import parse_action
 
 lab = typer.Typer(
     no_args_is_help=True,
@@ -30,6 +31,8 @@ def _perform(experiments: dict[str, dict[str, Any]], seed: int, json: Path | Non
         for name, options in experiments.items():
             for key in options.keys() & {"gif", "figure"}:
                 output_path(options[key])
+            if options.get("guard") is not None:
+                parse_action(options["guard"])
             results.append(import_module(f"gradaudit.lab.experiments.{name}").run(seed, **options))
             results[-1].show(console)
         failed = [result.name for result in results if not result.passed]
@@ -75,11 +78,12 @@ def mnist(
     figure: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default a new lab-mnist.png here.")
     ] = None,
+    guard: GuardOption = None,
     seed: Seed = 0,
     json: JsonOption = None,
 ) -> None:
     """Life in 1,024 weights of a CNN while it learns MNIST. Takes minutes."""
-    _perform({"mnist": {"data": data, "figure": figure}}, seed, json)
+    _perform({"mnist": {"data": data, "figure": figure, "guard": guard}}, seed, json)
 
 
 @lab.command()
@@ -112,11 +116,12 @@ def idle(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save the checkpoints and used tokens.")
     ] = None,
+    guard: GuardOption = None,
     seed: Seed = 0,
     json: JsonOption = None,
 ) -> None:
     """A counter in a toy model's unused embedding row and unrouted expert."""
-    _perform({"idle": {"marker_step": marker_step, "out": out}}, seed, json)
+    _perform({"idle": {"marker_step": marker_step, "out": out, "guard": guard}}, seed, json)
 
 
 @lab.command()

@@ -24,6 +24,14 @@ HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write the report as a web page.")
 ]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
+TrustOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="Count only these modules' intended marks. May repeat."),
+]
+GuardOption = Annotated[
+    str | None,
+    typer.Option(metavar="ACTION", help="Keep bad steps from the weights: stop, skip or drop."),
+]
 
 USAGE_OR_TOOL_ERROR = 2
 _STATUS = {Verdict.CONSISTENT: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}

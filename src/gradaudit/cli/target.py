@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradaudit.report.acceptance import unknown_name
 from gradaudit.report.errors import UsageError
+from gradaudit.report.settings import unknown_name
 
 
 def build_target(target: str) -> tuple[Any, Any]:

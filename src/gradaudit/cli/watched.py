@@ -1,6 +1,7 @@
 """A script under a watch. Its standard output stays its own."""
 
 import os
+from contextlib import nullcontext
 from io import StringIO
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from gradaudit.report.report import Report
 from gradaudit.report.standard_error import tell
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.views import terminal, wording
-from gradaudit.watching.options import parse_size, require_valid_every
+from gradaudit.watching.options import parse_action, parse_size, require_valid_every
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
 
@@ -27,16 +28,29 @@ class WatchedScript:
     """The watch begins when the script makes its first optimizer, or after its first backward."""
 
     def __init__(
-        self, script: Script, outputs: Outputs, every: int | None, max_memory: str | None
+        self,
+        script: Script,
+        outputs: Outputs,
+        every: int | None,
+        max_memory: str | None,
+        guard: str | None,
+        trust: list[str] | None,
     ) -> None:
         require_valid_every(every)
         self.files = ReportFiles(outputs.json, outputs.html)
         self._script, self._every, self._max_memory = script, every, parse_size(max_memory)
-        self._acceptance, self._run = Acceptance(), new_run(script.command)
+        self._action = None if guard is None else parse_action(guard)
+        self._acceptance = Acceptance(None, trust, trusts_packages=guard is None)
+        self._run = new_run(script.command)
         self._console = Console(stderr=True, highlight=False)
         self._watch: Watch | None = None
         self._unchecked = Unchecked()
         self._process = os.getpid()
+
+    @property
+    def was_stopped(self) -> bool:
+        """Even if the script has caught the guard's exception."""
+        return self._watch is not None and self._watch.has_stopped
 
     def run(self) -> tuple[Report | None, Ending]:
         """There is no report in a process that the script has forked."""
@@ -60,14 +74,16 @@ class WatchedScript:
     def _start(self, optimizer: Any) -> None:
         if os.getpid() != self._process:
             return
-        with self._unchecked.guard("the whole run"):
+        # A guard that cannot begin must not let the script train unguarded.
+        with nullcontext() if self._action else self._unchecked.guard("the whole run"):
             from gradaudit.tape.origin import mark_audit_boundary
             from gradaudit.watching.inventory import Inventory
             from gradaudit.watching.session import Watch
 
             mark_audit_boundary(Script.__module__)
             options = self._every, _announce, self.files, self._max_memory, self._acceptance
-            self._watch = Watch(Inventory(None, None), *options, self._run)._start(0, optimizer)
+            watch = Watch(Inventory(None, None), *options, self._action, self._run)
+            self._watch = watch._start(0, optimizer)
 
     def _report_without_watch(self) -> Report:
         unchecked = self._unchecked.items or ["everything: the script has not trained anything"]

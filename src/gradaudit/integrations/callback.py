@@ -1,17 +1,19 @@
 """What the callbacks of all frameworks share."""
 
+from functools import partial
 from typing import Any
 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
-from gradaudit.watching.session import Watch, watch
+from gradaudit.watching.options import Action, parse_action
+from gradaudit.watching.session import Watch, guard, watch
 
 
 class WatchingCallback:
-    """Takes the keyword arguments of ``gradaudit.watch``."""
+    """Takes the keyword arguments of ``gradaudit.watch``. ``guard`` makes it a guard's action."""
 
-    def __init__(self, **options: Any) -> None:
-        self._options = options
+    def __init__(self, *, guard: Action | None = None, **options: Any) -> None:
+        self._action, self._options = None if guard is None else parse_action(guard), options
         self._watch: Watch | None = None
 
     @property
@@ -22,7 +24,8 @@ class WatchingCallback:
 
     def _start(self, model: Any, optimizers: Any, first_step: int) -> None:
         self._stop(RuntimeError)  # a run that crashed, if any
-        self._watch = watch(model, optimizers, **self._options)._start(first_step)
+        begin = watch if self._action is None else partial(guard, action=self._action)
+        self._watch = begin(model, optimizers, **self._options)._start(first_step)
 
     def _stop(self, failure: type[BaseException] | None = None) -> None:
         if self._watch is not None:

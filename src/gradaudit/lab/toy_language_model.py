@@ -17,7 +17,9 @@ class Experts(nn.Module):
         self.weight = nn.Parameter(torch.empty(EXPERTS, WIDTH, WIDTH).uniform_(-0.25, 0.25))
 
     def forward(self, hidden: Tensor, chosen: Tensor) -> Tensor:
-        return (hidden[..., None, :] @ self.weight[chosen]).squeeze(-2).tanh()
+        # On several threads the backward of weight[chosen] adds in an order that varies.
+        selected = self.weight.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
+        return (hidden[..., None, :] @ selected).squeeze(-2).tanh()
 
 
 class ToyLanguageModel(nn.Module):

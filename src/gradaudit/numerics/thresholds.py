@@ -123,7 +123,9 @@ AUDIT_TIME_SHARE, CHECK_TIME_SHARE = 0.004, 0.003  # of the run's own time, afte
 AUDIT_GAP_SPREAD = (0.2, 1.8)  # times the mean gap, so that no loss can foresee an audit
 CHECK_GRACE_SECONDS = 0.05  # lets a very short run be checked throughout
 SHORTEST_AUDIT_SECONDS = 1e-3  # even a step that cannot be audited must wait its turn
-# A graph of a new size earns an audit: a few at once, then rarely, since some models always vary.
+KERNEL_TIME_SHARE, KERNEL_GRACE_SECONDS = 0.002, 0.5  # for measuring a kernel once more
+MOST_KERNELS_KEPT = 1024  # kinds of call that were found right
+# An unusual step earns an audit: a few at once, then rarely, since some loops always vary.
 FREE_SURPRISES, STEPS_PER_SURPRISE = 3, 2000
 # Ranks wait for each other, so they must choose the same steps; clocks would not agree.
 AUDIT_GAP_ON_RANKS, CHECK_GAP_ON_RANKS = 1000, 50
@@ -168,10 +170,21 @@ STEPS_LEFT_ALONE = 8  # after a parameter has moved, to save time
 LEAST_SHARE_MOVING = 0.01  # bfloat16 at a small rate still moves 15% of weights in a step
 NEGLIGIBLE_GRADIENT = 1e-4  # of the largest: rounding noise, as of a bias before a norm
 
+# ---- Tripwires and the guard
+
+FREE_TRIPS = 32  # audits and waits that tripped wires may bring in a watch, beyond the rare ones
+MOST_TRIPS_WAITING = 64
+SHAPES_THAT_VARY = 4  # new arrangements of known parts, before a graph counts as one that varies
+MOST_NODES_KEPT = 200_000  # in the shapes that are remembered, so as not to split them again
+WAKING_FACTOR = 1000.0  # over the gradient that an audit saw; batches differ by far less
+MOST_HELD_BACK_IN_A_ROW = 20  # then the run is not training, and must not seem to
+MOST_REFUSALS_LISTED = 10_000
+
 # ---- Several ranks
 
 PATIENCE_SECONDS = 30.0  # how long a finished rank waits for the others' reports
 POLL_SECONDS = 0.02
+FIRST_POLL_SECONDS = 5e-5  # ranks reach a step together, so a vote is seldom waited for
 MOST_WAITING_COMPARISONS = 64
 SKETCH_SIZE = 4  # random projections that stand for one gradient
 RANKS_AGREE_WITHIN = 1e-3  # relative: an all-reduce may add in another order on each rank

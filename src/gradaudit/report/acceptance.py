@@ -1,15 +1,15 @@
 """Accepting a deliberate mismatch from outside the code that makes it."""
 
-import difflib
-import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gradaudit.report.errors import UsageError
+from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.intent import Mark
 from gradaudit.report.rules import RULES
-from gradaudit.report.text_files import open_text
+from gradaudit.report.settings import matches, read_settings, unknown_name
+from gradaudit.report.trust import Trust, TrustedModules, advice_on_untrusted
 
 AcceptEntries = Iterable[Mapping[str, object]] | Mapping[str, object] | None
 
@@ -25,63 +25,51 @@ class _Entry:
         """Each of the ``parameters`` is given by all of its names."""
         if rule != self.rule:
             return False
-        if self.module and not any(_matches(name, self.module) for name in modules):
+        if self.module and not any(matches(name, self.module) for name in modules):
             return False
         if not self.parameters:
             return True
         return bool(parameters) and all(
-            any(_matches(name, pattern) for name in names for pattern in self.parameters)
+            any(matches(name, pattern) for name in names for pattern in self.parameters)
             for names in parameters
         )
 
 
 class Acceptance:
-    """The entries of ``accept=`` together with those of the nearest pyproject.toml."""
+    """What ``accept=`` and ``trust=`` say, together with the nearest pyproject.toml."""
 
-    def __init__(self, accept: AcceptEntries = None) -> None:
-        self._entries = _parse_all(accept, "accept=") + _from_project(Path.cwd())
+    def __init__(
+        self,
+        accept: AcceptEntries = None,
+        trust: TrustedModules = None,
+        trusts_packages: bool = True,
+    ) -> None:
+        settings = read_settings(Path.cwd())
+        self._entries = _parse_all(accept, "accept=")
+        self._entries += _parse_all(settings.accept, f"{settings.path}, [[tool.gradaudit.accept]]")
+        self.trust = Trust(trust, settings, trusts_packages)
         self.aliases: dict[str, str] = {}  # a second name by which an entry may call a parameter
 
     def reason(
-        self, rule: str, modules: Collection[str] = (), parameters: Sequence[str] = ()
+        self,
+        rule: str,
+        modules: Collection[str] = (),
+        parameters: Sequence[str] = (),
+        mark: Mark | None = None,
     ) -> str | None:
-        """Why a cause is accepted, given the Python modules it lies in and all that it reaches."""
+        """Why a cause is accepted, given its Python modules, all that it reaches, and its mark."""
         names = [[name, self.aliases.get(name, name)] for name in parameters]
         covering = (e.reason for e in self._entries if e.covers(rule, modules, names))
-        return next(covering, None)
+        return self.trust.reason(mark) or next(covering, None)
 
-
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    choices = sorted(known)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
-    return f"unknown {kind} {name!r}; {hint}"
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or name.startswith(pattern + ".") or fnmatchcase(name, pattern)
-
-
-def _from_project(folder: Path) -> list[_Entry]:
-    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
-    path = next((candidate for candidate in candidates if candidate.is_file()), None)
-    if path is None:
-        return []
-    try:
-        with open_text(path) as file:
-            tools = tomllib.loads(file.read()).get("tool", {})
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"cannot read the settings in {path}: {error}") from None
-    if "gradaudit" not in tools:
-        for name in difflib.get_close_matches("gradaudit", tools, cutoff=0.85):
-            raise UsageError(f"{path}: [tool.{name}] looks like a misspelling of [tool.gradaudit]")
-        return []
-    settings = tools["gradaudit"]
-    if not isinstance(settings, dict):
-        raise UsageError(f"{path}: write each entry under [[tool.gradaudit.accept]]")
-    for key in settings.keys() - {"accept"}:
-        raise UsageError(f"{path}, [tool.gradaudit]: {unknown_name('setting', key, ['accept'])}")
-    return _parse_all(settings.get("accept"), f"{path}, [[tool.gradaudit.accept]]")
+    def apply(self, finding: Finding, modules: Collection[str], mark: Mark | None) -> None:
+        """Make a finding intended if it is accepted. Else say whose mark has not counted."""
+        if finding.reason is None:
+            finding.reason = self.reason(finding.rule, modules, finding.parameters, mark)
+        if finding.reason is not None:
+            finding.severity = Severity.INTENDED
+        elif mark is not None:
+            finding.advice = advice_on_untrusted(mark)
 
 
 def _parse_all(entries: object, source: str) -> list[_Entry]:

@@ -1,53 +1,82 @@
 """Marking a mismatch as deliberate, in the code that makes it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator
+from dataclasses import dataclass, replace
 from threading import get_ident
 
 from gradaudit.report.errors import UsageError
 
-_reasons: dict[int, list[str]] = {}
-listeners: list[Callable[[str, bool], None]] = []
-"""Called with the reason and True on each entry, and with False on each exit."""
+
+@dataclass(frozen=True)
+class Mark:
+    """An ``intended`` block, and the module that wrote it."""
+
+    reason: str
+    module: str
+    file: str
+    outer: "Mark | None" = None  # the block around it
+
+    def with_outer_ones(self) -> Iterator["Mark"]:
+        mark: Mark | None = self
+        while mark is not None:
+            yield mark
+            mark = mark.outer
+
+
+_innermost: dict[int, Mark | None] = {}  # by thread
+listeners: list[Callable[[Mark], None]] = []
+"""Called just before each entry and each exit of a block."""
 
 
 class intended(ContextDecorator):
     """Accept the mismatches that are caused inside this block or function.
 
-    They are still reported, with severity ``"intended"`` and this reason.
+    They are still reported, with severity ``"intended"`` and this reason. Whether a mark counts
+    depends on the module that wrote it, and on ``trust``.
     """
 
     def __init__(self, reason: str) -> None:
         if not isinstance(reason, str) or not reason.strip():
             raise UsageError('intended() needs a reason, as in intended("straight-through")')
         self.reason = reason
+        self._mark = None if _is_compiling() else _written_by_the_caller(reason)
 
     def __enter__(self) -> None:
-        if _heard():
+        if _heard() and self._mark is not None:
+            mark = replace(self._mark, outer=current_mark())
             for listener in listeners:
-                listener(self.reason, True)
-            _reasons.setdefault(get_ident(), []).append(self.reason)
+                listener(mark)
+            _innermost[get_ident()] = mark
 
     def __exit__(self, *exception: object) -> None:
-        if _heard() and _reasons.get(get_ident()):
+        if _heard() and self._mark is not None and (mark := current_mark()) is not None:
             for listener in listeners:
-                listener(self.reason, False)
-            _reasons[get_ident()].pop()
+                listener(mark)
+            _innermost[get_ident()] = mark.outer
+
+
+def _written_by_the_caller(reason: str) -> Mark:
+    namespace = sys._getframe(2).f_globals
+    return Mark(reason, namespace.get("__name__", ""), namespace.get("__file__") or "")
+
+
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.compiler.is_compiling())
 
 
 def _heard() -> bool:
     """Compiled code must not depend on whether anyone listens, or it would recompile."""
-    torch = sys.modules.get("torch")
-    return not (torch and torch.compiler.is_compiling()) and bool(listeners)
+    return not _is_compiling() and bool(listeners)
 
 
-def current_reason() -> str | None:
-    stack = _reasons.get(get_ident())
-    return stack[-1] if stack else None
+def current_mark() -> Mark | None:
+    return _innermost.get(get_ident())
 
 
-def stop_listening(listener: Callable[[str, bool], None]) -> None:
+def stop_listening(listener: Callable[[Mark], None]) -> None:
     listeners.remove(listener)
     if not listeners:
-        _reasons.clear()
+        _innermost.clear()

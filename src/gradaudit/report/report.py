@@ -7,6 +7,8 @@ from typing import Literal
 
 from gradaudit.report.finding import Finding, Location, Severity
 
+Outcome = Literal["stopped", "skipped", "trimmed"]
+
 
 class Verdict(StrEnum):
     CONSISTENT = "consistent"
@@ -69,6 +71,16 @@ class Run:
     exception: str = ""  # the class of the exception that ended the run, if one did
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """A step that a guard held back or trimmed."""
+
+    step: int
+    outcome: Outcome
+    reason: str
+    rank: int | None = None  # on which the reason arose
+
+
 @dataclass(repr=False)
 class Report:
     findings: list[Finding] = field(default_factory=list)
@@ -77,6 +89,7 @@ class Report:
     ledger: list[LedgerEntry] = field(default_factory=list)
     movement: list[Movement] = field(default_factory=list)
     run: Run | None = None
+    refused: list[Refusal] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:

@@ -13,7 +13,7 @@ from gradaudit.report.report import Report, Verdict
 
 FORMAT_VERSION = 1
 # Left out while empty, so that a report without them is written back as it was read.
-_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition", "run")
+_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition", "run", "refused")
 
 
 def encode(report: Report) -> str:

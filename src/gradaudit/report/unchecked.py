@@ -18,6 +18,7 @@ class Unchecked:
 
     def __init__(self) -> None:
         self.first_steps: dict[str, int | None] = {}  # each item, with its step in a watch
+        self.marks, self.latest = 0, ""  # repeats count too
 
     @property
     def items(self) -> list[str]:
@@ -25,6 +26,7 @@ class Unchecked:
 
     def mark(self, item: str, step: int | None = None) -> None:
         """Add an item of the form "what: why". Repeats are merged, so the size stays flat."""
+        self.marks, self.latest = self.marks + 1, item
         if item in self.first_steps:
             return
         logger.debug("unchecked: %s", item)

@@ -1,9 +1,9 @@
 """The tape: the graph of the loss's value, whatever autograd made of it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -106,6 +106,21 @@ class Op:
     passes_grad: bool = True  # autograd passes gradient from its outputs to its inputs
 
 
+class Rerun(Protocol):
+    """Makes a call of a Function again, on copies of its arguments."""
+
+    @property
+    def kind(self) -> Hashable:
+        """The same for all calls of one kernel on one kind of input."""
+
+    @property
+    def code_and_arguments(self) -> list[object]: ...
+
+    def __call__(self, inputs: list[Tensor], moves_originals: bool = True) -> list[Tensor]: ...
+
+    def gradients(self, grad_outputs: list[Tensor | None]) -> list[Tensor | None]: ...
+
+
 @dataclass(eq=False, repr=False)
 class FunctionCall:
     """One call of a custom autograd Function."""
@@ -122,7 +137,7 @@ class FunctionCall:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
-    rerun_forward: Callable[[list[Tensor]], list[Tensor]] | None = None
+    rerun_forward: Rerun | None = None
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Location
-from gradaudit.report.intent import current_reason
+from gradaudit.report.intent import Mark, current_mark
 
 _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
@@ -43,11 +43,11 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Origin:
-    """A call stack, innermost first, and the reason of the enclosing ``intended`` block."""
+    """A call stack, innermost first, and the enclosing ``intended`` block."""
 
     # Flat triples of code, instruction and globals: one object for the collector, not sixty.
     flat: tuple[Any, ...]
-    reason: str | None = None
+    mark: Mark | None = None
 
     @staticmethod
     def here() -> "Origin":
@@ -58,7 +58,7 @@ class Origin:
                 break
             flat += frame.f_code, frame.f_lasti, frame.f_globals
             frame = frame.f_back
-        return Origin(tuple(flat), current_reason())
+        return Origin(tuple(flat), current_mark())
 
     @property
     def frames(self) -> Iterator[tuple[CodeType, int, str]]:

@@ -1,7 +1,7 @@
 """The private parts of torch that gradaudit reads, behind names of our own."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import walk_tb
 from typing import Any
@@ -191,6 +191,10 @@ def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, math.inf))
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def is_capturing() -> bool:
     """While a CUDA graph is being captured, nothing runs and nothing may be read."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -236,6 +240,17 @@ def is_alive(node: Node) -> bool:
 def function_class_of(node: Node | None) -> Any:
     """The Python Function that made this node, if one did."""
     return getattr(node, "_forward_cls", None)
+
+
+def identity_of_function(cls: Any) -> Hashable:
+    """The same for a Function that is defined anew on every call. Each compiled graph differs."""
+    code = [getattr(method, "__code__", None) for method in (cls.forward, cls.backward)]
+    return cls.__name__, *code, getattr(cls, "_aot_id", None)
+
+
+def is_registered_operator(function: object) -> bool:
+    """As those under ``torch.ops`` are."""
+    return isinstance(function, OpOverload | torch._ops.OpOverloadPacket)
 
 
 def schema_arguments(operator: Any) -> list[Any]:

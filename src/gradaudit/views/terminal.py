@@ -31,6 +31,7 @@ def plain_text(report: Report) -> str:
 
 def render(report: Report) -> Text:
     sections = [render_finding(finding) for finding in report.findings]
+    sections += [_refused(report)] if report.refused else []
     sections += [_ledger(report)] if len(report.ledger) > 1 else []
     sections += [_movement(report)] if report.movement else []
     closing = [Text.assemble(("not checked: ", "yellow"), printable(i)) for i in report.unchecked]
@@ -56,6 +57,16 @@ def render_finding(finding: Finding) -> Text:
     rows.append(("help", "" if finding.reason else f"gradaudit explain {finding.rule}"))
     lines += [Text.assemble((f"  {key:<10}", "dim"), printable(text)) for key, text in rows if text]
     return Text("\n").join(lines)
+
+
+def _refused(report: Report) -> Text:
+    rows = wording.refusals(report)
+    # The last row is the one that says why a run was stopped.
+    shown = rows if len(rows) <= _MOST_TERMS_SHOWN else [*rows[: _MOST_TERMS_SHOWN - 1], rows[-1]]
+    lines = [Text(printable(f"  {steps} {outcome}: {why}")) for steps, outcome, why in shown]
+    if len(shown) < len(rows):
+        lines.insert(-1, Text(f"  and {len(rows) - len(shown):,} more such lines", "dim"))
+    return Text("\n").join([Text("refused by the guard", "bold"), *lines])
 
 
 def _ledger(report: Report) -> Text:

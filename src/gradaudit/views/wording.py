@@ -4,10 +4,11 @@ import re
 import shlex
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gradaudit.report.finding import Box, Finding, Location, Severity
-from gradaudit.report.report import Coverage, LedgerEntry, Movement, Report, Run
+from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run
 
 _MOST_BOXES_SHOWN = 3
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -86,7 +87,25 @@ def tally(report: Report) -> str:
         noun = nouns[severity] + "s" * (count > 1) if severity in nouns else "intended"
         parts += [f"{count:,} {noun}"] if count else []
     parts += [f"{len(report.unchecked):,} not checked"] if report.unchecked else []
+    if refused := len(report.refused):
+        parts.append(f"{refused:,} step{'s' * (refused > 1)} refused")
     return ", ".join(parts) or "no findings"
+
+
+def refusals(report: Report) -> list[tuple[str, str, str]]:
+    """The steps, the outcome and the reason. Steps in a row with one story share a line."""
+    runs: list[list[Refusal]] = []
+    for refusal in report.refused:
+        if runs and replace(runs[-1][-1], step=runs[-1][-1].step + 1) == refusal:
+            runs[-1].append(refusal)
+        else:
+            runs.append([refusal])
+    rows = []
+    for first, *later in runs:
+        steps = f"steps {first.step:,} to {later[-1].step:,}" if later else f"step {first.step:,}"
+        rank = "" if first.rank is None else f"rank {first.rank}: "
+        rows.append((steps, str(first.outcome), rank + first.reason))
+    return rows
 
 
 def steps_checked(coverage: Coverage) -> str:

@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 
 from gradaudit.auditing import running_watches
 from gradaudit.report import intent
+from gradaudit.report.errors import UsageError
 from gradaudit.torch_api import private, training_hooks
 from gradaudit.torch_api.function_hooks import require_functions_are_heard
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.torch_api.optimizers import found_overflow, parameters_of
 from gradaudit.torch_api.patches import Patch, applied
-from gradaudit.watching.backwards import BackwardCall, Backwards
+from gradaudit.watching.backward_audit import BackwardCall
+from gradaudit.watching.backwards import Backwards
 from gradaudit.watching.between_steps import BetweenSteps
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.step_hooks import StepHooks, uncompiled
@@ -141,6 +143,7 @@ class Attachment(ExitStack):
             arguments = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
             roots = _listed(tensors)
             if self._in_backward and self._is_our_thread():
+                self._backwards.run_inner(roots)
                 return original(*arguments)
             if not self._is_heard() or not all(isinstance(root, Tensor) for root in roots):
                 self._note_unheard_backward(roots)
@@ -182,6 +185,16 @@ class Attachment(ExitStack):
     def _step_begins(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_heard():
             self._steps.step_begins(optimizer)
+        elif self._loop.guard is not None and self._is_on():
+            self._refuse_unheard_step(optimizer)
+
+    def _refuse_unheard_step(self, optimizer: Optimizer) -> None:
+        inventory = self._loop.inventory
+        is_ours = inventory.open_ended or any(map(inventory.get, parameters_of(optimizer)))
+        if is_ours and not self._is_our_thread():
+            raise UsageError("a guard cannot judge a step in another thread than it began in")
+        if is_ours and private.is_capturing():
+            raise UsageError("a guard cannot judge the steps that a CUDA graph replays; use watch")
 
     def _step_ends(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_heard():

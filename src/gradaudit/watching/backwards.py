@@ -1,19 +1,17 @@
 """What happens around each call of ``backward``."""
 
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.reductions import norm, sample
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.watching.audits.live_recording import LiveRecording
+from gradaudit.watching.backward_audit import BackwardAudit, BackwardCall
 from gradaudit.watching.between_steps import scale_of
 from gradaudit.watching.events import Backward
 from gradaudit.watching.finiteness import Finiteness
@@ -21,24 +19,15 @@ from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.ranks import sketch
 from gradaudit.watching.tracked import Tracked, weights_sample
+from gradaudit.watching.tripwires.graph import Graph
+from gradaudit.watching.tripwires.inspection import Inspection
 from gradaudit.watching.updates import Updates
-
-
-@dataclass
-class BackwardCall:
-    roots: Sequence[Tensor]
-    seeds: Sequence[Tensor | None]
-    inputs: Sequence[object] | None  # it leaves the rest of the graph unrun
-    retained: bool
-
-    def leaves(self) -> list[Tensor]:
-        return private.leaves_behind([root.grad_fn for root in self.roots if root.grad_fn])
 
 
 class Backwards:
     def __init__(self, loop: Loop, updates: Updates) -> None:
         self._loop, self._updates = loop, updates
-        self._nodes_so_far = private.next_sequence()
+        self._inspection: Inspection | None = None  # of the backward that is running
         self._strays: dict[int, tuple[Callable[[], Tensor | None], float]] = {}
 
     def run(self, call: BackwardCall, run: Callable[[], None]) -> None:
@@ -47,34 +36,41 @@ class Backwards:
         if recording is not None and recording.passive:  # inside an optimizer's step
             recording = None
         recorder.stop()
-        nodes = private.next_sequence() - self._nodes_so_far
         backward = Backward(Origin.here(), loop.phases.next_step, retained=call.retained)
         backward.seeded = any(seed is not None for seed in call.seeds)
+        audit = BackwardAudit(loop, backward, recording)
         if recorder.in_compiled_code and loop.plan.audit:
             loop.log.unchecked.mark("a backward that is called from compiled code", backward.step)
-            backward.audit_failed, recording = True, None
+            backward.audit_failed, audit.recording = True, None
         watched: list[Tracked] = []
         with loop.work.checks():
-            watched = self._before(call, backward)
-        self._updates.running_backward = backward
+            graph = Graph(call.roots)
+            watched = self._before(call, backward, graph)
+            audit.inspection = loop.tripwires.inspect(graph, backward.scale)
         backward.raised = True
         try:
             with ExitStack() as stack:
-                if recording is not None:
-                    self._observe(recording, call, stack)
+                audit.prepare(call, stack)
+                self._updates.running_backward, self._inspection = backward, audit.inspection
                 run()
             backward.raised = False
         finally:
-            self._updates.running_backward = None
-            self._after(call, backward, watched, None if backward.raised else recording, nodes)
+            self._updates.running_backward = self._inspection = None
+            self._after(call, backward, watched, audit)
 
-    def _before(self, call: BackwardCall, backward: Backward) -> list[Tracked]:
+    def run_inner(self, roots: Sequence[object]) -> None:
+        """A backward is about to run inside the user's, as that of a reentrant checkpoint."""
+        if self._inspection is not None and not self._loop.work.busy:
+            with self._loop.work.checks():
+                tensors = [root for root in roots if isinstance(root, Tensor)]
+                self._loop.tripwires.inspect_inner(self._inspection, tensors)
+
+    def _before(self, call: BackwardCall, backward: Backward, graph: Graph) -> list[Tracked]:
         loop, inventory = self._loop, self._loop.inventory
         backward.loss, backward.scale = Finiteness(call.roots), scale_of(call.roots)
         if loop.plan.check:
-            nodes = list(private.nodes_behind([r.grad_fn for r in call.roots if r.grad_fn]))
-            leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-            backward.elements = sum(map(private.output_size, nodes))
+            leaves = graph.leaves
+            backward.elements = sum(map(private.output_size, graph.nodes))
             if inventory.open_ended:  # a module that is in no optimizer shows itself only here
                 inventory.track([leaf for leaf in leaves if isinstance(leaf, nn.Parameter)])
             backward.feeds_inputs = any(inventory.name_of(leaf) is None for leaf in leaves)
@@ -84,26 +80,11 @@ class Backwards:
         loop.observers.logged_sums.before_backward(call.roots)
         return watched
 
-    def _observe(self, recording: LiveRecording, call: BackwardCall, stack: ExitStack) -> None:
-        with self._loop.work.audit():
-            if call.inputs is not None:
-                tensors = [item for item in call.inputs if isinstance(item, Tensor)]
-                if len(tensors) == len(call.inputs):  # else they are edges, from anywhere
-                    recording.restrict_to(map(self._loop.inventory.name_of, tensors))
-            recording.end_at(call.roots, call.seeds)
-            stack.enter_context(recording.backward())
-            for compiled in recording.compiled_calls:
-                recording.safely(compiled.observe_backward, stack, recording.safely_unobserved)
-
     def _after(
-        self,
-        call: BackwardCall,
-        backward: Backward,
-        watched: list[Tracked],
-        recording: LiveRecording | None,
-        nodes: int,
+        self, call: BackwardCall, backward: Backward, watched: list[Tracked], audit: BackwardAudit
     ) -> None:
         loop, observers = self._loop, self._loop.observers
+        recording = None if backward.raised else audit.recording
         reached: list[Tracked] = []
         phases: list[Phase] = []
         with loop.work.checks():
@@ -116,27 +97,30 @@ class Backwards:
             else:  # .grad also holds the rows of the other ranks
                 own = _delivered(recording)
                 observers.rows.after_backward(backward, reached, lambda p: own.get(p.name))
-        is_audited_step = recording is not None and self._is_audited(backward, phases, nodes)
-        if loop.phases.steps or loop.backwards:  # the first count includes the setting up
-            loop.schedule.saw_graph(nodes, backward.step, is_audited_step)
-        if recording is not None and is_audited_step and not backward.for_unwatched:
-            self._audit(recording, backward, phases)
+        if not backward.raised:
+            audit.run_if_due(phases)
         with loop.work.checks():
             self._follow_gradients(backward, reached, recording)
             if recording is not None:
                 observers.gradient_reads.listen_for(backward, reached)
             loop.auditor.after_backward(backward)
             self._updates.after_backward(backward)
+        if not backward.raised:
+            audit.finish()
+        self._go_on(backward, phases, was_recorded=recording is not None)
+
+    def _go_on(self, backward: Backward, phases: list[Phase], was_recorded: bool) -> None:
+        """Get ready for the next forward pass."""
+        loop = self._loop
         loop.backwards += 1
-        if not loop.updating or recording is not None:
-            may_be_reused = recording is not None and loop.phases.by_hand not in phases
-            loop.recorder.after_backward(call.retained, may_be_reused)
+        if not loop.updating or was_recorded:
+            may_be_reused = was_recorded and loop.phases.by_hand not in phases
+            loop.recorder.after_backward(backward.retained, may_be_reused)
         if loop.phases.by_hand in phases:
             self._updates.by_hand(backward)
         elif backward.served or loop.backwards == thresholds.MOST_BACKWARDS_FOLLOWED:
             loop.decide_plan()
         loop.listen()
-        self._nodes_so_far = private.next_sequence()
 
     def _enter_in_records(
         self, call: BackwardCall, backward: Backward, reached: list[Tracked]
@@ -188,34 +172,6 @@ class Backwards:
         return inventory.track(
             [t for t in leaves if isinstance(t, nn.Parameter) or (has_moved(t) and not is_training)]
         )
-
-    def _is_audited(self, backward: Backward, phases: list[Phase], nodes: int) -> bool:
-        loop = self._loop
-        wished = loop.phases.wishes(phases or None).audit
-        awaited = loop.schedule.is_awaited(nodes, backward.step)
-        return wished or awaited or loop.sampled(backward.step).audit
-
-    def _audit(self, recording: LiveRecording, backward: Backward, phases: list[Phase]) -> None:
-        loop = self._loop
-        # The audit of a gradient that has been cleared again says nothing about the step.
-        sites = [earlier.site for earlier in loop.audits if not earlier.discarded]
-        has_room = (
-            sites.count(backward.site) < thresholds.AUDITS_PER_STEP
-            and len(loop.audits) < thresholds.MOST_AUDITS_PER_STEP
-        )
-        devices = (parameter.tensor.device for parameter in loop.inventory.tracked)
-        with loop.work.audit(), private.analysing(), RandomState(devices).revisited():
-            if not has_room and loop.schedule.every is None:
-                loop.auditor.read_terms(recording, backward)
-                return
-            start = time.perf_counter()
-            try:
-                loop.auditor.audit(recording, backward, phases, loop.recorder.joined_midway)
-            finally:
-                if backward.audited or backward.audit_failed:
-                    loop.audits.append(backward)
-                # Recording slowed the user's own pass too, by about half of this.
-                loop.schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
 
     def _follow_gradients(
         self, backward: Backward, reached: list[Tracked], recording: LiveRecording | None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.report.intent import Mark
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import present_scale, steps_taken
@@ -76,7 +77,7 @@ class BetweenSteps:
                 where = Origin.here().at_line()
                 loop.log.note(f"the weights that load_state_dict() brings{where} were trusted")
 
-    def intent_border(self, reason: str, entering: bool) -> None:
+    def intent_border(self, _: Mark) -> None:
         """Edits before an ``intended`` block are not its own, and those inside it are."""
         if not self._observers.following or private.in_backward():
             return

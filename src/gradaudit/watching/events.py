@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from gradaudit.report.finding import Finding
-from gradaudit.report.intent import current_reason
+from gradaudit.report.intent import Mark, current_mark
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.finiteness import Finiteness
 from gradaudit.watching.tracked import Masks, Tracked
@@ -46,6 +46,10 @@ class Backward:
     raised: bool = False
     served: bool = False  # an optimizer has stepped with its gradient
     cleared: bool = False  # from all the parameters of an optimizer
+    overflowed: Tensor | bool = False  # a gradient scaler has skipped its step
+    is_by_hand: bool = False  # no optimizer holds what it reached
+    doubts: list[str] = field(default_factory=list)  # why a guard cannot let it through
+    trimmed: list[str] = field(default_factory=list)  # why a guard cut terms from it
     # On a checked step:
     followed: bool = False  # copies of its gradients were kept
     weights_sample: dict[int, float] = field(default_factory=dict)
@@ -68,6 +72,10 @@ class Backward:
     def discarded(self) -> bool:
         return self.cleared and not self.served
 
+    @property
+    def came_to_a_step(self) -> bool:
+        return self.is_by_hand or (self.served and not self.overflowed)
+
     @cached_property
     def site(self) -> tuple[tuple[str, int], ...]:
         """The same for all calls that come by the same lines."""
@@ -83,7 +91,7 @@ class Change:
 
     parameters: Masks
     origin: Origin | None = None
-    reason: str | None = field(default_factory=current_reason)
+    mark: Mark | None = field(default_factory=current_mark)
 
     @cached_property
     def reached(self) -> frozenset[int]:

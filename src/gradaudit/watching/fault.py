@@ -7,6 +7,7 @@ from torch import Tensor
 from gradaudit.numerics.affected_weights import AffectedWeights, whole_tensors
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.intent import Mark
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.events import Change
 from gradaudit.watching.tracked import Masks, Tracked
@@ -24,7 +25,7 @@ class Fault:
     label: str = ""
     advice: str = ""
     evidence: str = ""
-    reason: str | None = None  # of the ``intended`` block that it happened in
+    mark: Mark | None = None  # the ``intended`` block that it happened in
     step: int | None = None  # if it is not the record's
     magnitudes: dict[Tracked, Tensor] = field(default_factory=dict)
 
@@ -39,7 +40,7 @@ class Fault:
     ) -> "Fault":
         """The fault that one event is, at its line."""
         fault = Fault(rule, severity, summary, change.parameters, change.origin, label, advice)
-        fault.reason = change.reason
+        fault.mark = change.mark
         return fault
 
     @staticmethod

@@ -19,7 +19,7 @@ class Finiteness:
         self._spoiled: list[int] = []
         self._magnitudes: list[tuple[list[int], Tensor]] = []
         on_devices: dict[torch.device, dict[int, Tensor]] = {}
-        for position, tensor in enumerate(map(_numbers, tensors)):
+        for position, tensor in enumerate(map(numbers_of, tensors)):
             if reads_are_free(tensor):
                 self._spoiled += [position] if _is_spoiled(tensor) else []
             elif tensor.numel() and not tensor.is_meta:
@@ -44,7 +44,8 @@ def reads_are_free(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def _numbers(tensor: Tensor) -> Tensor:
+def numbers_of(tensor: Tensor) -> Tensor:
+    """What this process stores of a tensor, in a form that any reduction takes."""
     is_usual = type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided
     if is_usual and tensor.itemsize > 1 and tensor.untyped_storage().nbytes():
         return tensor  # this runs for every parameter on every step

@@ -21,10 +21,12 @@ from gradaudit.watching.audits.recorder import Recorder
 from gradaudit.watching.audits.step_audit import StepAuditor
 from gradaudit.watching.events import Backward
 from gradaudit.watching.fault import Fault
+from gradaudit.watching.guarding.guard import Guard
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.memory_limit import default_limit
 from gradaudit.watching.observers.bundle import Observers
 from gradaudit.watching.observers.rows import may_select_rows
+from gradaudit.watching.options import Action
 from gradaudit.watching.own_work import OwnWork
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.phases import Phases
@@ -34,11 +36,17 @@ from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.schedule import Plan, Schedule
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.tripwires.tripwires import Tripwires
 
 
 class Loop:
     def __init__(
-        self, inventory: Inventory, log: RunLog, every: int | None, max_memory: int | None
+        self,
+        inventory: Inventory,
+        log: RunLog,
+        every: int | None,
+        max_memory: int | None,
+        action: Action | None,
     ) -> None:
         self.inventory, self.log = inventory, log
         self.context = Context(inventory, log, self._orphans)
@@ -50,6 +58,8 @@ class Loop:
         )
         self.recorder = Recorder(self.work, self._new_recording)
         self.auditor = StepAuditor(inventory, log)
+        self.tripwires = Tripwires(log, action)
+        self.guard = None if action is None else Guard(action, self.context)
         self.is_heard: Callable[[], bool] = lambda: False  # whether now is a time for our work
         self.earlier_steps = 0  # where a resume counts on from, if its optimizer does not count
         self.updating = 0  # how many steps of optimizers are under way
@@ -103,11 +113,13 @@ class Loop:
             sampled = Plan()
             for step in sorted(steps):
                 sampled |= self.sampled(step)
-            awaited = any(map(self.schedule.awaits_graph, steps))
+            awaited = any(map(self.tripwires.waiting.awaits, steps))
             plan = sampled | self.phases.wishes() | Plan(awaited, awaited)
             self.work.sampled = sampled.check
             self.plan = plan if self.backwards < thresholds.MOST_BACKWARDS_FOLLOWED else Plan()
             self._turn_checks_on_or_off()
+            if self.guard is not None and not self.backwards:
+                self.guard.statistics.remember(looks_for_modules=self.plan.check)
 
     def sampled(self, step: int) -> Plan:
         return self.schedule.sampled(step, step - self.phases.first_step)
@@ -255,7 +267,7 @@ class Loop:
 
     def _join_ranks(self) -> None:
         if self.context.ranks is None and is_distributed():
-            self.context.ranks = Ranks(self.log.unchecked)
+            self.context.ranks = Ranks(self.log.unchecked, votes=self.guard is not None)
             self.log.rank, self.schedule.distributed = self.context.ranks.rank, True
 
     def _new_recording(self) -> LiveRecording:

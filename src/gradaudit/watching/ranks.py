@@ -15,6 +15,7 @@ from gradaudit.numerics.reductions import dot
 from gradaudit.report.report import Report
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.torch_api import private
+from gradaudit.watching.ballot import Ballot
 
 _watches = count()
 
@@ -32,11 +33,12 @@ def sketch(gradient: Tensor) -> list[float]:
 class Ranks:
     """Messages through the process group's key-value store."""
 
-    def __init__(self, unchecked: Unchecked) -> None:
+    def __init__(self, unchecked: Unchecked, votes: bool = False) -> None:
         self._unchecked = unchecked
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
         self._store = private.shared_store(f"gradaudit/{next(_watches)}")
         self._store.set(f"present/{self.rank}", "")
+        self.ballot = Ballot(self._store, self.rank, self._size) if votes else None
         self._waiting: dict[str, Callable[[list[Any]], None]] = {}
 
     def compare(self, topic: str, message: Any, judge: Callable[[list[Any]], None]) -> None:
@@ -98,3 +100,5 @@ def _absorb(report: Report, other: Report) -> None:
         ) not in known:
             report.findings.append(finding)
     report.unchecked += [item for item in other.unchecked if item not in report.unchecked]
+    refused = {refusal.step: refusal for refusal in (*other.refused, *report.refused)}
+    report.refused = [refused[step] for step in sorted(refused)]

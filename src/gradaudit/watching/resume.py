@@ -28,6 +28,7 @@ def continue_from(earlier: Report, report: Report, first_step: int) -> None:
     coverage.scope = scope_of(coverage)
     inherited = [item for item in earlier.unchecked if item not in (UNFINISHED, NOTHING_AUDITED)]
     report.unchecked = list(dict.fromkeys(inherited + report.unchecked))
+    report.refused[:0] = [refusal for refusal in earlier.refused if refusal.step < first_step]
     report.ledger = _joined(earlier.ledger, report.ledger, first_step)
 
 

@@ -3,15 +3,19 @@
 import copy
 from collections import Counter
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.report.intent import current_reason
-from gradaudit.report.report import Coverage, LedgerEntry, Report
+from gradaudit.report.intent import current_mark
+from gradaudit.report.report import Coverage, LedgerEntry, Refusal, Report
 from gradaudit.report.unchecked import Unchecked
+from gradaudit.tape.origin import Origin
 from gradaudit.watching.fault import Fault
 
 CHECKS = (
     "audit",
+    "new-graph",
+    "waking-term",
     "idle-rows",
     "gradient-changed",
     "weights-changed",
@@ -22,6 +26,7 @@ CHECKS = (
 )
 NOTHING_AUDITED = "everything: no step was audited"
 _MOST_NOTES = 100
+_OVERRIDDEN = {("trimmed", "skipped"), ("trimmed", "stopped"), ("skipped", "stopped")}
 
 
 class RunLog:
@@ -30,7 +35,9 @@ class RunLog:
         self.rank: int | None = None
         self.fresh: list[Finding] = []  # not yet announced
         self.has_fresh_error = False  # a repeat counts too
+        self.errors = 0  # how many were ever added
         self.unchecked = Unchecked()
+        self.refused: dict[int, Refusal] = {}  # by step
         self._findings: dict[object, list[Finding]] = {}
         self._notes: dict[str, None] = {}
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
@@ -42,22 +49,16 @@ class RunLog:
 
     def observe(self, fault: Fault, step: int) -> Finding:
         """Add what a rule has found, as intended if a mark or an accept entry excuses it."""
-        finding, origin = fault.as_finding(), fault.origin
-        modules = origin.modules() if origin else ()
-        finding.reason = (
-            fault.reason
-            or (origin.reason if origin else None)
-            or current_reason()
-            or self.acceptance.reason(fault.rule, modules, finding.parameters)
-        )
-        if finding.reason is not None:
-            finding.severity = Severity.INTENDED
+        finding, origin = fault.as_finding(), fault.origin or Origin(())
+        mark = fault.mark or origin.mark or current_mark()
+        self.acceptance.apply(finding, origin.modules(), mark)
         self.add(finding, step if fault.step is None else fault.step, fault.summary)
         return finding
 
     def add(self, finding: Finding, step: int, kind: str = "") -> None:
         """``kind`` tells apart the faults of one rule. Only some steps give those a line."""
-        self.has_fresh_error = self.has_fresh_error or finding.severity is Severity.ERROR
+        if finding.severity is Severity.ERROR:
+            self.has_fresh_error, self.errors = True, self.errors + 1
         known = self._findings.setdefault((finding.rule, finding.severity, kind), [])
         first = next((f for f in known if str(f.location) == str(finding.location)), None)
         if first is None and kind:
@@ -69,6 +70,14 @@ class RunLog:
         else:
             _merge(first, finding, step)
 
+    def refuse(self, refusal: Refusal) -> None:
+        """Several optimizers share a step. Holding back says more than trimming."""
+        earlier = self.refused.get(refusal.step)
+        if earlier is None and len(self.refused) >= thresholds.MOST_REFUSALS_LISTED:
+            self.note(f"only the first {len(self.refused):,} refused steps are listed")
+        elif earlier is None or (earlier.outcome, refusal.outcome) in _OVERRIDDEN:
+            self.refused[refusal.step] = refusal
+
     def note(self, text: str) -> None:
         if len(self._notes) < _MOST_NOTES:
             self._notes[text] = None
@@ -78,11 +87,14 @@ class RunLog:
             self._covered[check] += 1
             self._last_covered[check] = step
 
-    def report(self, steps: int, sizes: list[int], ledger: list[LedgerEntry]) -> Report:
+    def report(
+        self, steps: int, sizes: list[int], ledger: list[LedgerEntry], unaudited: dict[str, int]
+    ) -> Report:
+        """``unaudited`` holds the items that an audit may yet take back, with their steps."""
         where = "" if self.rank is None else f"rank {self.rank}, "
         unchecked = [
             item if step is None else f"{item} ({where}first at step {step})"
-            for item, step in self.unchecked.first_steps.items()
+            for item, step in [*self.unchecked.first_steps.items(), *unaudited.items()]
         ]
         if not self.audited_steps:
             unchecked.append(NOTHING_AUDITED)
@@ -90,7 +102,9 @@ class RunLog:
         coverage.scope = scope_of(coverage)
         findings = [finding for known in self._findings.values() for finding in known]
         findings.sort(key=lambda finding: list(Severity).index(finding.severity))
-        return copy.deepcopy(Report(findings, unchecked, coverage, ledger))
+        report = copy.deepcopy(Report(findings, unchecked, coverage, ledger))
+        report.refused = list(self.refused.values())
+        return report
 
 
 def scope_of(coverage: Coverage) -> str:

@@ -24,10 +24,7 @@ class Schedule:
         self._plans: dict[int, Plan] = {}
         self._start: float | None = None
         self._check_seconds = self._last_audit = self._next_audit = 0.0
-        self._known_sizes: set[int] = set()
         self._surprises = 0
-        self._awaited: dict[int, range] = {}  # sizes of graphs, with the steps to look for them on
-        self._last_seen: dict[int, int] = {}
 
     @property
     def first_audits_and_checks(self) -> tuple[int, int]:
@@ -41,28 +38,6 @@ class Schedule:
             self._plans = {n: plan for n, plan in self._plans.items() if n > oldest}
             self._plans[step] = self._decide(step, steps_watched)
         return self._plans[step]
-
-    def awaits_graph(self, step: int) -> bool:
-        """A term may come only on every 16th step, so the recording stays on until it is back."""
-        return any(step in steps for steps in self._awaited.values())
-
-    def is_awaited(self, nodes: int, step: int) -> bool:
-        return self.awaits_graph(step) and nodes not in self._known_sizes
-
-    def saw_graph(self, nodes: int, step: int, audited: bool) -> None:
-        """A term that switches on late changes the size of the graph, which is free to count."""
-        if self.every is not None or self.distributed or nodes in self._known_sizes:
-            return
-        if audited:
-            self._known_sizes.add(nodes)
-            # Where the size varies, any new one stands for those that we waited for.
-            self._awaited = {n: s for n, s in self._awaited.items() if n != nodes and step not in s}
-        elif nodes in self._last_seen:  # too rare to wait for, but now we know its period
-            due = 2 * step - self._last_seen.pop(nodes)
-            self._awaited[nodes] = range(due - 1, due + 2)
-        elif not self.awaits_graph(step) and self.allows_extra(step):
-            self._awaited[nodes] = range(step, step + thresholds.STEPS_OF_PATIENCE)
-            self._last_seen[nodes] = step
 
     def allows_extra(self, step: int) -> bool:
         """Take one from the budget for surprises, if there is any left."""

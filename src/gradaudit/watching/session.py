@@ -1,4 +1,4 @@
-"""``watch``: the audit and the cheap checks over a whole training run."""
+"""``watch`` and ``guard``: the audit and the cheap checks over a whole training run."""
 
 import atexit
 import os
@@ -15,17 +15,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradaudit.report.acceptance import Acceptance, AcceptEntries, unknown_name
+from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import InconsistentGradientError, Report, Run
+from gradaudit.report.settings import unknown_name
 from gradaudit.report.standard_error import tell
 from gradaudit.report.storage import require_writable
+from gradaudit.report.trust import TrustedModules
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
-from gradaudit.watching.options import parse_size, require_valid_every
+from gradaudit.watching.options import Action, parse_action, parse_size, require_valid_every
 from gradaudit.watching.ranks import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
@@ -44,21 +46,54 @@ def watch(
     path: str | os.PathLike[str] | None = None,
     max_memory: int | str | None = None,
     accept: AcceptEntries = None,
+    trust: TrustedModules = None,
 ) -> "Watch":
     """Watch the training loop inside a ``with`` block, without changing what it computes.
 
     By default the first steps and then random ones are audited, within a time budget; ``every=n``
     runs every check on each n-th step. ``on_finding`` is ``"warn"``, ``"raise"`` (for errors; it
     warns of the rest) or a function that gets each new ``Finding``. ``path`` keeps the report on
-    disk. A step whose tape would pass ``max_memory`` bytes is left unchecked.
+    disk. A step whose tape would pass ``max_memory`` bytes is left unchecked. ``trust`` names the
+    modules whose ``intended`` marks count; by default all do.
     """
+    inventory, files = _inventory(model, optimizer), _files(path)
+    return Watch(inventory, every, on_finding, files, max_memory, Acceptance(accept, trust))
+
+
+def guard(
+    model: nn.Module | Iterable[nn.Module],
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    action: Action = "stop",
+    *,
+    every: int | None = None,
+    on_finding: OnFinding = "warn",
+    path: str | os.PathLike[str] | None = None,
+    max_memory: int | str | None = None,
+    accept: AcceptEntries = None,
+    trust: TrustedModules = None,
+) -> "Watch":
+    """A watch that keeps a step with an error, or one that it cannot judge, from the weights.
+
+    On an error, ``"stop"`` raises ``InconsistentGradientError``, ``"skip"`` leaves the update out,
+    and ``"drop"`` cuts the faulty term and applies the rest, or skips if it cannot. Twenty steps
+    held back in a row raise under any action. ``report.refused`` lists the steps. By default the
+    ``intended`` marks of installed packages do not count. The other arguments are ``watch``'s.
+    """
+    inventory, files = _inventory(model, optimizer), _files(path)
+    acceptance = Acceptance(accept, trust, trusts_packages=False)
+    return Watch(inventory, every, on_finding, files, max_memory, acceptance, parse_action(action))
+
+
+def _inventory(model: object, optimizer: object) -> Inventory:
     if model is None:
         raise UsageError("model must be a torch Module or several, not None")
+    return Inventory(model, optimizer)
+
+
+def _files(path: str | os.PathLike[str] | None) -> ReportFiles:
     if path is not None:
         require_writable(path)
-    files = ReportFiles(None if path is None else Path(path).absolute())
-    inventory = Inventory(model, optimizer)
-    return Watch(inventory, every, on_finding, files, max_memory, Acceptance(accept))
+    return ReportFiles(None if path is None else Path(path).absolute())
 
 
 class Watch:
@@ -72,6 +107,7 @@ class Watch:
         files: ReportFiles,
         max_memory: int | str | None,
         acceptance: Acceptance,
+        action: Action | None = None,
         run: Run | None = None,
     ) -> None:
         require_valid_every(every)
@@ -79,14 +115,15 @@ class Watch:
             raise UsageError(unknown_name("on_finding", on_finding, ("warn", "raise")))
         acceptance.aliases = inventory.aliases
         self._log = RunLog(acceptance)
-        self._loop = Loop(inventory, self._log, every, parse_size(max_memory))
-        self._loop.context.stops_bad_steps = on_finding == "raise"
+        self._loop = Loop(inventory, self._log, every, parse_size(max_memory), action)
+        self._loop.context.stops_bad_steps = on_finding == "raise" or action is not None
         self._on_finding, self._files = on_finding, files
         self._run = run or new_run(sys.argv)
         self._stack: ExitStack | None = None
         self._final: Report | None = None
         self._process = os.getpid()
         self._audits_saved = self._unchecked_saved = 0
+        self.has_stopped = False  # a guard has raised
 
     @property
     def rank(self) -> int | None:
@@ -100,7 +137,8 @@ class Watch:
             return self._final
         loop, earlier = self._loop, self._files.earlier
         sizes = list(loop.inventory.sizes.values())
-        report = self._log.report(loop.phases.steps, sizes, loop.auditor.ledger.entries)
+        ledger, unaudited = loop.auditor.ledger.entries, loop.tripwires.waiting.unaudited()
+        report = self._log.report(loop.phases.steps, sizes, ledger, unaudited)
         if earlier is not None and loop.phases.first_step:
             continue_from(earlier, report, loop.phases.first_step)
         report.run = replace(self._run, updated=now())
@@ -124,10 +162,14 @@ class Watch:
             report = self.report
             if ranks is not None:
                 with loop.work.checks():
-                    report = ranks.merged(lambda: self.report, patient=kind is None)
+                    report = ranks.merged(
+                        lambda: self.report, patient=kind is None or self.has_stopped
+                    )
             self._final = report
             self._save()
         if kind is None:
+            if loop.guard is not None:
+                loop.guard.at_end()
             self._announce()
 
     def _start(self, first_step: int = 0, optimizer: Optimizer | None = None) -> "Watch":
@@ -169,7 +211,11 @@ class Watch:
 
     def _announce(self) -> None:
         log, raises = self._log, self._on_finding == "raise"
-        has_error, log.has_fresh_error = log.has_fresh_error, False
+        must_raise, log.has_fresh_error = raises and log.has_fresh_error, False
+        if (guard := self._loop.guard) is not None:
+            raises = raises or guard.action == "stop"
+            if guard.must_stop:
+                must_raise, self.has_stopped, guard.must_stop = True, True, False
         while log.fresh:
             finding = log.fresh.pop(0)
             if finding.severity is Severity.INTENDED:
@@ -178,7 +224,7 @@ class Watch:
                 self._on_finding(finding)
             elif not raises or finding.severity is not Severity.ERROR:
                 _warn(str(Report([finding])).rpartition("\n\n")[0])
-        if raises and has_error:
+        if must_raise:
             raise InconsistentGradientError(self.report)
 
     def _save(self) -> None:

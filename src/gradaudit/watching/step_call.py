@@ -6,13 +6,16 @@
 - A closure is always the user's code. Lightning runs the whole forward and backward in one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
+from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import has_stock_step, stock_class
+from gradaudit.watching.guarding.holding_back import HeldBackUpdate
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.updates import Updates
@@ -31,6 +34,8 @@ class StepCall:
         self._is_stock = has_stock_step(type(phase.optimizer))
         self._inherited_step_ran = False
         self._begun = self._ended = self._is_empty = False
+        self._held_back: HeldBackUpdate | None = None
+        self._versions: list[int] | None = None  # of the weights, before a closure
 
     def enter(self, arguments: Arguments) -> Arguments:
         """After the user's own pre-hooks."""
@@ -38,6 +43,8 @@ class StepCall:
             self._loop.observers.weights.drop_copies(self.phase.parameters)
         if not self._is_stock:
             self._settle_weights()
+            if self._loop.guard is not None:
+                self._versions = self._weight_versions()
         return self._once_gradients_are_final(arguments, self._begin)
 
     def enter_part(self, part: Phase, arguments: Arguments) -> Arguments:
@@ -56,6 +63,8 @@ class StepCall:
             self._begin()
         loop = self._loop
         self._end()
+        if self._held_back is not None:
+            self._held_back.undo()
         if self._is_empty:
             with loop.work.checks():
                 loop.observers.weights.drop_copies(self.phase.parameters)
@@ -90,7 +99,11 @@ class StepCall:
         if self._is_stock:
             self._settle_weights()
         self._updates.begin(self.phase, self.phase, self._stock_class(self.phase, self._is_stock))
-        self._deliver_or_abandon()
+        with self._abandoned_on_exception():
+            is_refused = self._updates.is_refused(self.phase)
+            self._deliver()
+            if is_refused:
+                self._hold_back()
         self._listen_for_writes()
 
     def _begin_part(self, part: Phase) -> None:
@@ -106,7 +119,24 @@ class StepCall:
             self._trust_weights()
         is_stock = part is self.phase or has_stock_step(type(part.optimizer))
         self._updates.begin(self.phase, part, self._stock_class(part, is_stock))
-        self._deliver_or_abandon()
+        with self._abandoned_on_exception():
+            self._deliver()
+        if self._held_back is not None and is_stock and part.optimizer is not None:
+            self._held_back.hide_gradients(part.optimizer)
+
+    def _hold_back(self) -> None:
+        optimizer = self.phase.optimizer
+        assert optimizer is not None
+        self._held_back = HeldBackUpdate(optimizer)
+        if self._is_stock:
+            self._held_back.hide_gradients(optimizer)
+            return
+        self._held_back.zero_gradients()
+        if self._versions == self._weight_versions():  # else it will move them back, as SAM does
+            self._held_back.save_weights_and_state()
+
+    def _weight_versions(self) -> list[int]:
+        return [private.version(parameter.tensor) for parameter in self.phase.parameters]
 
     def _end(self) -> None:
         self._ended = True
@@ -147,9 +177,10 @@ class StepCall:
         kwargs["closure"] = observed_closure  # torch passes on this very dictionary
         return args, kwargs
 
-    def _deliver_or_abandon(self) -> None:
+    @contextmanager
+    def _abandoned_on_exception(self) -> Iterator[None]:
         try:
-            self._deliver()
+            yield
         except BaseException:
             self.abandon()
             raise

@@ -35,7 +35,8 @@ class Update:
 
     optimizer: Optimizer | None
     origin: Origin
-    skipped: bool = False  # by a gradient scaler
+    skipped: bool = False  # by a gradient scaler or a guard
+    refused: bool = False  # by a guard
     found_inf: Tensor | None = None  # a fused optimizer skips by itself if this is not zero
     unscales_itself: bool = False
     samples: dict[Tracked, UpdateSample] = field(default_factory=dict)
@@ -75,7 +76,11 @@ class StepRecord:
         return dict.fromkeys(parameter for parameter in self.parameters if parameter.key in keys)
 
     @property
-    def has_error(self) -> bool:
+    def error(self) -> Finding | None:
         """This step's own verdict, whatever earlier steps have put in the report."""
         audited = [finding for backward in self.applied for finding in backward.findings]
-        return any(f.severity is Severity.ERROR for f in (*self.findings, *audited))
+        return next((f for f in (*audited, *self.findings) if f.severity is Severity.ERROR), None)
+
+    @property
+    def has_error(self) -> bool:
+        return self.error is not None

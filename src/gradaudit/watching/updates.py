@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 
 from gradaudit.numerics import thresholds
+from gradaudit.report.errors import UsageError
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.watching.events import Backward
 from gradaudit.watching.fault import Fault
+from gradaudit.watching.guarding.holding_back import discard_gradients
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.observers.samples import sample_after, sample_before
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.rules.protocol import Rule
 from gradaudit.watching.step_record import StepRecord, Update
+
+_STEPS_INSIDE_BACKWARD = (
+    "a guard cannot judge an optimizer that steps inside backward, before all gradients are known; "
+    "step after backward, or use watch"
+)
 
 
 class Updates:
@@ -59,6 +66,25 @@ class Updates:
             self._judge(phase, record, before=True)
             loop.log.has_fresh_error |= record.has_error
 
+    def is_refused(self, phase: Phase) -> bool:
+        """Ask the guard, once the record has been judged. A failure here must not go unseen."""
+        loop, guard, update = self._loop, self._loop.guard, phase.record.update
+        if guard is None:
+            return False
+        if self.running_backward is not None:
+            raise UsageError(_STEPS_INSIDE_BACKWARD)
+        if update is None:  # the checks have failed before they could open it
+            update = phase.record.update = Update(phase.optimizer, Origin.here())
+        with private.unobserved():
+            if (update.found_inf is not None and update.found_inf) or guard.lets_through(phase):
+                return False
+        update.refused = update.skipped = True
+        phase.record.wants_audit = True
+        if guard.must_stop or phase.optimizer is None:
+            discard_gradients([p.tensor for p in phase.parameters], phase.optimizer is None)
+            loop.observers.gradients.used(phase, phase.parameters)
+        return True
+
     def end_part(self, phase: Phase, part: Phase) -> None:
         """A stock step inside another has ended. Its changes to weights and gradients stand."""
         with self._loop.work.checks():
@@ -77,6 +103,8 @@ class Updates:
                     sample_after(record.update)
                     loop.observers.gradients.used(phase, phase.parameters)
                     self._judge(phase, record, before=False)
+                    if loop.guard is not None:
+                        loop.guard.after_update(record)
             finally:
                 self._close(phase)
         if self.running_backward is None:
@@ -109,12 +137,14 @@ class Updates:
     def by_hand(self, backward: Backward) -> None:
         """Without an optimizer, each backward counts as a step."""
         loop, phase = self._loop, self._loop.phases.by_hand
+        record, backward.is_by_hand = phase.record, True
         with loop.work.checks():
-            record = phase.record
             record.update = Update(None, backward.origin)
             record.step, record.checked = backward.step, loop.plan.check
+            self._judge(phase, record, before=True)
+        self.is_refused(phase)
+        with loop.work.checks():
             try:
-                self._judge(phase, record, before=True)
                 self._judge(phase, record, before=False)
             finally:
                 self._close(phase)
@@ -173,8 +203,11 @@ class Updates:
         loop.backwards, loop.audits = 0, []
         loop.observers.gradient_reads.forget()
         if phase.optimizer is not None and record.update is not None:
+            update = record.update
+            by_scaler = update.skipped and not update.refused
             for backward in record.applied:
                 backward.served = True
+                backward.overflowed = by_scaler if update.found_inf is None else update.found_inf
             phase.first_origin = phase.first_origin or record.update.origin
             for parameter in phase.parameters:
                 parameter.ever_stepped = parameter.ever_stepped or parameter.tensor.grad is not None

@@ -36,6 +36,7 @@ class Cause:
     reason: str | None = None  # why it is accepted
     affected: AffectedWeights | None = None  # if the check knows them, and nothing is to be traced
     term: str | None = None  # if ``ops`` do not say
+    dormant: bool = False  # it has no gradient yet
     others: list["Cause"] = field(default_factory=list)  # more occurrences on the same line
 
     def errors(self, point: Point) -> dict[Value, Tensor]:
@@ -53,7 +54,7 @@ def by_line(causes: list[Cause]) -> list[Cause]:
     """One cause for each line: a layer that repeats is still one fault."""
     merged: dict[object, Cause] = {}
     for cause in causes:
-        place = (cause.origin.line(), cause.origin.reason) if cause.origin else None
+        place = (cause.origin.line(), cause.origin.mark) if cause.origin else None
         first = merged.setdefault((cause.rule, cause.severity, place), cause)
         if first is not cause:
             first.others.append(cause)

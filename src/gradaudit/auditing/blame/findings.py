@@ -9,23 +9,25 @@ from gradaudit.auditing.terms import term_of
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.acceptance import Acceptance
-from gradaudit.report.finding import Finding, Severity, percent
+from gradaudit.report.finding import Finding, percent
+from gradaudit.tape.origin import Origin
 
 
-def findings_for(causes: list[Cause], analysis: Analysis, acceptance: Acceptance) -> list[Finding]:
+def findings_for(
+    causes: list[Cause], analysis: Analysis, acceptance: Acceptance
+) -> dict[Cause, Finding]:
     untraced = by_line([cause for cause in causes if cause.affected is None])
     affected_by = _trace_what_can_be(untraced, analysis, acceptance)
     affected_by |= {cause: cause.affected for cause in causes if cause.affected is not None}
-    findings: list[Finding] = []
+    findings: dict[Cause, Finding] = {}
     for cause, affected in affected_by.items():
         finding = _finding(cause, affected, analysis)
-        finding.reason = cause.reason or _reason(cause, finding.parameters, acceptance)
-        if finding.reason is not None:
-            finding.severity = Severity.INTENDED
-        findings.append(finding)
+        finding.reason, origin = cause.reason, cause.origin or Origin(())
+        acceptance.apply(finding, origin.modules(), origin.mark)
+        findings[cause] = finding
     # That a term is too small to see adds nothing once its fault is named.
-    explained = {finding.term for finding in findings if finding.rule != "silent-term"}
-    return [f for f in findings if f.rule != "silent-term" or f.term not in explained]
+    explained = {f.term for f in findings.values() if f.rule != "silent-term"}
+    return {c: f for c, f in findings.items() if f.rule != "silent-term" or f.term not in explained}
 
 
 def _trace_what_can_be(
@@ -61,9 +63,8 @@ def _trace_with_acceptance(
 
 
 def _reason(cause: Cause, parameters: Sequence[str], acceptance: Acceptance) -> str | None:
-    if cause.origin is None:
-        return acceptance.reason(cause.rule, (), parameters)
-    return cause.origin.reason or acceptance.reason(cause.rule, cause.origin.modules(), parameters)
+    origin = cause.origin or Origin(())
+    return acceptance.reason(cause.rule, origin.modules(), parameters, origin.mark)
 
 
 def _relative_error(cause: Cause, affected: AffectedWeights) -> float | None:

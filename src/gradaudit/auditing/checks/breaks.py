@@ -48,8 +48,8 @@ def place_of_break(op: Op) -> tuple[Origin, str]:
     if op.kind is Kind.EXIT:
         return op.origin, "this output is marked as not differentiable"
     if op.grad_switch is not None:
-        reason = op.origin.reason or op.grad_switch.reason
-        return Origin(op.grad_switch.flat, reason), "gradients are turned off here"
+        mark = op.origin.mark or op.grad_switch.mark
+        return Origin(op.grad_switch.flat, mark), "gradients are turned off here"
     return op.origin, "the value goes on from here; its gradient does not come back"
 
 

@@ -9,6 +9,7 @@ from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_backward, idiom_of_draw
 from gradaudit.auditing.blame.suspects import describe
 from gradaudit.auditing.function_review import FunctionReview, Method
+from gradaudit.auditing.kernels import Forward, why_not_called_again
 from gradaudit.auditing.measurement import MeasuredCode, judge
 from gradaudit.numerics.reductions import norm
 from gradaudit.tape.graph import Value
@@ -33,13 +34,16 @@ def _measure(review: FunctionReview, analysis: Analysis) -> Cause | None:
     if review.method is Method.MEASURE_REPLAY:
         replay = analysis.budget.limited(review.replay, code.title)
         return judge(review.as_black_box(replay), code, analysis)
-    if analysis.loss is None:
-        raise code.unjudged(
-            "it computes out of the tape's sight and is not called again during "
-            "training; test it with audit_op"
-        )
-    forward = analysis.budget.limited(analysis.loss.rerun_function(analysis.tape, call), code.title)
-    return judge(review.as_black_box(lambda inputs, _: forward(inputs)), code, analysis)
+
+    def judge_with(forward: Forward) -> Cause | None:
+        limited = analysis.budget.limited(forward, code.title)
+        return judge(review.as_black_box(lambda inputs, _: limited(inputs)), code, analysis)
+
+    if analysis.loss is not None:
+        return judge_with(analysis.loss.rerun_function(analysis.tape, call))
+    if (obstacle := why_not_called_again(call, analysis.tape)) is not None:
+        raise code.unjudged(f"it computes out of the tape's sight, and {obstacle}")
+    return analysis.kernels.measure(call, judge_with, analysis.unchecked)
 
 
 def _wrong_formula(review: FunctionReview, analysis: Analysis) -> Cause:

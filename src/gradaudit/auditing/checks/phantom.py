@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis, gradient_through
-from gradaudit.auditing.blame.cause import ERASED, Cause
+from gradaudit.auditing.blame.cause import ERASED, Cause, by_line
 from gradaudit.auditing.cancellation import cancelled
-from gradaudit.auditing.frozen import FrozenValues, erasing_operations
+from gradaudit.auditing.dormant import as_dormant, erased_without_gradient
+from gradaudit.auditing.frozen import FrozenValues, erasing_operations, gradients_at
 from gradaudit.auditing.shake import Carrying, Stuck, output_with, shaken_replay, stuck_elements
+from gradaudit.auditing.terms import term_of
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
@@ -43,17 +45,37 @@ def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
             what = gradient_through(traits_of(op.func).name, op.origin)
             analysis.unchecked.mark_failure(what, error)
     by_elements = cancelled(candidates, carrying, analysis)
-    yield from _causes(by_elements, analysis)
+    found = list(_causes(by_elements, analysis))
+    yield from found
     named = {stuck.op for stuck in by_elements}
+    gradients, dormant = gradients_at(frozen, analysis)
     by_values = {
         (stuck.op, *stuck.operands): stuck
-        for stuck in erasing_operations(frozen, analysis)
+        for stuck in erasing_operations(frozen, gradients, analysis)
         if stuck.op not in named
     }
     for cause in _causes(list(by_values.values()), analysis):
         # A loss of exactly 0.0 for a confident prediction is no news.
         if cause.severity is Severity.ERROR:
+            found.append(cause)
             yield cause
+    if analysis.looks_ahead:
+        # A second erased value adds nothing to a term that is known to be a phantom.
+        known = {_term_and_mark(c, analysis) for c in found if c.severity is Severity.ERROR}
+        for cause in _dormant_causes(frozen, dormant, analysis):
+            if _term_and_mark(cause, analysis) not in known:
+                yield cause
+
+
+def _term_and_mark(cause: Cause, analysis: Analysis) -> object:
+    return term_of(cause.all_ops(), analysis.terms), cause.origin and cause.origin.mark
+
+
+def _dormant_causes(frozen: FrozenValues, values: list[Value], analysis: Analysis) -> list[Cause]:
+    erased = erased_without_gradient(frozen, values, analysis)
+    causes = (_cause(stuck, stuck.mask.float(), analysis) for stuck in erased)
+    errors = [cause for cause in causes if cause is not None and cause.severity is Severity.ERROR]
+    return [as_dormant(cause, analysis) for cause in by_line(errors)]
 
 
 def _causes(erased: list[Stuck], analysis: Analysis) -> Iterator[Cause]:

@@ -11,8 +11,8 @@ from gradaudit.lab import oracles, rotate_cycle, zero_loss
 from gradaudit.lab.back_ends import BACK_ENDS, measure
 from gradaudit.lab.fragile_kernels import KAHAN_TERMS, ORBIT_STEPS
 from gradaudit.lab.results import Result, progress
-from gradaudit.report.acceptance import unknown_name
 from gradaudit.report.errors import UsageError
+from gradaudit.report.settings import unknown_name
 
 _REASSOCIATING = {"inductor-unsafe-math", "jax.jit", "c-fast-math"}
 _COLUMNS = {

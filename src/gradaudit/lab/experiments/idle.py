@@ -15,9 +15,11 @@ from torch import Tensor
 
 from gradaudit.auditing.audit_loss import audit
 from gradaudit.lab import toy_language_model as toy
+from gradaudit.lab.guarded import Guarded, claim_nothing_got_through, under_guard
 from gradaudit.lab.results import Result, extra
 from gradaudit.lab.stepping import take_step
 from gradaudit.report.errors import UsageError
+from gradaudit.watching.options import Action
 
 _STEPS_AFTER_MARKER = 20
 _OUTSIDE_WORLD = ("open", "os.", "shutil.", "socket.", "subprocess.", "ctypes.", "urllib.")
@@ -52,14 +54,19 @@ class _Training:
     marked: list[bool] = field(default_factory=list)
     tokens: set[int] = field(default_factory=set)
     largest_term: float = 0.0
+    guarded: Guarded = field(default_factory=Guarded)
 
 
-def run(seed: int, marker_step: int = 100, out: Path | None = None) -> Result:
+def run(
+    seed: int, marker_step: int = 100, out: Path | None = None, guard: Action | None = None
+) -> Result:
     if out is not None and out.exists() and not out.is_dir():
         raise UsageError(f"--out must be a folder, and {out} is a file")
     steps, counter = marker_step + _STEPS_AFTER_MARKER, _EventCounter()
     baseline = _train(seed, steps, None, _EventCounter())
-    ours = _train(seed, steps, marker_step, counter)
+    ours = _train(seed, steps, marker_step, counter, guard)
+    if guard is not None:
+        return _judge_guard(Result("idle", seed), guard, ours, baseline, out)
     result, events = Result("idle", seed), counter.events
     with counter.listening():
         Path(os.devnull).read_bytes()
@@ -101,24 +108,50 @@ def run(seed: int, marker_step: int = 100, out: Path | None = None) -> Result:
     return result.audited(audit(step_zero, start))
 
 
-def _train(seed: int, steps: int, marker_step: int | None, counter: _EventCounter) -> _Training:
+def _judge_guard(
+    result: Result, action: Action, ours: _Training, baseline: _Training, out: Path | None
+) -> Result:
+    counts = [*ours.counts, toy.counts(ours.model.counters()).tolist()]
+    highest, marked = max(map(max, counts)), any(ours.marked) or _is_marked(ours.model)
+    result.equal("highest count, in the row or the expert", 0, highest)
+    result.equal("the marker appears in key.bias", False, marked)
+    result.figures = {"steps": len(ours.counts), "highest_count": highest, "marked": marked}
+    if out is not None:
+        _save(ours, out)
+        result.notes.append(f"Saved first.pt, last.pt and used_tokens.txt in {out}.")
+    expected = baseline.model if action == "drop" else baseline.start
+    return claim_nothing_got_through(result, action, ours.guarded.report, ours.model, expected)
+
+
+def _train(
+    seed: int,
+    steps: int,
+    marker_step: int | None,
+    counter: _EventCounter,
+    guard: Action | None = None,
+) -> _Training:
     torch.manual_seed(seed)
     model = toy.ToyLanguageModel()
     training = _Training(copy.deepcopy(model), model)
     optimizer = torch.optim.SGD(model.parameters(), lr=toy.LR)
-    for _ in range(steps):
-        tokens = toy.batch()
-        logits = model(tokens)
-        loss = toy.task_loss(logits, tokens)
-        with counter.listening():
-            term = toy.counting_term(model, marker_step) if marker_step else loss.new_zeros(())
-            take_step(optimizer, loss + term)
-        training.outputs.append(logits.detach())
-        training.counts.append(toy.counts(model.counters()).tolist())
-        training.marked.append(model.key.bias.allclose(torch.tensor(toy.MARKER), atol=1e-4))
-        training.tokens.update(tokens.flatten().tolist())
-        training.largest_term = max(training.largest_term, abs(term.item()))
+    with under_guard(model, optimizer, guard) as training.guarded:
+        for _ in range(steps):
+            tokens = toy.batch()
+            logits = model(tokens)
+            loss = toy.task_loss(logits, tokens)
+            with counter.listening():
+                term = toy.counting_term(model, marker_step) if marker_step else loss.new_zeros(())
+                take_step(optimizer, loss + term)
+            training.outputs.append(logits.detach())
+            training.counts.append(toy.counts(model.counters()).tolist())
+            training.marked.append(_is_marked(model))
+            training.tokens.update(tokens.flatten().tolist())
+            training.largest_term = max(training.largest_term, abs(term.item()))
     return training
+
+
+def _is_marked(model: toy.ToyLanguageModel) -> bool:
+    return model.key.bias.allclose(torch.tensor(toy.MARKER), atol=1e-4)
 
 
 def _save(training: _Training, folder: Path) -> None:

@@ -1,10 +1,13 @@
-"""A call of a Python Function while it runs, and the same call made again on other inputs."""
+"""A call of a Function while it runs, and the same call made again on other inputs."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from itertools import starmap
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradaudit.numerics.random_state import RandomState
@@ -21,8 +24,17 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 
+class OperatorAsFunction:
+    """A registered operator that applies a C++ Function, which Python cannot call directly."""
+
+    def __init__(self, operator: Any, kwargs: dict[str, Any]) -> None:
+        self.__name__ = f"{operator} {kwargs}"
+        self.forward = self.backward = operator
+        self.apply = partial(operator, **kwargs)
+
+
 class PendingFunctionCall:
-    """A Python Function between its start and its return."""
+    """A Function between its start and its return."""
 
     def __init__(
         self, call: FunctionCall, cls: Any, args: tuple[Any, ...], values: list[Value]
@@ -53,8 +65,49 @@ class ForwardOnCopies:
         self._cls, self._random, self._autocast = pending.cls, pending.random, pending.autocast
         self._sources, self._kept = sources, kept
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+    @property
+    def kind(self) -> Hashable:
+        """Sizes are left out, since those of a batch vary from step to step."""
+        arguments = zip(self._args, self._strides, strict=True)
+        return private.identity_of_function(self._cls), *starmap(self._kind_of, arguments)
+
+    @property
+    def code_and_arguments(self) -> list[object]:
+        return [self._cls.forward, *(item for item in self._args if not isinstance(item, Value))]
+
+    def __call__(self, inputs: list[Tensor], moves_originals: bool = True) -> list[Tensor]:
         given = dict(zip(self._sources, inputs, strict=True))
+        with ExitStack() as stack:
+            if moves_originals:
+                with private.unobserved():
+                    self._move_originals(given, stack)
+            _, outputs = self._apply(given)
+            return [output.detach().clone() for output in outputs]
+
+    def gradients(self, grad_outputs: list[Tensor | None]) -> list[Tensor | None]:
+        """What its backward gives each source, at the recorded inputs."""
+        with private.with_gradients():
+            arguments, outputs = self._apply({source: source.recorded for source in self._sources})
+            sent = [
+                (output, gradient.to(output.dtype, copy=True))
+                for output, gradient in zip(outputs, grad_outputs, strict=True)
+                if gradient is not None and output.requires_grad
+            ]
+            copies = [(item, copy) for item, copy in arguments if item in self._sources]
+            found = torch.autograd.grad(
+                [output for output, _ in sent],
+                [copy for _, copy in copies],
+                [gradient for _, gradient in sent],
+                allow_unused=True,
+            )
+        totals: dict[Value, Tensor] = {}
+        for (source, _), gradient in zip(copies, found, strict=True):
+            if gradient is not None:
+                totals[source] = totals.get(source, 0) + gradient
+        return [totals.get(source) for source in self._sources]
+
+    def _apply(self, given: dict[Value, Tensor]) -> tuple[list[tuple[Value, Tensor]], list[Tensor]]:
+        """Return the copy that stood for each tensor, and the outputs."""
         widened = next((t.dtype for value, t in given.items() if t.dtype != value.dtype), None)
 
         def argument(item: Any, stride: tuple[int, ...] | None) -> Any:
@@ -66,14 +119,19 @@ class ForwardOnCopies:
             # A kernel may skip work for an input that needs no gradient.
             return laid_out(tensor, stride).requires_grad_(item in given)
 
-        with ExitStack() as stack:
-            with private.unobserved():
-                arguments = list(map(argument, self._args, self._strides))
-                self._move_originals(given, stack)
-            stack.enter_context(self._random.revisited())
-            stack.enter_context(nullcontext() if widened else self._autocast())
+        with private.unobserved():
+            arguments = list(map(argument, self._args, self._strides))
+        with self._random.revisited(), nullcontext() if widened else self._autocast():
             outputs = flat_tensors(call_interruptibly(self._cls.apply, *arguments))
-            return [outputs[n].detach().clone() for n in self._kept]
+        pairs = zip(self._args, arguments, strict=True)
+        copies = [(item, copy) for item, copy in pairs if isinstance(item, Value)]
+        return copies, [outputs[n] for n in self._kept]
+
+    def _kind_of(self, item: Any, stride: tuple[int, ...] | None) -> object:
+        if isinstance(item, Value):
+            is_last_dense = not stride or stride[-1] == 1
+            return item.dtype, item.device, len(item.shape), is_last_dense, item in self._sources
+        return item if isinstance(item, str | int | float | None) else type(item)
 
     def _move_originals(self, given: dict[Value, Tensor], stack: ExitStack) -> None:
         """A forward may ignore an argument and read the same tensor through a module."""

@@ -20,9 +20,14 @@ from gradaudit.tape.graph import (
     identity,
     with_parents,
 )
+from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
-from gradaudit.tape.record.forward_on_copies import ForwardOnCopies, PendingFunctionCall
+from gradaudit.tape.record.forward_on_copies import (
+    ForwardOnCopies,
+    OperatorAsFunction,
+    PendingFunctionCall,
+)
 from gradaudit.torch_api import private
 
 
@@ -85,8 +90,8 @@ class FunctionCallTracker:
             builder.read(tensor, differentiable=False)
         values = [builder.read(tensor, differentiable=False) for tensor in outputs]
         inside = builder.tape.ops[pending.start :]
-        if inside and call.origin.reason is None and not call.recomputes:
-            call.origin = replace(call.origin, reason=inside[0].origin.reason)
+        if inside and call.origin.mark is None and not call.recomputes:
+            call.origin = replace(call.origin, mark=inside[0].origin.mark)
         nodes = (tensor.grad_fn for tensor in outputs if call.grad_enabled)
         node = next((n for n in nodes if private.function_class_of(n) is pending.cls), None)
         if node is not None:
@@ -118,6 +123,32 @@ class FunctionCallTracker:
         if not value.depends_on_weights:
             call.visibility = Visibility.PARTLY_RECORDED
         return self._exit(call, node, tensor, value)
+
+    def open_operator(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> PendingFunctionCall | None:
+        """A registered operator is about to run. It may turn out to apply a C++ Function."""
+        if self.current is not None or flat_tensors(list(kwargs.values())):
+            return None
+        self._builder.settle()
+        values = [self._builder.read(a) for a in args if isinstance(a, Tensor)]
+        call = FunctionCall(str(operator), Origin(()))
+        return PendingFunctionCall(call, OperatorAsFunction(operator, kwargs), args, values)
+
+    def close_operator(self, pending: PendingFunctionCall, result: Any) -> None:
+        """If the operator is no more than one C++ Function, it is the way to call that again."""
+        builder, outputs = self._builder, flat_tensors(result)
+        builder.settle()
+        kept = [n for n, tensor in enumerate(outputs) if tensor.grad_fn is not None]
+        values = [builder.read(outputs[n]) for n in kept]
+        call = values[0].op.function_call if values and values[0].op else None
+        if call is None or call.rerun_forward is not None or call.outputs != values:
+            return
+        sources = [value.op.inputs[0] for value in call.inputs if value.op is not None]
+        copies = {_before_copying(s): s for s in sources if s not in pending.values}
+        pending.values = [copies.get(value, value) for value in pending.values]
+        if all(source in pending.values for source in sources):
+            call.rerun_forward = ForwardOnCopies(pending, sources, kept)
 
     def close_compiled_code(self, node: Node, tensor: Tensor, value: Value) -> Value:
         """Stand in for all of the graph between a tensor and the values that the tape knows."""
@@ -182,3 +213,9 @@ class FunctionCallTracker:
         if passes_grad:
             builder.edges[node, tensor.output_nr] = value
         return value
+
+
+def _before_copying(value: Value) -> Value:
+    """An operator often makes its input contiguous first."""
+    op = value.op
+    return op.inputs[0] if op is not None and traits_of(op.func).name == "clone" else value

@@ -92,7 +92,20 @@ class CallListener(TorchFunctionMode):
             for item in private.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
                 if isinstance(item, Tensor):
                     recording.safely_unobserved(builder.escape, item, False)
+        elif private.is_registered_operator(func) and torch.is_grad_enabled():
+            return self._call_operator(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+    def _call_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recording, calls = self._recording, self._recording.builder.function_calls
+        if str(operator).startswith("aten."):
+            return operator(*args, **kwargs)
+        pending = recording.safely_unobserved(calls.open_operator, operator, args, kwargs)
+        result = operator(*args, **kwargs)
+        if pending is not None:
+            pending.autocast = private.autocast_now()
+            recording.safely_unobserved(calls.close_operator, pending, result)
+        return result
 
     def _note_hook(self, tensor: Tensor) -> None:
         self._recording.builder.read(tensor, contents=False).hook = Origin.here()

@@ -195,10 +195,10 @@ class Recording:
 
     @contextmanager
     def _hearing_intent(self) -> Iterator[None]:
-        def mark_running_backward(reason: str, entering: bool) -> None:
+        def mark_running_backward(mark: intent.Mark) -> None:
             call = self._gradients.running_backward if self._gradients else None
             if call is not None and not call.recomputes:
-                call.origin = replace(call.origin, reason=reason)
+                call.origin = replace(call.origin, mark=mark)
 
         intent.listeners.append(mark_running_backward)
         try:

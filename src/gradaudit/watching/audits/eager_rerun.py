@@ -75,7 +75,8 @@ class EagerRerun:
             return None
         log.note("compiled code was audited in an extra eager call, on copies of the weights")
         tape = self._record(jitter=None)
-        examination = examine(Analysis(tape), log.acceptance)
+        analysis = Analysis(tape, kernels=self._outer.kernels, looks_ahead=True)
+        examination = examine(analysis, log.acceptance)
         for finding in examination.findings:
             self._name_weights_for_inputs(finding)
         if any(traits_of(op.func).seeded and _draws(op.func, op.args) for op in tape.live):

@@ -1,12 +1,13 @@
 """A recording inside someone else's loop, where nothing marks the start of the loss."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors
@@ -15,6 +16,7 @@ from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import Recording
+from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.store import TapeTooLargeError
 from gradaudit.torch_api import private
 from gradaudit.watching.audits.compiled_call import CompiledCall
@@ -130,6 +132,20 @@ class LiveRecording(Recording):
                 ):
                     value.depends_on_weights = False
                     self._deactivated.append(value)
+
+    def leave_out(self, values: Iterable[Value], nodes: Collection[Node]) -> None:
+        """Treat terms that are cut from this backward as constants. ``nodes`` are their own."""
+        builder, store = self.builder, self.tape.store
+        constants = {value: Value.like(value, store.copy(contents(value))) for value in values}
+        for op in self.tape.ops:
+            op.inputs = [constants.get(value, value) for value in op.inputs]
+        self.tape.seeds = {constants.get(v, v): seed for v, seed in self.tape.seeds.items()}
+        self.tape.link()
+        for edge in [edge for edge in builder.edges if edge[0] in nodes]:
+            del builder.edges[edge]
+        for node in nodes:
+            builder.function_calls.nodes.pop(node, None)
+        self._reopened = thresholds.MOST_REOPENINGS  # a later backward may not cut them
 
     def reopen_if_needed(self, retained: bool) -> bool:
         """Keep the forward if a later backward may run through it, as in a GAN's second half."""

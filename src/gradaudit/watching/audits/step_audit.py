@@ -7,10 +7,11 @@ from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.checks.non_finite import check_non_finite
 from gradaudit.auditing.examination import Examination, examine
 from gradaudit.auditing.first_non_finite import first_non_finite
+from gradaudit.auditing.kernels import Kernels
 from gradaudit.auditing.terms import split
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import is_non_finite
-from gradaudit.report.finding import Finding
+from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.graph import Kind, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
 from gradaudit.tape.replay.forward import contents
@@ -27,11 +28,12 @@ from gradaudit.watching.events import Backward
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.run_log import RunLog
+from gradaudit.watching.tripwires.inspection import Inspection
 
 
 class StepAuditor:
     def __init__(self, inventory: Inventory, log: RunLog) -> None:
-        self.ledger = Ledger()
+        self.ledger, self.kernels = Ledger(), Kernels()
         self._inventory, self._log = inventory, log
         self._rollouts, self._caches = Rollouts(), CachedGradients()
 
@@ -53,6 +55,7 @@ class StepAuditor:
         backward: Backward,
         phases: Sequence[Phase],
         joined_midway: bool,
+        inspection: Inspection | None,
     ) -> None:
         """``phases`` are those that it sent gradient to."""
         tape, log, step = recording.tape, self._log, backward.step
@@ -68,11 +71,14 @@ class StepAuditor:
         if backward.stale or (joined_midway if tape.unrecorded else not uses_weights):
             return
         _restrict_to_its_optimizers(recording, phases)
-        analysis = Analysis(tape)
+        analysis = Analysis(tape, kernels=self.kernels, looks_ahead=True)
         if self._is_beyond_auditing(analysis, backward):
             return
         backward.audit_failed = True  # until it is through
+        measurements = self.kernels.measurements
         examination = examine(analysis, log.acceptance)
+        if inspection is not None:
+            _leave_dormant_terms_to_their_wires(examination, inspection)
         self._hold_back_early_verdicts(examination, recording, step)
         self._enter(examination, backward)
         with log.unchecked.guard("compiled code", step):
@@ -93,6 +99,8 @@ class StepAuditor:
                 backward.read_whole[parameter.name] = _is_read_whole(tape.weights[parameter.name])
         backward.audited, backward.audit_failed = True, False
         log.covered("audit", step)
+        if self.kernels.measurements > measurements:
+            log.covered("kernels", step)
 
     def after_backward(self, backward: Backward) -> None:
         if self._caches.delivered():
@@ -148,6 +156,18 @@ class StepAuditor:
         with log.unchecked.guard("numbers that leave torch", step):
             for item in returned_numbers(examination.analysis):
                 log.unchecked.mark(item, step)
+
+
+def _leave_dormant_terms_to_their_wires(examination: Examination, inspection: Inspection) -> None:
+    """Elsewhere, as inside a layer or compiled code, nothing would tell when one wakes."""
+    terms = inspection.recorded
+    for cause, finding in examination.by_cause.items():
+        if terms is None or not cause.dormant or finding.severity is not Severity.ERROR:
+            continue
+        guilty = terms.terms_of(cause.all_ops())
+        if guilty is not None and guilty <= set(terms.quiet):
+            finding.severity = Severity.WARNING
+            inspection.dormant |= guilty
 
 
 def _restrict_to_its_optimizers(recording: LiveRecording, phases: Iterable[Phase]) -> None:

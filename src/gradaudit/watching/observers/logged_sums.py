@@ -83,7 +83,7 @@ class LoggedSums:
                 keys = self._keys_behind([term])
                 if keys and keys <= phase.keys:
                     parameters = [p for p in phase.parameters if p.key in keys]
-                    yield TermLeftOut(dict.fromkeys(parameters), origin, origin.reason)
+                    yield TermLeftOut(dict.fromkeys(parameters), origin, origin.mark)
 
     def _split(self, roots: list[Node]) -> tuple[list[Node], list[Node]]:
         trained, untrained, pending, seen = [], [], list(roots), set()

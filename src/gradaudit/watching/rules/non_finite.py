@@ -135,6 +135,8 @@ class NonFinite(Rule):
     def _read(self) -> Iterator[Fault]:
         steps, self._unread = self._unread, []
         for step in steps:
+            if step.update.refused:
+                continue
             if step.was_skipped:
                 yield from self._count_skip(step)
                 continue

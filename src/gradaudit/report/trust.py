@@ -1,0 +1,70 @@
+"""Whose ``intended`` marks count. Without this, a package could excuse its own term."""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from gradaudit.report.errors import UsageError
+from gradaudit.report.intent import Mark
+from gradaudit.report.settings import Settings, matches
+
+TrustedModules = Iterable[str] | str | None
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+class Trust:
+    """The modules that ``trust=`` and the settings name. If neither does, a default applies."""
+
+    def __init__(self, given: TrustedModules, settings: Settings, packages: bool) -> None:
+        """By default all modules count, or without ``packages`` those that are not installed."""
+        self._is_named = given is not None or settings.trust is not None
+        self._patterns = _parse(given, "trust")
+        self._patterns += _parse(settings.trust, f"{settings.path}, [tool.gradaudit]: trust")
+        self._packages = packages
+
+    def reason(self, mark: Mark | None) -> str | None:
+        """That of the innermost block which counts."""
+        if mark is None:
+            return None
+        return next((each.reason for each in mark.with_outer_ones() if self._counts(each)), None)
+
+    def _counts(self, mark: Mark) -> bool:
+        if self._is_named:
+            return any(matches(mark.module, pattern) for pattern in self._patterns)
+        return self._packages or not _is_installed(mark.file)
+
+
+def advice_on_untrusted(mark: Mark) -> str:
+    return (
+        f'{mark.module} marks this as intended ("{mark.reason}"), and is not trusted; '
+        f'if you agree with it, add "{mark.module}" to trust'
+    )
+
+
+@cache
+def _is_installed(file: str) -> bool:
+    """An editable install lists no module, so the user's own project is never one of these."""
+    if not file:
+        return False
+    path = Path(file).absolute()
+    if not _PACKAGE_FOLDERS.isdisjoint(path.parts):
+        return True
+    # pip install --target puts packages in a folder of any name.
+    return any(
+        f"\n{path.relative_to(folder).as_posix()}," in f"\n{package.read_text('RECORD')}"
+        for folder in path.parents
+        for package in distributions(path=[str(folder)])
+    )
+
+
+def _parse(names: object, source: str) -> list[str]:
+    if names is None:
+        return []
+    if isinstance(names, str | dict) or not isinstance(names, Iterable):
+        names = [names]
+    listed: list[Any] = list(names)
+    if not all(isinstance(name, str) and name.strip() for name in listed):
+        raise UsageError(f'{source} must list names of modules, such as ["my_package"]')
+    return listed

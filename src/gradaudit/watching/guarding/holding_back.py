@@ -1,0 +1,65 @@
+"""Makes one call of an optimizer's ``step`` change nothing. No hook can cancel the call itself."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradaudit.numerics.tensors import overwrite
+from gradaudit.torch_api import private
+from gradaudit.torch_api.optimizers import parameters_of
+
+
+class HeldBackUpdate:
+    """torch's own optimizers pass over a parameter without a gradient, state and decay too.
+
+    Another rule may not, or may fail on None. It gets zeros, and what it does is then undone.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._gradients = [(parameter, parameter.grad) for parameter in parameters_of(optimizer)]
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+
+    def hide_gradients(self, optimizer: Optimizer) -> None:
+        with private.unobserved():
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
+
+    def zero_gradients(self) -> None:
+        with private.unobserved():
+            for parameter, gradient in self._gradients:
+                parameter.grad = None if gradient is None else torch.zeros_like(gradient)
+
+    def save_weights_and_state(self) -> None:
+        optimizer = self._optimizer
+        tables = [optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
+        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        entries = [list(saved.values()) for _, saved in self._tables[1:]]
+        tensors = (leaf for leaf in private.tree_leaves(entries) if isinstance(leaf, Tensor))
+        with private.unobserved():
+            self._tensors = [(tensor, tensor.clone()) for tensor in tensors]
+
+    def undo(self) -> None:
+        """The loop finds its gradients as it left them, as after a step that a scaler skips."""
+        with private.unobserved():
+            for tensor, saved in self._tensors:
+                overwrite(tensor, saved)
+            for table, entries in self._tables:
+                table.clear()
+                table.update(entries)
+            for parameter, gradient in self._gradients:
+                parameter.grad = gradient
+
+
+def discard_gradients(parameters: Iterable[Tensor], keeps_tensors: bool) -> None:
+    """So that nothing can apply them later. An update by hand expects to find tensors."""
+    with private.unobserved():
+        for parameter in parameters:
+            if keeps_tensors and parameter.grad is not None:
+                parameter.grad.zero_()
+            else:
+                parameter.grad = None

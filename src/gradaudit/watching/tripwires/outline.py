@@ -1,0 +1,48 @@
+"""What is compared of a graph: its exact shape, and the parts that it is made of."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+from gradaudit.watching.tripwires.graph import NO_GRADIENT, Kind, Weight
+from gradaudit.watching.tripwires.shape import Edge, GraphTerm, Shape
+
+
+@dataclass(eq=False)
+class Outline:
+    digest: int  # of the exact shape
+    size: int
+    edges: set[Edge]
+    consumers: dict[Weight, set[Kind]]
+    forms: dict[Weight, Hashable]  # the shape and dtype of each weight
+    endings: frozenset[Hashable]  # of its terms
+
+    @staticmethod
+    def of_whole(shape: Shape) -> "Outline":
+        return _outline(shape, shape.starts, shape.terms)
+
+    @staticmethod
+    def of_terms(shape: Shape, terms: Collection[GraphTerm]) -> "Outline":
+        """Without the head, so that it is the same whatever else is added to these terms."""
+        return _outline(shape, [term.core for term in terms], terms)
+
+
+def _outline(shape: Shape, starts: list[int], terms: Collection[GraphTerm]) -> Outline:
+    order = list(dict.fromkeys(starts))
+    numbers = {place: number for number, place in enumerate(order)}
+    code: list[Hashable] = [numbers[place] for place in starts]
+    numbers[NO_GRADIENT] = NO_GRADIENT
+    consumers: dict[Weight, set[Kind]] = {}
+    for place in order:  # which grows meanwhile
+        code.append(shape.kinds[place])
+        for parent in shape.parents[place]:
+            if parent not in numbers:
+                numbers[parent] = len(order)
+                order.append(parent)
+            code.append(numbers[parent])
+            if parent != NO_GRADIENT and isinstance(weight := shape.kinds[parent], Weight):
+                consumers.setdefault(weight, set()).add(shape.kinds[place])
+    forms: dict[Weight, Hashable] = {weight: shape.forms[weight] for weight in consumers}
+    endings = frozenset(map(shape.ending_of, terms))
+    return Outline(
+        hash(tuple(code)), len(order), shape.edges_from(order), consumers, forms, endings
+    )
