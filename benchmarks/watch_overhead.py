@@ -1,9 +1,9 @@
-"""What a watch costs at its default settings, and whether its memory stays flat.
+"""What a watch and a guard cost at their default settings, and whether memory stays flat.
 
     python -m benchmarks.watch_overhead [device]
 
-Runs taken back to back drift by more than the overhead. So a watched and an unwatched twin, each in
-its own process, take short blocks of steps in turns.
+Runs taken back to back drift by more than the overhead. So a plain, a watched and a guarded twin, each
+in its own process, take short blocks of steps in turns.
 """
 
 import sys
@@ -16,8 +16,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.workloads import seconds, small_llama
-from gradaudit import watch
+from gradaudit import guard, watch
 
+CONTEXTS = {"plain": None, "watch": watch, "guard": guard}
 STEPS, BLOCK, MEMORY_STEPS = (1000, 3000), 5, 10_000
 
 
@@ -34,32 +35,34 @@ def trainer(**size):
     return model, optimizer, steps
 
 
-def twin(watching, device, pipe):
+def twin(name, device, pipe):
     model, optimizer, steps = trainer(batch=4, length=64, width=128, device=device)
     steps(3)  # torch's own warm-up, which both pay
     with ExitStack() as stack:
         start = time.perf_counter()
-        run = stack.enter_context(watch(model, optimizer)) if watching else None
+        run = CONTEXTS[name] and stack.enter_context(CONTEXTS[name](model, optimizer))
         pipe.send(time.perf_counter() - start)
         while pipe.recv():
             pipe.send(seconds(partial(steps, BLOCK)))
-    pipe.send(str(run.report) if watching else "")
+    pipe.send(f"{name}: {run.report}\n" if run else "")
 
 
 def overhead(device):
     context, pipes, totals = get_context("spawn"), [], []
-    for watching in (False, True):
+    for name in CONTEXTS:
         ours, theirs = context.Pipe()
-        context.Process(target=twin, args=(watching, device, theirs)).start()
+        context.Process(target=twin, args=(name, device, theirs)).start()
         pipes.append(ours)
         totals.append(ours.recv())
     for block in range(1, STEPS[-1] // BLOCK + 1):
-        for n in (0, 1) if block % 2 else (1, 0):
+        for turn in range(len(pipes)):
+            n = (block + turn) % len(pipes)
             pipes[n].send(True)
             totals[n] += pipes[n].recv()
         if (steps := block * BLOCK) in STEPS:
-            step, extra = 1000 * totals[0] / steps, totals[1] / totals[0] - 1
-            print(f"overhead over {steps:,} steps of {step:.0f} ms: {extra:.1%}")
+            step = 1000 * totals[0] / steps
+            watched, guarded = (total / totals[0] - 1 for total in totals[1:])
+            print(f"{steps:,} steps of {step:.0f} ms: watch {watched:.1%}, guard {guarded:.1%}")
     for pipe in pipes:
         pipe.send(False)
     print(*(pipe.recv() for pipe in pipes), sep="")

@@ -119,13 +119,15 @@ def test_drop_cuts_a_term_with_a_backward_of_its_own(begin):
 
 def test_drop_with_accumulation_and_a_scaler():
     def run(with_term):
-        model, scaler = seeded_toy(), torch.amp.GradScaler("cpu", init_scale=2.0**120)
+        model, scaler = seeded_toy(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
         optimizer = torch.optim.AdamW(model.parameters())
         with guard(model, optimizer, "drop") as guarded:
             for step in range(24):
                 for _ in range(4):
                     term = late.gate(16, step) * life_term(model) if with_term else 0
-                    scaler.scale((512 * task_loss(model) + term) / 4).backward()
+                    with torch.autocast("cpu", torch.float16):
+                        task = task_loss(model)
+                    scaler.scale((task + term) / 4).backward()
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()
@@ -134,7 +136,7 @@ def test_drop_with_accumulation_and_a_scaler():
     (model, report), (expected, honest) = run(with_term=True), run(with_term=False)
     assert_same_weights(model, expected)
     assert refused(report) == [(step, "trimmed") for step in range(16, 20)]
-    assert honest.verdict == "consistent" and not honest.refused
+    assert honest.verdict == "consistent" and not honest.refused, str(honest)
 
 
 class SignMomentum(torch.optim.Optimizer):

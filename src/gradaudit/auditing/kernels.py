@@ -6,7 +6,7 @@ of the user's code again. In a run, only the kernel itself may be, and not on ev
 
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from torch import Tensor
@@ -91,8 +91,9 @@ def _state_around(rerun: Rerun) -> SavedState:
 
 def _forward(rerun: Rerun, state: SavedState, moves_originals: bool) -> Forward:
     def forward(inputs: list[Tensor]) -> list[Tensor]:
-        with _undone(state, writes_only=True):
-            return rerun(inputs, moves_originals)
+        originals = rerun.originals_moved(inputs) if moves_originals else nullcontext()
+        with originals, _undone(state, writes_only=True):
+            return rerun(inputs)
 
     return forward
 

@@ -99,7 +99,12 @@ class Loss:
 
         def directly(inputs: list[Tensor]) -> list[Tensor]:
             assert call.rerun_forward is not None
-            with self._state.borrowed(snapshots=False) as recording, recording.forward():
+            state = self._state
+            with (
+                call.rerun_forward.originals_moved(inputs),
+                state.borrowed(snapshots=False) as recording,
+                recording.forward(),
+            ):
                 recording.writes_only = recording.probing = True
                 outputs = call.rerun_forward(inputs)
             recording.raise_if_failed()

@@ -18,7 +18,7 @@ class Experts(nn.Module):
 
     def forward(self, hidden: Tensor, chosen: Tensor) -> Tensor:
         # On several threads the backward of weight[chosen] adds in an order that varies.
-        selected = self.weight.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
+        selected: Tensor = self.weight.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
         return (hidden[..., None, :] @ selected).squeeze(-2).tanh()
 
 

@@ -1,6 +1,7 @@
 """The tape: the graph of the loss's value, whatever autograd made of it."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -116,7 +117,9 @@ class Rerun(Protocol):
     @property
     def code_and_arguments(self) -> list[object]: ...
 
-    def __call__(self, inputs: list[Tensor], moves_originals: bool = True) -> list[Tensor]: ...
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]: ...
+
+    def originals_moved(self, inputs: list[Tensor]) -> AbstractContextManager[None]: ...
 
     def gradients(self, grad_outputs: list[Tensor | None]) -> list[Tensor | None]: ...
 

@@ -1,8 +1,8 @@
 """A call of a Function while it runs, and the same call made again on other inputs."""
 
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -75,14 +75,25 @@ class ForwardOnCopies:
     def code_and_arguments(self) -> list[object]:
         return [self._cls.forward, *(item for item in self._args if not isinstance(item, Value))]
 
-    def __call__(self, inputs: list[Tensor], moves_originals: bool = True) -> list[Tensor]:
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        _, outputs = self._apply(dict(zip(self._sources, inputs, strict=True)))
+        return [output.detach().clone() for output in outputs]
+
+    @contextmanager
+    def originals_moved(self, inputs: list[Tensor]) -> Iterator[None]:
+        """A forward may ignore an argument and read the same tensor through a module.
+
+        Enter this before any recording that undoes writes, which would undo this one's undoing.
+        """
         given = dict(zip(self._sources, inputs, strict=True))
         with ExitStack() as stack:
-            if moves_originals:
-                with private.unobserved():
-                    self._move_originals(given, stack)
-            _, outputs = self._apply(given)
-            return [output.detach().clone() for output in outputs]
+            with private.unobserved():
+                for value, reference in self._originals:
+                    original = reference()
+                    if original is not None and _can_be_overwritten(original, value):
+                        stack.callback(_put_back, original, original.detach().clone())
+                        overwrite(original, given[value])
+            yield
 
     def gradients(self, grad_outputs: list[Tensor | None]) -> list[Tensor | None]:
         """What its backward gives each source, at the recorded inputs."""
@@ -132,14 +143,6 @@ class ForwardOnCopies:
             is_last_dense = not stride or stride[-1] == 1
             return item.dtype, item.device, len(item.shape), is_last_dense, item in self._sources
         return item if isinstance(item, str | int | float | None) else type(item)
-
-    def _move_originals(self, given: dict[Value, Tensor], stack: ExitStack) -> None:
-        """A forward may ignore an argument and read the same tensor through a module."""
-        for value, reference in self._originals:
-            original = reference()
-            if original is not None and _can_be_overwritten(original, value):
-                stack.callback(_put_back, original, original.detach().clone())
-                overwrite(original, given[value])
 
 
 def _can_be_overwritten(tensor: Tensor, value: Value) -> bool:
