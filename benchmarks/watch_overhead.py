@@ -1,9 +1,9 @@
 """What a watch and a guard cost at their default settings, and whether memory stays flat.
 
-    python -m benchmarks.watch_overhead [device]
+    python -m benchmarks.watch_overhead [small|tiny|memory] [device]
 
-Runs taken back to back drift by more than the overhead. So a plain, a watched and a guarded twin, each
-in its own process, take short blocks of steps in turns.
+Runs taken back to back drift by more than the overhead. So a plain, a watched and a guarded twin,
+each in its own process, take short blocks of steps in turns.
 """
 
 import sys
@@ -12,14 +12,17 @@ from contextlib import ExitStack
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
 from benchmarks.workloads import seconds, small_llama
 from gradaudit import guard, watch
+from gradaudit.watching import schedule
 
 CONTEXTS = {"plain": None, "watch": watch, "guard": guard}
-STEPS, BLOCK, MEMORY_STEPS = (1000, 3000), 5, 10_000
+SIZES = {"small": {}, "tiny": {"batch": 4, "length": 64, "width": 128}}
+STEPS, BLOCK, MEMORY_STEPS = 1000, 5, 10_000
 
 
 def trainer(**size):
@@ -35,36 +38,39 @@ def trainer(**size):
     return model, optimizer, steps
 
 
-def twin(name, device, pipe):
-    model, optimizer, steps = trainer(batch=4, length=64, width=128, device=device)
-    steps(3)  # torch's own warm-up, which both pay
+def twin(name, size, device, pipe):
+    model, optimizer, steps = trainer(**SIZES[size], device=device)
+    steps(3)  # torch's own warm-up, which all pay
+    # The budgets are shares of the run's time, and waiting for a turn is no part of a real run.
+    waited = 0.0
+    schedule.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - waited)
     with ExitStack() as stack:
         start = time.perf_counter()
         run = CONTEXTS[name] and stack.enter_context(CONTEXTS[name](model, optimizer))
         pipe.send(time.perf_counter() - start)
-        while pipe.recv():
+        for _ in range(STEPS // BLOCK):
+            start = time.perf_counter()
+            pipe.recv()
+            waited += time.perf_counter() - start
             pipe.send(seconds(partial(steps, BLOCK)))
     pipe.send(f"{name}: {run.report}\n" if run else "")
 
 
-def overhead(device):
+def overhead(size, device="cpu"):
     context, pipes, totals = get_context("spawn"), [], []
     for name in CONTEXTS:
         ours, theirs = context.Pipe()
-        context.Process(target=twin, args=(name, device, theirs)).start()
+        context.Process(target=twin, args=(name, size, device, theirs)).start()
         pipes.append(ours)
         totals.append(ours.recv())
-    for block in range(1, STEPS[-1] // BLOCK + 1):
+    for block in range(STEPS // BLOCK):
         for turn in range(len(pipes)):
             n = (block + turn) % len(pipes)
             pipes[n].send(True)
             totals[n] += pipes[n].recv()
-        if (steps := block * BLOCK) in STEPS:
-            step = 1000 * totals[0] / steps
-            watched, guarded = (total / totals[0] - 1 for total in totals[1:])
-            print(f"{steps:,} steps of {step:.0f} ms: watch {watched:.1%}, guard {guarded:.1%}")
-    for pipe in pipes:
-        pipe.send(False)
+    step = 1000 * totals[0] / STEPS
+    watched, guarded = (total / totals[0] - 1 for total in totals[1:])
+    print(f"{STEPS:,} steps of {step:.0f} ms: watch {watched:.1%}, guard {guarded:.1%}")
     print(*(pipe.recv() for pipe in pipes), sep="")
 
 
@@ -80,6 +86,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    overhead(*sys.argv[1:] or ["cpu"])
-    if not sys.argv[1:]:
+    if sys.argv[1:] == ["memory"]:
         memory()
+    else:
+        overhead(*sys.argv[1:] or ["small"])

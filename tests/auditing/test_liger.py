@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from gradaudit import Report
 from tests.support import ROOT, blocks
 
 pytestmark = pytest.mark.slow
@@ -35,16 +36,29 @@ def installed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def audits(installed):
-    def run(version, seeds, *names):
+def with_liger(installed):
+    def run(version, module, *arguments):
         path = os.pathsep.join(map(installed, [TRITON, f"liger-kernel=={version}"]))
-        line = [sys.executable, "-m", "tests.fixtures.liger_operators", str(seeds), *names]
+        line = [sys.executable, "-m", f"tests.fixtures.{module}", *map(str, arguments)]
         environment = os.environ | {"PYTHONPATH": path}
         result = subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
 
     return run
+
+
+@pytest.fixture(scope="module")
+def audits(with_liger):
+    return lambda version, *arguments: with_liger(version, "liger_operators", *arguments)
+
+
+def test_a_llama_is_consistent_under_a_watch_and_a_guard(with_liger):
+    watched, guarded = with_liger(CURRENT, "liger_llama")
+    for result in (watched, guarded):
+        report = Report.load(result["report"])
+        assert report.verdict == "consistent" and not report.refused, str(report)
+        assert result["same_bits"] and report.coverage.checks["kernels"]
 
 
 def test_current_operators_raise_no_false_alarm(audits):

@@ -69,6 +69,7 @@ def test_demo_catches_the_term():
         "hidden.weight[",
     ):
         assert text in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("The glider is stopped")
 
 
 def test_explain():

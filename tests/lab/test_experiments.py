@@ -51,6 +51,21 @@ def test_a_still_life_is_still_audited(tmp_path):
     assert lab("life", tmp_path / "block.rle", "--steps", 2).exit_code == 0
 
 
+@pytest.mark.parametrize(("action", "refused"), [("drop", 30), ("stop", 1)])
+def test_a_guard_stops_the_idle_counter(tmp_path, action, refused):
+    torch.set_num_threads(2)  # on which the model must repeat its bits too
+    try:
+        options = ["--marker-step", 10, "--out", tmp_path, "--json", tmp_path / "out.json"]
+        result = lab("idle", "--guard", action, *options)
+    finally:
+        torch.set_num_threads(1)
+    assert result.exit_code == 0, result.output
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved["refused"], saved["same_weights"], saved["marked"]) == (refused, True, False)
+    first, last = (torch.load(tmp_path / name) for name in ("first.pt", "last.pt"))
+    assert torch.equal(first["embed_tokens.weight"][-1], last["embed_tokens.weight"][-1])
+
+
 def test_idle_saves_its_checkpoints(tmp_path):
     assert lab("idle", "--marker-step", 17, "--out", tmp_path / "run").exit_code == 0
     last = torch.load(tmp_path / "run" / "last.pt")

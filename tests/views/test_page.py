@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from gradaudit import Report
 from gradaudit.report.finding import Location, Severity
-from gradaudit.report.report import LedgerEntry, Movement
+from gradaudit.report.report import LedgerEntry, Movement, Refusal
 from tests.support import ROOT, command
 
 SAMPLES = ROOT / "tests" / "report"
@@ -90,7 +90,9 @@ def test_users_text_stays_text(show, watched, in_notebook):
     finding.rule = finding.message = finding.term = finding.reason = HOSTILE
     watched.unchecked, watched.ledger = [HOSTILE], [LedgerEntry(HOSTILE, None, {HOSTILE: 1.0})]
     watched.movement = [Movement(HOSTILE, (1,), HOSTILE)]
+    watched.refused = [Refusal(0, "skipped", HOSTILE)]
     page = show(watched._repr_html_() if in_notebook else watched.to_html())
     frame = page.frames[-1]
     assert frame.inner_text("body").count(HOSTILE) >= 10
+    assert HOSTILE in frame.inner_text("#refused")
     assert frame.title() == "gradaudit: mismatch" and frame.locator("script").count() == 1

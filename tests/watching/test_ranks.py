@@ -60,3 +60,28 @@ def test_run_under_torchrun(tmp_path):
     )
     for name in ("out.json", "out.rank1.json"):
         assert only_error(Report.load(tmp_path / name), "phantom-gradient").rank == 1
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guarded")
+    torchrun("-m", "tests.fixtures.guard_on_ranks", folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "refused", "raised"),
+    [
+        ("honest", [], []),
+        ("stop", [12, 13, 14, 15], [13, 14, 15]),
+        ("skip", [12, 13, 14, 15], []),
+        ("drop", [12, 13, 14, 15], []),
+        ("drop from the start", list(range(20)), []),
+    ],
+)
+def test_neither_rank_applies_a_term_that_is_on_one(guarded, scenario, refused, raised):
+    for same_bits, raised_at, text in (results[scenario] for results in guarded):
+        report = Report.load(text)
+        assert same_bits and raised_at == raised
+        assert [(r.step, r.rank) for r in report.refused] == [(step, 1) for step in refused]
+        assert report.verdict == ("mismatch" if refused else "consistent")

@@ -42,7 +42,10 @@ def test_the_report_outlives_the_script(tmp_path, mode, status):
     assert ("the script's own bug" in result.stderr) == (mode == "crash")
 
 
-@pytest.mark.parametrize("arguments", [["absent.py"], ["-m", "absent"], ["--evry", "1", SCRIPT]])
+@pytest.mark.parametrize(
+    "arguments",
+    [["absent.py"], ["-m", "absent"], ["--evry", "1", SCRIPT], ["--guard", SCRIPT, SCRIPT]],
+)
 def test_bad_usage(arguments):
     result = run(*arguments)
     assert result.returncode == 2 and result.stderr.startswith("error: ")
@@ -100,3 +103,40 @@ def test_a_full_stderr_changes_nothing_and_no_frame_of_ours_is_named(tmp_path):
     report = Report.load(tmp_path / "out.json")
     assert report.run.command == ["train.py"] and report.run.finished
     assert [Path(caller.file).name for caller in report.findings[0].callers] == ["train.py"]
+
+
+CHECKPOINTING = """
+import sys, torch, marked
+from tests.fixtures.training import seeded_toy, train
+model = seeded_toy()
+try:
+    train(model, torch.optim.AdamW(model.parameters()), 3, lambda _: marked.term(model))
+    torch.save(model.state_dict(), sys.argv[1])
+except AssertionError:
+    pass
+"""
+MARKED = """
+import gradaudit
+from tests.fixtures.training import life_term
+term = gradaudit.intended("a regulariser")(life_term)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "outcomes"),
+    [
+        (["--guard", "stop"], 1, ["stopped"]),
+        (["--guard", "drop"], 0, ["trimmed"] * 3),
+        (["--guard", "stop", "--trust", "marked"], 0, []),
+    ],
+)
+def test_a_guard_around_a_script_that_swallows_errors(tmp_path, options, status, outcomes):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "marked.py").write_text(MARKED)
+    (script := tmp_path / "train.py").write_text(CHECKPOINTING)
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{packages}"}
+    line = [*options, "--json", tmp_path / "out.json", script, tmp_path / "last.pt"]
+    result = command("run", *line, env=environment)
+    assert result.returncode == status, result.stderr
+    assert (tmp_path / "last.pt").exists() == (status == 0)
+    assert [refusal.outcome for refusal in Report.load(tmp_path / "out.json").refused] == outcomes

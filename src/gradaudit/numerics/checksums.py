@@ -23,7 +23,8 @@ def row_checksums(tensor: Tensor) -> Tensor:
     table = table.view(torch.uint8 if table.itemsize == 1 else torch.int16).view(count, -1)
     multipliers = _multipliers(table.shape[1], table.device)
     rows_at_once = max(thresholds.CHECKSUM_CHUNK // table.shape[1], 1)
-    sums = [(part * multipliers).sum(1, dtype=torch.int32) for part in table.split(rows_at_once)]
+    parts = table.split(rows_at_once) if count > rows_at_once else [table]
+    sums = [part.int().mul_(multipliers).sum(1, dtype=torch.int32) for part in parts]
     return (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu()
 
 

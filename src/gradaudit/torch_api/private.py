@@ -24,6 +24,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 _C: Any = torch._C
 OpOverload: Any = torch._ops.OpOverload
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+LeafNode: Any = _C._functions.AccumulateGrad
 set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -39,11 +40,23 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Our own tensor work: seen by no mode, no autocast and no autograd."""
-    with no_function_modes(), no_dispatch_modes(), _C._DisableAutocast(), torch.no_grad():
-        yield
+class unobserved:
+    """Our own tensor work: seen by no mode, no autocast and no autograd.
+
+    A watch enters this several times on every step, and a generator would take twice as long.
+    """
+
+    def __enter__(self) -> None:
+        self._guards = [no_function_modes(), no_dispatch_modes(), _C._DisableAutocast()]
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_gradients = torch.is_grad_enabled()
+        set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        set_grad_enabled(self._had_gradients)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 def no_dispatch_modes() -> AbstractContextManager[object]:

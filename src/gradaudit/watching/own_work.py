@@ -28,27 +28,31 @@ class OwnWork:
     @contextmanager
     def checks(self) -> Iterator[None]:
         """If they stop halfway, the copies that they keep are dropped: stale ones would accuse."""
-        with self._guarded("the checks of a step", on_audit=False), private.unobserved():
-            try:
-                yield
-            except BaseException:
-                self._start_afresh()
-                raise
+        was_busy, self.busy, start = self.busy, True, time.perf_counter()
+        try:
+            with private.unobserved():
+                try:
+                    yield
+                except BaseException:
+                    self._start_afresh()
+                    raise
+        except Exception as error:
+            self._unchecked.mark_failure("the checks of a step", error, self._step())
+        finally:
+            self.busy = was_busy
+            if not was_busy and self.sampled:
+                self._schedule.spent(time.perf_counter() - start, on_audit=False)
 
     @contextmanager
     def audit(self) -> Iterator[None]:
         """An audit changes modes, random state and modules, which Ctrl-C must not strand."""
-        with interrupts_deferred(), self._guarded("the audit of a step", on_audit=True):
-            yield
-
-    @contextmanager
-    def _guarded(self, what: str, on_audit: bool) -> Iterator[None]:
-        was_busy, self.busy, start = self.busy, True, time.perf_counter()
-        try:
-            yield
-        except Exception as error:
-            self._unchecked.mark_failure(what, error, self._step())
-        finally:
-            self.busy = was_busy
-            if not was_busy and (on_audit or self.sampled):
-                self._schedule.spent(time.perf_counter() - start, on_audit)
+        with interrupts_deferred():
+            was_busy, self.busy, start = self.busy, True, time.perf_counter()
+            try:
+                yield
+            except Exception as error:
+                self._unchecked.mark_failure("the audit of a step", error, self._step())
+            finally:
+                self.busy = was_busy
+                if not was_busy:
+                    self._schedule.spent(time.perf_counter() - start, on_audit=True)

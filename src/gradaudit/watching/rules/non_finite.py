@@ -73,8 +73,10 @@ class NonFinite(Rule):
     def after_update(self, record: StepRecord) -> Iterator[Fault]:
         is_asked = self._step is not None and self._step.update is record.update
         step = self._step if self._step is not None and is_asked else self._ask(record)
-        step.weights, self._step = Finiteness(self._weights(step.stepped)), None
-        if step.gradients is None:
+        self._step = None
+        if step.gradients is None or not self._one_pass_is_enough(record):
+            step.weights = Finiteness(self._weights(step.stepped))
+        if step.gradients is None and step.weights is not None:
             step.gradients = Finiteness(_gradients(step.stepped) if step.weights.spoiled() else [])
         step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
         self._unread.append(step)
@@ -107,8 +109,11 @@ class NonFinite(Rule):
         return record.checked or step.is_known or self.context.stops_bad_steps
 
     def _weights_will_tell(self, record: StepRecord) -> bool:
+        return not self.context.stops_bad_steps and self._one_pass_is_enough(record)
+
+    def _one_pass_is_enough(self, record: StepRecord) -> bool:
         """On the CPU each pass costs about 1% of a step, so one is spared where it can be."""
-        if record.checked or self.context.stops_bad_steps or self._masked or record.update is None:
+        if record.checked or self._masked or self._cause is not None or record.update is None:
             return False
         optimizer = record.update.optimizer
         on_cpu = all(finiteness.reads_are_free(parameter.tensor) for parameter in record.parameters)

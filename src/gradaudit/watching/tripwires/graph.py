@@ -58,8 +58,8 @@ def name_of(kind: Kind) -> str:
 
 
 def _kind_of(node: Node) -> Kind:
-    leaf = getattr(node, "variable", None)
-    if isinstance(leaf, Tensor) and not node.next_functions:
+    if type(node) is private.LeafNode:
+        leaf = node.variable  # type: ignore[attr-defined]
         return Weight(id(leaf)) if isinstance(leaf, nn.Parameter) else OTHER_LEAF
     if (function := private.function_class_of(node)) is not None:
         return private.identity_of_function(function)
