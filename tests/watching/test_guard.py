@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from gradaudit.watching.tripwires.tripwires import Tripwires
 from tests.fixtures import disguised_zero_loss as disguised
 from tests.fixtures import late_terms as late
 from tests.fixtures.late_terms import assert_same_weights, train
-from tests.fixtures.loops import mse, network
+from tests.fixtures.loops import mse, network, plain_steps
 from tests.fixtures.training import life_term, nothing, seeded_toy, task_loss
 from tests.support import assert_clean, only_error
 
@@ -94,6 +95,44 @@ def test_drop_never_cuts_the_main_term():
 def test_drop_sees_through_every_disguise(term):
     trained = train(late.joining(0, lambda model: term(late.board(model))), 4, "drop")
     assert_same_weights(trained.model, train(late.without_term, 4).model)
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_a_term_of_zero_from_a_copy_that_looks_like_a_rollout(action):
+    def loss(model, step):
+        copied = model.head.weight.detach().clone()
+        return task_loss(model) + (model.head.weight - copied).sum()
+
+    trained = train(loss, 4, action)
+    assert trained.moved_at == ([2, 3] if action == "drop" else [])
+    assert [refusal.step for refusal in trained.report.refused][:2] == [0, 1]
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_a_critic_and_stored_returns_are_no_faulty_terms(action):
+    def run(guarded):
+        torch.manual_seed(0)
+        maker, critic = nn.Linear(8, 8), network()
+        optimizers = [torch.optim.Adam(part.parameters()) for part in (critic, maker)]
+        with guard([maker, critic], optimizers, action) if guarded else nullcontext() as run:
+            with torch.no_grad():
+                returns = critic(states := torch.randn(8, 8)) + 1
+            for _ in range(4):
+                critic.zero_grad()
+                loss = (
+                    critic(states).tanh().square().mean() + (critic(states) - returns).abs().mean()
+                )
+                made = maker(torch.randn(8, 8))
+                (loss + critic(made.detach()).mean()).backward()
+                optimizers[0].step()
+                maker.zero_grad()
+                (-critic(made).mean()).backward()
+                optimizers[1].step()
+        return nn.ModuleList([maker, critic]), run and run.report
+
+    models, report = run(guarded=True)
+    assert report.verdict == "consistent" and not report.refused, str(report)
+    assert_same_weights(models, run(guarded=False)[0])
 
 
 def test_drop_keeps_the_other_terms():
@@ -211,6 +250,20 @@ def test_a_step_with_a_closure(make):
         assert optimizer.step(closure) > 0
     assert_same_weights(model, expected)
     assert refused(guarded.report) == [(0, "skipped")] and model.head.bias.grad.any()
+
+
+def test_a_subclass_that_edits_gradients_on_its_way_to_the_step():
+    class Editing(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["params"][0].grad.neg_()
+            super().step()
+
+    model = network()
+    expected, optimizer = copy.deepcopy(model), Editing(model.parameters(), lr=0.1)
+    with pytest.raises(gradaudit.InconsistentGradientError), guard(model, optimizer) as guarded:
+        plain_steps(model, optimizer, 30)
+    assert_same_weights(model, expected)
+    assert len(guarded.report.refused) == 20
 
 
 def test_two_optimizers_on_one_backward_decide_alike():

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import PurePath
 
 from torch import Tensor
@@ -78,6 +78,15 @@ def term_of(ops: Collection[Op], terms: list[Term]) -> Term | None:
     """The one term that these operations feed, if there is only one."""
     fed = [term for term in terms if not set(ops).isdisjoint(term.ops)]
     return fed[0] if len(fed) == 1 else None
+
+
+def sum_of_magnitudes(part: Value) -> float:
+    """What a sum, a mean or an inner product would be if none of its addends were negative."""
+    op = part.op
+    if op is None or traits_of(op.func).name not in ("sum", "mean", "dot"):
+        return 0.0
+    addends = reduce(Tensor.mul, map(contents, op.inputs)).abs().float()
+    return float(addends.mean() if traits_of(op.func).name == "mean" else addends.sum())
 
 
 def _name(origin: Origin, taken: Collection[Term]) -> str:

@@ -13,6 +13,7 @@ from gradaudit.report.finding import Finding, Severity
 from gradaudit.torch_api import private
 from gradaudit.watching.audits import arming
 from gradaudit.watching.audits.live_recording import LiveRecording
+from gradaudit.watching.audits.step_audit import restrict_to_its_optimizers
 from gradaudit.watching.events import Backward
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
@@ -110,13 +111,20 @@ class BackwardAudit:
         may_wake = is_wired and tripwires.waiting.awaits(self._backward.step)
         is_new = tripwires.has_new_graph(inspection)
         if is_new or may_wake or (self._is_scheduled([]) and self._has_room()):
-            kernels = loop.auditor.kernels
-            kernels.begin_audit(trusts_earlier_ones=not (is_new or may_wake))
+            loop.auditor.kernels.begin_audit(trusts_earlier_ones=not (is_new or may_wake))
+            self._audit_early(recording, inspection)
+
+    def _audit_early(self, recording: LiveRecording, inspection: Inspection) -> None:
+        loop = self._loop
+        reached = [p for p in map(loop.inventory.get, inspection.graph.leaves) if p is not None]
+        phases = loop.phases.reached_by(parameter.key for parameter in reached)
+        with recording.restrictions_undone():
+            restrict_to_its_optimizers(recording, phases, {parameter.name for parameter in reached})
             self._early_findings = arming.find_faulty_terms(
-                inspection, tripwires.wires, loop.log, kernels
+                inspection, loop.tripwires.wires, loop.log, loop.auditor
             )
-            arming.leave_out_faulty_terms(inspection, recording)
-            inspection.audited_early = True
+        arming.leave_out_faulty_terms(inspection, recording)
+        inspection.audited_early = True
 
     def _audit_if_due(self, recording: LiveRecording, phases: list[Phase]) -> None:
         loop, backward, inspection = self._loop, self._backward, self.inspection

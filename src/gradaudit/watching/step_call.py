@@ -6,8 +6,7 @@
 - A closure is always the user's code. Lightning runs the whole forward and backward in one.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -99,11 +98,7 @@ class StepCall:
         if self._is_stock:
             self._settle_weights()
         self._updates.begin(self.phase, self.phase, self._stock_class(self.phase, self._is_stock))
-        with self._abandoned_on_exception():
-            is_refused = self._updates.is_refused(self.phase)
-            self._deliver()
-            if is_refused:
-                self._hold_back()
+        self._ask_guard_and_deliver()
         self._listen_for_writes()
 
     def _begin_part(self, part: Phase) -> None:
@@ -119,8 +114,7 @@ class StepCall:
             self._trust_weights()
         is_stock = part is self.phase or has_stock_step(type(part.optimizer))
         self._updates.begin(self.phase, part, self._stock_class(part, is_stock))
-        with self._abandoned_on_exception():
-            self._deliver()
+        self._ask_guard_and_deliver()  # the rule around it may have changed the gradients
         if self._held_back is not None and is_stock and part.optimizer is not None:
             self._held_back.hide_gradients(part.optimizer)
 
@@ -177,10 +171,12 @@ class StepCall:
         kwargs["closure"] = observed_closure  # torch passes on this very dictionary
         return args, kwargs
 
-    @contextmanager
-    def _abandoned_on_exception(self) -> Iterator[None]:
+    def _ask_guard_and_deliver(self) -> None:
         try:
-            yield
+            is_refused = self._held_back is None and self._updates.is_refused(self.phase)
+            self._deliver()
+            if is_refused:
+                self._hold_back()
         except BaseException:
             self.abandon()
             raise

@@ -51,7 +51,7 @@ def local(tensor: Tensor) -> Tensor:
         tensor = tensor.to_local()
     if is_freed(tensor):
         return tensor.new_empty(0)
-    return tensor.to_dense() if tensor.is_sparse else tensor
+    return tensor.to_dense() if tensor.is_sparse or tensor.is_sparse_csr else tensor
 
 
 def weights_sample(parameters: Iterable[Tracked]) -> dict[int, float]:

@@ -104,7 +104,7 @@ class Updates:
                     loop.observers.gradients.used(phase, phase.parameters)
                     self._judge(phase, record, before=False)
                     if loop.guard is not None:
-                        loop.guard.after_update(record)
+                        loop.guard.after_update(phase)
             finally:
                 self._close(phase)
         if self.running_backward is None:
@@ -146,6 +146,8 @@ class Updates:
         with loop.work.checks():
             try:
                 self._judge(phase, record, before=False)
+                if loop.guard is not None:
+                    loop.guard.after_update(phase)
             finally:
                 self._close(phase)
         loop.decide_plan()

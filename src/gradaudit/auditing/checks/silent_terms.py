@@ -1,22 +1,18 @@
 """Terms too small to see in the total that still dominate the gradient of some weights."""
 
 from collections.abc import Iterator
-from functools import reduce
 
 import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
-from gradaudit.auditing.terms import Term
+from gradaudit.auditing.terms import Term, sum_of_magnitudes
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Severity
-from gradaudit.tape.graph import Value
-from gradaudit.tape.operators import traits_of
-from gradaudit.tape.replay.forward import contents
 
 _SUMMARY = "a term too small to see in the total dominates the gradient of {weights}"
 
@@ -51,16 +47,7 @@ def _is_faint(term: Term, visible: float) -> bool:
     """A mean of centred advantages is about zero, but only because large addends cancel."""
     if abs(term.value) >= visible:
         return False
-    return sum(abs(k) * _sum_of_magnitudes(part) for part, k in term.parts.items()) < visible
-
-
-def _sum_of_magnitudes(part: Value) -> float:
-    """What a sum, a mean or an inner product would be if none of its addends were negative."""
-    op = part.op
-    if op is None or traits_of(op.func).name not in ("sum", "mean", "dot"):
-        return 0.0
-    addends = reduce(Tensor.mul, map(contents, op.inputs)).abs().float()
-    return float(addends.mean() if traits_of(op.func).name == "mean" else addends.sum())
+    return sum(abs(k) * sum_of_magnitudes(part) for part, k in term.parts.items()) < visible
 
 
 def _dominated_weights(term: Term, analysis: Analysis) -> AffectedWeights:

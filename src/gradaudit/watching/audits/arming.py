@@ -2,10 +2,10 @@
 
 import math
 
-from gradaudit.auditing.kernels import Kernels
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.watching.audits.early_audit import honest_without_coefficient, separable_faults
 from gradaudit.watching.audits.live_recording import LiveRecording
+from gradaudit.watching.audits.step_audit import StepAuditor
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.tripwires.inspection import Inspection
 from gradaudit.watching.tripwires.recorded_terms import RecordedTerms
@@ -30,12 +30,12 @@ def tap_quiet_terms(
 
 
 def find_faulty_terms(
-    inspection: Inspection, wires: Wires, log: RunLog, kernels: Kernels
+    inspection: Inspection, wires: Wires, log: RunLog, auditor: StepAuditor
 ) -> list[Finding]:
     """Under "drop": judge the terms now, and have the faulty ones cut. Return what was found."""
     terms, findings = inspection.recorded, []
     assert terms is not None
-    for cause, finding, guilty in separable_faults(terms, log.acceptance, kernels):
+    for cause, finding, guilty in separable_faults(terms, log.acceptance, auditor):
         is_asleep = cause.dormant and guilty <= set(terms.quiet)
         if is_asleep:
             finding.severity = Severity.WARNING

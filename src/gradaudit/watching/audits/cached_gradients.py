@@ -17,6 +17,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, norm
 from gradaudit.report.finding import Finding
 from gradaudit.tape.graph import Op, Value, ancestors
+from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.point import Point
 from gradaudit.watching.audits.live_recording import LiveRecording
@@ -51,7 +52,7 @@ class CachedGradients:
         step: int,
     ) -> None:
         """Take out of the examination the findings whose gradient waits in such a tensor."""
-        leaves = _cut_leaves(recording)
+        leaves = {v: t for v, t in cut_leaves(recording.builder).items() if t.grad is not None}
         if not leaves:
             return
         tape = recording.tape
@@ -91,10 +92,10 @@ class CachedGradients:
         return [(finding, cut.step) for cut in late for finding in cut.findings]
 
 
-def _cut_leaves(recording: LiveRecording) -> dict[Value, Tensor]:
-    builder = recording.builder
+def cut_leaves(builder: TapeBuilder) -> dict[Value, Tensor]:
+    """The tensors that depend on weights, and at which autograd's graph begins anew."""
     others = (leaf for key, leaf in builder.leaves.items() if key not in builder.parameters)
-    leaves = {builder.aliasing.current(leaf): leaf for leaf in others if leaf.grad is not None}
+    leaves = {builder.aliasing.current(leaf): leaf for leaf in others}
     return {value: leaf for value, leaf in leaves.items() if value.depends_on_weights}
 
 

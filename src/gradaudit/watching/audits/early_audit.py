@@ -13,7 +13,7 @@ from torch import Tensor
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.examination import examine
-from gradaudit.auditing.kernels import Kernels, gradients_on_copies, why_not_called_again
+from gradaudit.auditing.kernels import gradients_on_copies, why_not_called_again
 from gradaudit.numerics.tensors import computable, dense
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
@@ -21,12 +21,13 @@ from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.replay.backward import local_backward
 from gradaudit.tape.replay.point import Point
+from gradaudit.watching.audits.step_audit import StepAuditor
 from gradaudit.watching.tripwires.recorded_terms import RecordedTerms
 from gradaudit.watching.tripwires.shape import GraphTerm
 
 
 def separable_faults(
-    terms: RecordedTerms, acceptance: Acceptance, kernels: Kernels
+    terms: RecordedTerms, acceptance: Acceptance, auditor: StepAuditor
 ) -> list[tuple[Cause, Finding, set[GraphTerm]]]:
     """The errors that lie wholly inside terms which can be cut, each with those terms."""
     separable = {term for term in terms.tops if term.own and term is not terms.main}
@@ -34,12 +35,16 @@ def separable_faults(
         return []
     with ExitStack() as stack:
         _run_backwards_on_copies(terms, separable, stack)
-        analysis = Analysis(terms.tape, kernels=kernels, looks_ahead=True, before_backward=True)
+        analysis = Analysis(
+            terms.tape, kernels=auditor.kernels, looks_ahead=True, before_backward=True
+        )
         examination = examine(analysis, acceptance)
     faults = []
     for cause, finding in examination.by_cause.items():
         guilty = terms.terms_of(cause.all_ops())
-        if finding.severity is Severity.ERROR and guilty is not None and guilty <= separable:
+        if finding.severity is not Severity.ERROR or guilty is None or not guilty <= separable:
+            continue
+        if not auditor.may_be_honest(finding, examination, terms.builder):
             faults.append((cause, finding, guilty))
     return faults
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -133,6 +133,19 @@ class LiveRecording(Recording):
                     value.depends_on_weights = False
                     self._deactivated.append(value)
 
+    @contextmanager
+    def restrictions_undone(self) -> Iterator[None]:
+        """Those that are made within the block end with it."""
+        earlier = self._deactivated, self._set_aside
+        self._deactivated, self._set_aside = [], {}
+        try:
+            yield
+        finally:
+            if self._set_aside:
+                self._lift_restrictions()
+                self.tape.link()
+            self._deactivated, self._set_aside = earlier
+
     def leave_out(self, values: Iterable[Value], nodes: Collection[Node]) -> None:
         """Treat terms that are cut from this backward as constants. ``nodes`` are their own."""
         builder, store = self.builder, self.tape.store
@@ -159,11 +172,7 @@ class LiveRecording(Recording):
         if self.compiled_calls or 2 * self.tape.store.bytes >= self._settings[1]:
             return False
         self._reopened += 1
-        for value in self._deactivated:
-            value.depends_on_weights = True
-        for name, weight in self._set_aside.items():
-            weight.depends_on_weights, weight.name, self.tape.weights[name] = True, name, weight
-        self._deactivated, self._set_aside = [], {}
+        self._lift_restrictions()
         for op in self.tape.ops:
             for value in op.outputs:
                 if value.stored_grad is not None:
@@ -187,6 +196,13 @@ class LiveRecording(Recording):
         self.tape.unrecorded.update(
             n for value, n in self._retired.items() if value in differentiated
         )
+
+    def _lift_restrictions(self) -> None:
+        for value in self._deactivated:
+            value.depends_on_weights = True
+        for name, weight in self._set_aside.items():
+            weight.depends_on_weights, weight.name, self.tape.weights[name] = True, name, weight
+        self._deactivated, self._set_aside = [], {}
 
     def _held(self) -> Iterator[Value]:
         return (v for v in self.builder.aliasing.held() if v.op and v.op.kind is not Kind.WEIGHT)

@@ -29,6 +29,7 @@ class Rollouts:
     def __init__(self) -> None:
         self._held: dict[Line, _Held] = {}
         self._known: set[Line] = set()  # lines whose results have been seen to be stored
+        self._real: set[Line] = set()  # and those that are computed anew for each step
 
     @property
     def waiting(self) -> bool:
@@ -47,26 +48,35 @@ class Rollouts:
         read = _memory_of(_constants_read(builder.tape), builder)
         for line, held in due.items():
             del self._held[line]
-            self._known.update([] if held.memory.isdisjoint(read) else [line])
+            (self._real if held.memory.isdisjoint(read) else self._known).add(line)
         return [(h.finding, h.step) for line, h in due.items() if line not in self._known]
 
-    def hold_back(self, examination: Examination, builder: TapeBuilder, step: int) -> None:
-        """Take the findings that may be about stored data out of the examination."""
-        tape = builder.tape
+    def hold_back(self, examination: Examination, builder: TapeBuilder, step: int) -> list[Op]:
+        """Take the findings that may be about stored data out of the examination.
+
+        Return the breaks that are undecided.
+        """
+        tape, undecided = builder.tape, []
         for finding in list(examination.findings):
-            breaks = breaks_behind(finding, examination)
-            start = start_of_graph(tape) if breaks else 0
-            if not breaks or any(op.index >= start for op in breaks):
-                continue
-            outputs = [value for op in breaks for value in op.outputs]
-            if rejoins_as_a_number(outputs):
+            if not self.may_be_data(finding, examination):
                 continue
             examination.findings.remove(finding)
-            assert finding.location is not None
-            line = finding.location.file, finding.location.line
-            if line not in self._known:
-                memory = _memory_of(_made_from(outputs, tape.live, start), builder)
+            if (line := _line_of(finding)) not in self._known:
+                breaks = breaks_behind(finding, examination)
+                outputs = [value for op in breaks for value in op.outputs]
+                memory = _memory_of(_made_from(outputs, tape.live, start_of_graph(tape)), builder)
                 self._held.setdefault(line, _Held(finding, step, memory))
+                undecided += breaks
+        return undecided
+
+    def may_be_data(self, finding: Finding, examination: Examination) -> bool:
+        breaks = breaks_behind(finding, examination)
+        if not breaks or _line_of(finding) in self._real:
+            return False
+        start = start_of_graph(examination.analysis.tape)
+        if any(op.index >= start for op in breaks):
+            return False
+        return not rejoins_as_a_number(value for op in breaks for value in op.outputs)
 
     def give_up(self, before_step: float) -> list[tuple[Finding, int]]:
         """The findings for which no later audit has come."""
@@ -74,18 +84,24 @@ class Rollouts:
         return [(held.finding, held.step) for held in map(self._held.pop, old)]
 
 
+def _line_of(finding: Finding) -> Line:
+    assert finding.location is not None
+    return finding.location.file, finding.location.line
+
+
 def breaks_behind(finding: Finding, examination: Examination) -> list[Op]:
     if finding.rule != "detached" or finding.location is None or finding.reason is not None:
         return []
-    line = finding.location.file, finding.location.line
     breaks = examination.analysis.rederivation.breaks
-    return [op for op in breaks if place_of_break(op)[0].line() == line]
+    return [op for op in breaks if place_of_break(op)[0].line() == _line_of(finding)]
 
 
 def start_of_graph(tape: Tape) -> int:
-    """The index of the first operation that the backward ran through."""
+    """The index of the first operation that the backward runs through."""
+    differentiated = tape.differentiated()
     for op in tape.live:
-        if op.kind is not Kind.WEIGHT and any(v.stored_grad is not None for v in op.outputs):
+        is_in_graph = any(v.in_autograd_graph and v in differentiated for v in op.outputs)
+        if is_in_graph and op.kind not in (Kind.WEIGHT, Kind.VIEW):
             return op.index
     return 0
 

@@ -12,11 +12,12 @@ from gradaudit.auditing.terms import split
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.tape.graph import Kind, Value, is_compiled
+from gradaudit.tape.graph import Kind, Op, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
+from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.store import TapeTooLargeError
-from gradaudit.watching.audits.cached_gradients import CachedGradients
+from gradaudit.watching.audits.cached_gradients import CachedGradients, cut_leaves
 from gradaudit.watching.audits.eager_rerun import EagerRerun
 from gradaudit.watching.audits.ledger import Ledger
 from gradaudit.watching.audits.live_recording import LiveRecording
@@ -30,6 +31,8 @@ from gradaudit.watching.phase import Phase
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.tripwires.inspection import Inspection
 
+_UNDECIDED = "a term of zero that is made from a detached copy, which may be stored data"
+
 
 class StepAuditor:
     def __init__(self, inventory: Inventory, log: RunLog) -> None:
@@ -41,6 +44,13 @@ class StepAuditor:
     def wants_another(self) -> bool:
         """Whether a finding waits for what the next step's tape will show."""
         return self._rollouts.waiting
+
+    def may_be_honest(
+        self, finding: Finding, examination: Examination, builder: TapeBuilder
+    ) -> bool:
+        """Whether a later backward may yet explain a detached path."""
+        in_parts = finding.rule == "detached" and bool(cut_leaves(builder))
+        return in_parts or self._rollouts.may_be_data(finding, examination)
 
     def read_terms(self, recording: LiveRecording, backward: Backward) -> None:
         """What is quick to read from a tape, for a backward that is not audited."""
@@ -70,7 +80,8 @@ class StepAuditor:
         uses_weights = any(op.outputs and op.outputs[0].name for op in tape.live)
         if backward.stale or (joined_midway if tape.unrecorded else not uses_weights):
             return
-        _restrict_to_its_optimizers(recording, phases)
+        reached = {name for name, w in tape.weights.items() if w.observed_grad is not None}
+        restrict_to_its_optimizers(recording, phases, reached)
         analysis = Analysis(tape, kernels=self.kernels, looks_ahead=True)
         if self._is_beyond_auditing(analysis, backward):
             return
@@ -79,7 +90,9 @@ class StepAuditor:
         examination = examine(analysis, log.acceptance)
         if inspection is not None:
             _leave_dormant_terms_to_their_wires(examination, inspection)
-        self._hold_back_early_verdicts(examination, recording, step)
+        undecided = self._hold_back_early_verdicts(examination, recording, step)
+        if inspection is not None and _feed_empty_terms(undecided, inspection):
+            backward.doubts.append(_UNDECIDED)
         self._enter(examination, backward)
         with log.unchecked.guard("compiled code", step):
             eager = EagerRerun(recording, analysis, self._inventory).examine(log, backward)
@@ -131,12 +144,14 @@ class StepAuditor:
 
     def _hold_back_early_verdicts(
         self, examination: Examination, recording: LiveRecording, step: int
-    ) -> None:
+    ) -> list[Op]:
+        """Return the breaks that only the next step can tell from stored data."""
         examination.findings = [f for f in examination.findings if f.rule != "non-finite"]
         with self._log.unchecked.guard("detached paths", step):
             self._enter_late(self._rollouts.decide(recording.builder, step))
             self._caches.hold_back(examination, recording, self._inventory.by_name, step)
-            self._rollouts.hold_back(examination, recording.builder, step)
+            return self._rollouts.hold_back(examination, recording.builder, step)
+        return []
 
     def _enter_late(self, late: list[tuple[Finding, int]]) -> list[Finding]:
         for finding, step in late:
@@ -170,10 +185,18 @@ def _leave_dormant_terms_to_their_wires(examination: Examination, inspection: In
             inspection.dormant |= guilty
 
 
-def _restrict_to_its_optimizers(recording: LiveRecording, phases: Iterable[Phase]) -> None:
+def _feed_empty_terms(ops: list[Op], inspection: Inspection) -> bool:
+    """A rollout is taken for data while it waits. A term of zero that it makes is not."""
+    terms = inspection.recorded
+    owners = [] if terms is None else [terms.terms_of([op]) for op in ops]
+    return any(terms is not None and fed and terms.are_empty(fed) for fed in owners)
+
+
+def restrict_to_its_optimizers(
+    recording: LiveRecording, phases: Iterable[Phase], reached: set[str]
+) -> None:
     """A critic's loss depends on the generator's weights, but is not meant to move them."""
     weights = recording.tape.weights
-    reached = {name for name, weight in weights.items() if weight.observed_grad is not None}
     meant = {p.name for phase in phases if phase.optimizer is not None for p in phase.parameters}
     if meant and weights.keys() - meant - reached:
         recording.restrict_to(meant | reached)

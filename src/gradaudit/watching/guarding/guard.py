@@ -38,7 +38,6 @@ class Guard:
         if ranks is not None and ranks.ballot is not None:
             objections = {r: Objection(*each) for r, each in ranks.ballot.vote(own).items()}
         if not objections:
-            self._held_in_a_row[phase] = 0
             return True
         rank, (reason, is_error) = max(objections.items(), key=lambda item: item[1].is_error)
         held = self._held_in_a_row[phase] = self._held_in_a_row.get(phase, 0) + 1
@@ -55,10 +54,14 @@ class Guard:
             reason = "; ".join(dict.fromkeys(backward.trimmed))
             self._log.refuse(Refusal(backward.step, "trimmed", reason, self._log.rank))
 
-    def after_update(self, record: StepRecord) -> None:
+    def after_update(self, phase: Phase) -> None:
         """An error that shows only in the update cannot be held back, so the run must end."""
-        assert record.update is not None
-        if record.has_error and not record.update.refused:
+        record = phase.record
+        if record.update is None or record.update.refused:
+            return
+        if not record.update.skipped:
+            self._held_in_a_row[phase] = 0
+        if record.has_error:
             self.must_stop, self._errors_seen = True, self._log.errors
 
     def at_end(self) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from gradaudit.auditing.terms import sum_of_magnitudes
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import dot
@@ -22,7 +23,7 @@ class RecordedTerms:
     """A term that lies inside compiled code has no value here, and is left out."""
 
     def __init__(self, graph: Graph, shape: Shape, builder: TapeBuilder) -> None:
-        self.tape, self._shape = builder.tape, shape
+        self.builder, self.tape, self._shape = builder, builder.tape, shape
         self.tops: dict[GraphTerm, Value] = {}
         self.cores: dict[GraphTerm, Value] = {}
         for term in shape.terms:
@@ -54,6 +55,11 @@ class RecordedTerms:
     def origin(self, term: GraphTerm) -> Origin:
         op = self.cores[term].op
         return Origin(()) if op is None else op.origin
+
+    def are_empty(self, terms: Iterable[GraphTerm]) -> bool:
+        """Quiet, and not as a mean of centred advantages is, by large addends that cancel."""
+        visible = thresholds.INVISIBLE_SHARE * abs(self.tape.total)
+        return all(t in self.quiet and sum_of_magnitudes(self.cores[t]) <= visible for t in terms)
 
     def only_lacks_coefficient(self, term: GraphTerm) -> bool:
         """As a term that is warmed up from zero does."""
