@@ -113,6 +113,23 @@ def test_recording_does_not_make_a_graph_look_new():
     assert not report.refused and report.coverage.checks["audit"] == 2
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_last_batch_of_one(is_compiled):
+    def build():
+        torch.compiler.reset()
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        return torch.compile(layer, backend="aot_eager") if is_compiled else layer
+
+    def loss(model, step):
+        return model(torch.randn(1 if step == 12 else 3, 5, 8)).square().mean()
+
+    trained = train(loss, 13, "stop", build)
+    assert trained.report.verdict == "consistent" and not trained.report.refused, str(
+        trained.report
+    )
+    late.assert_same_weights(trained.model, train(loss, 13, None, build).model)
+
+
 class TestDormantPhantoms:
     def test_in_a_term_it_is_a_warning_until_it_wakes(self):
         report = train(late.gated(100), 3, "watch").report

@@ -50,7 +50,7 @@ class WatchedScript:
     @property
     def was_stopped(self) -> bool:
         """Even if the script has caught the guard's exception."""
-        return self._watch is not None and self._watch.has_stopped
+        return self._watch is not None and self._watch._has_stopped
 
     def run(self) -> tuple[Report | None, Ending]:
         """There is no report in a process that the script has forked."""

@@ -176,6 +176,7 @@ FREE_TRIPS = 32  # audits and waits that tripped wires may bring in a watch, bey
 MOST_TRIPS_WAITING = 64
 SHAPES_THAT_VARY = 4  # new arrangements of known parts, before a graph counts as one that varies
 MOST_NODES_KEPT = 200_000  # in the shapes that are remembered, so as not to split them again
+MOST_KINDS_OF_COMPILED_CALL = 32  # by then torch compiles for any size, or has given up
 WAKING_FACTOR = 1000.0  # over the gradient that an audit saw; batches differ by far less
 MOST_HELD_BACK_IN_A_ROW = 20  # then the run is not training, and must not seem to
 MOST_REFUSALS_LISTED = 10_000

@@ -36,6 +36,7 @@ from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.schedule import Plan, Schedule
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.tripwires.compiled_inputs import CompiledInputs
 from gradaudit.watching.tripwires.tripwires import Tripwires
 
 
@@ -69,6 +70,7 @@ class Loop:
         self._max_memory, self._size_that_fits = max_memory, 0
         self._module_hook: ExitStack | None = None
         self._compiles = self._searched = self._replays = False
+        self._compiled_inputs = CompiledInputs()
         self._dead: list[Phase] = []
 
     def begin(self, first_step: int, first_optimizer: Optimizer | None) -> None:
@@ -157,6 +159,16 @@ class Loop:
         if not self._compiles and torch.is_grad_enabled():
             self.log.note("idle-rows cannot see the tokens of a run with compiled code")
         self._compiles = True
+        if torch.is_grad_enabled() and not self.updating:
+            is_new = False
+            with self.work.checks():
+                is_new = self._compiled_inputs.add(function, args, kwargs)
+            if (
+                is_new
+                and self.recorder.recording is None
+                and not self.inventory.has_lazy_parameters
+            ):
+                self.recorder.listen()
         self.recorder.enter_compiled(function, args, kwargs)
 
     def met_cuda_graph(self) -> None:

@@ -123,7 +123,7 @@ class Watch:
         self._final: Report | None = None
         self._process = os.getpid()
         self._audits_saved = self._unchecked_saved = 0
-        self.has_stopped = False  # a guard has raised
+        self._has_stopped = False  # a guard has raised
 
     @property
     def rank(self) -> int | None:
@@ -163,7 +163,7 @@ class Watch:
             if ranks is not None:
                 with loop.work.checks():
                     report = ranks.merged(
-                        lambda: self.report, patient=kind is None or self.has_stopped
+                        lambda: self.report, patient=kind is None or self._has_stopped
                     )
             self._final = report
             self._save()
@@ -215,7 +215,7 @@ class Watch:
         if (guard := self._loop.guard) is not None:
             raises = raises or guard.action == "stop"
             if guard.must_stop:
-                must_raise, self.has_stopped, guard.must_stop = True, True, False
+                must_raise, self._has_stopped, guard.must_stop = True, True, False
         while log.fresh:
             finding = log.fresh.pop(0)
             if finding.severity is Severity.INTENDED:

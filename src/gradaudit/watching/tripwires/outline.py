@@ -1,4 +1,4 @@
-"""What is compared of a graph: its exact shape, and the parts that it is made of."""
+"""What is compared of a graph: its shape, but for rearrangements, and the parts that make it."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class Outline:
 
 
 def _outline(shape: Shape, starts: list[int], terms: Collection[GraphTerm]) -> Outline:
+    starts = [shape.source_of(place) for place in starts]
     order = list(dict.fromkeys(starts))
     numbers = {place: number for number, place in enumerate(order)}
     code: list[Hashable] = [numbers[place] for place in starts]
@@ -34,7 +35,7 @@ def _outline(shape: Shape, starts: list[int], terms: Collection[GraphTerm]) -> O
     consumers: dict[Weight, set[Kind]] = {}
     for place in order:  # which grows meanwhile
         code.append(shape.kinds[place])
-        for parent in shape.parents[place]:
+        for parent in shape.sources[place]:
             if parent not in numbers:
                 numbers[parent] = len(order)
                 order.append(parent)

@@ -25,6 +25,12 @@ _LINEAR_IN_ONE_INPUT = {
     *("NegBackward0", "ToCopyBackward0", "CloneBackward0", "SumBackward0", "MeanBackward0"),
     *("ViewBackward0", "SqueezeBackward0", "UnsqueezeBackward0"),
 }
+# Which of these a graph has depends on strides and on sizes of 1, and none can change a gradient.
+_REARRANGEMENTS = {
+    *("ViewBackward0", "UnsafeViewBackward0", "CloneBackward0", "AliasBackward0"),
+    *("TBackward0", "TransposeBackward0", "PermuteBackward0", "ExpandBackward0"),
+    *("SqueezeBackward0", "SqueezeBackward1", "UnsqueezeBackward0"),
+}
 ANY_WEIGHT = "a weight"
 _SHARED = -1
 
@@ -56,26 +62,41 @@ class Shape:
             else:
                 self.kinds.append(item)
                 self.parents.append([])
-        self.general_kinds = [ANY_WEIGHT if isinstance(k, Weight) else k for k in self.kinds]
+        # The same without rearrangements.
+        self.sources = [[self.source_of(parent) for parent in row] for row in self.parents]
         self.forms = {
             kind: (leaf.shape, leaf.dtype)
             for kind, node in zip(self.kinds, graph.nodes, strict=True)
             if isinstance(kind, Weight) and (leaf := getattr(node, "variable", None)) is not None
         }
         self.terms = self._split(graph)
+        self._joined: set[int] = set()  # nodes that count as a part of their consumer
+        self._join_biases_to_products()
+        self.general_kinds = [ANY_WEIGHT if isinstance(k, Weight) else k for k in self.kinds]
         self._find_own_nodes()
         self._give_keys()
 
     def inputs_of(self, place: int) -> list[int]:
         return [parent for parent in self.parents[place] if parent != NO_GRADIENT]
 
+    def source_of(self, place: int) -> int:
+        while place != NO_GRADIENT and self.kinds[place] in _REARRANGEMENTS:
+            place = self.parents[place][0]
+        return place
+
     def edges_from(self, places: Iterable[int]) -> set[Edge]:
         kinds = self.general_kinds
-        return {(kinds[n], kinds[p]) for n in places for p in self.parents[n] if p != NO_GRADIENT}
+        computing = filter(self._computes, places)
+        return {
+            (kinds[n], kinds[p]) for n in computing for p in self.sources[n] if p != NO_GRADIENT
+        }
 
     def ending_of(self, term: GraphTerm) -> Hashable:
         """The term's last two operations, which stay the same however a model's graph varies."""
-        return frozenset(self.edges_from([term.core]))
+        return frozenset(self.edges_from([self.source_of(term.core)]))
+
+    def _computes(self, place: int) -> bool:
+        return self.kinds[place] not in _REARRANGEMENTS and place not in self._joined
 
     def _split(self, graph: Graph) -> list[GraphTerm]:
         uses = Counter(parent for parents in self.parents for parent in parents)
@@ -105,6 +126,23 @@ class Shape:
             return False
         return kind not in _DIVISIONS or self.parents[place][0] != NO_GRADIENT
 
+    def _join_biases_to_products(self) -> None:
+        """A linear layer is one node or two, depending on the strides of its input."""
+        uses = Counter(parent for parents in self.parents for parent in parents)
+        for place, sources in enumerate(self.sources):
+            if self.kinds[place] != "AddBackward0" or NO_GRADIENT in sources:
+                continue
+            product, bias = sources
+            is_linear = self.kinds[product] == "MmBackward0" and isinstance(
+                self.kinds[bias], Weight
+            )
+            if is_linear and uses[product] == 1:
+                self.kinds[place], self.sources[place] = (
+                    "AddmmBackward0",
+                    [bias, *self.sources[product]],
+                )
+                self._joined.add(product)
+
     def _find_own_nodes(self) -> None:
         owners: dict[int, int] = {}
         for number, term in enumerate(self.terms):
@@ -131,9 +169,12 @@ class Shape:
     def _give_keys(self) -> None:
         """Terms with one signature are told apart by their order."""
         for term in self.terms:
-            inner = [place for place in term.own if place not in term.exits]
-            ends = {(self.kinds[place], None) for place in term.exits}
-            term.signature = frozenset(self.edges_from(inner) | ends)
+            own = set(term.own)
+            term.signature = frozenset(
+                (self.kinds[place], self.kinds[source] if source in own else None)
+                for place in filter(self._computes, own)
+                for source in self.sources[place]
+            )
         counts = Counter(term.signature for term in self.terms)
         earlier: Counter[frozenset[Edge]] = Counter()
         for term in self.terms:
