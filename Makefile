@@ -8,7 +8,9 @@ TORCH := torch==2.13.0
 demo: .venv/.core
 	$(BIN)/gradaudit demo
 
+# Many tests start a process, which would compile the source anew where Python may not cache it.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/.dev

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -14,6 +15,22 @@ pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "test
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="default device for tensors, such as cuda")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each line of longest.txt is the beginning of some tests' ids."""
+    lines = Path(__file__).with_name("longest.txt").read_text().splitlines()[1:]
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(tuple(lines)):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_old_objects():
+    """A watch searches the heap for optimizers, and the libraries of other tests make it huge."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -153,7 +153,33 @@ def test_drop_cuts_a_term_with_a_backward_of_its_own(begin):
             life_term(model).backward()
         return task_loss(model)
 
-    assert_same_weights(train(loss, 18, "drop").model, train(late.without_term, 18).model)
+    # A wholly new graph is never cut, so the step on which it joins is left out.
+    expected = train(late.without_term, 18, leaves_out=[begin] if begin else [])
+    assert_same_weights(train(loss, 18, "drop").model, expected.model)
+
+
+def test_drop_leaves_a_backward_that_only_measures_its_gradient():
+    def loss(model, step):
+        if step == 12:
+            model(torch.arange(8)).softmax(-1).amax(-1).sum().backward()
+            assert model.head.bias.grad.any()
+            model.zero_grad()
+        return task_loss(model)
+
+    assert not train(loss, 15, "drop").report.refused
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_a_graph_that_has_failed_an_audit_is_not_let_through_on_an_earlier_one(action):
+    def loss(model, step):
+        if step % 10:
+            return task_loss(model)
+        scaled = model.head.weight * 1.0
+        scaled.register_hook(lambda gradient: gradient * (2 if step >= 20 else 1))
+        return task_loss(model) + scaled.square().mean()
+
+    trained = train(loss, 35, action, every=20, goes_on=True)
+    assert [refusal.step for refusal in trained.report.refused if refusal.step > 1] == [20, 30]
 
 
 def test_drop_with_accumulation_and_a_scaler():

@@ -1,7 +1,7 @@
 """A script under a watch. Its standard output stays its own."""
 
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from io import StringIO
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from gradaudit.cli.outcome import Outputs
 from gradaudit.cli.script import Ending, Script
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding
-from gradaudit.report.report import Report
+from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.standard_error import tell
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.views import terminal, wording
@@ -61,7 +61,8 @@ class WatchedScript:
             return None, ending
         failure = type(ending.error) if ending.error is not None and ending.failed else None
         if self._watch is not None:
-            self._watch.__exit__(failure)
+            with suppress(InconsistentGradientError):  # a guard's, for an error that shows last
+                self._watch.__exit__(failure)
             report, rank = self._watch.report, self._watch.rank
         else:
             self._run.finished, self._run.exception = True, failure.__name__ if failure else ""

@@ -25,6 +25,8 @@ RULES = {
             "mask absorbs the scores.",
             "A saturated formula such as log(1 + exp(x)). This is a warning while the erased "
             "value is too small to show in the loss.",
+            "A watch also finds such a term while its weight is 0. That is a warning where it "
+            "can tell when the term wakes, and an error inside a layer or compiled code.",
         ),
         (
             "If you did not write the line, find out who did: such a term can steer weights "

@@ -34,12 +34,14 @@ class KnownGraphs:
         self._consumers_by_form: dict[Hashable, set[Kind]] = {}
         self._largest: dict[frozenset[Weight], int] = {}  # size of a graph over these weights
         self._rearranged: set[int] = set()
+        self._doubted: set[int] = set()
 
     @property
     def vary(self) -> bool:
         return len(self._rearranged) >= thresholds.SHAPES_THAT_VARY
 
     def learn(self, outline: Outline) -> None:
+        self._doubted.discard(outline.digest)
         if outline.digest in self._digests:
             return
         self._digests.add(outline.digest)
@@ -54,12 +56,19 @@ class KnownGraphs:
             weights = frozenset(outline.consumers)
             self._largest[weights] = max(self._largest.get(weights, 0), outline.size)
 
+    def doubt(self, outline: Outline) -> None:
+        """An audit has not passed it, whatever earlier ones did."""
+        if self.surprise(outline) is None:
+            self._doubted.add(outline.digest)
+
     def count(self, outline: Outline) -> None:
         """A backward has this graph. Enough new arrangements of known parts end the exact test."""
         if not self.vary and outline.digest not in self._digests and not self._new_parts(outline):
             self._rearranged.add(outline.digest)
 
     def surprise(self, outline: Outline) -> Surprise | None:
+        if outline.digest in self._doubted:
+            return Surprise(outline.digest, "a graph that did not pass its last audit", False)
         if outline.digest in self._digests:
             return None
         if new_parts := self._new_parts(outline):
@@ -73,8 +82,7 @@ class KnownGraphs:
         """Those of the terms without which the graph is a known one; none if there are no such."""
         unknown = [term for term in terms if self._is_unknown(shape, term)]
         if len(unknown) == len(terms):
-            is_new_loss = self._endings.isdisjoint(map(shape.ending_of, terms))
-            return unknown if is_new_loss and self._endings else []
+            return []  # it may serve an attack or a Fisher estimate, which needs its gradient
         # A new term that is made of known parts is most often the last.
         last = range(max(len(terms) - thresholds.MOST_TERMS, 1), len(terms))[::-1]
         guesses = [unknown, *(terms[n:] for n in last), *([terms[n - 1]] for n in last)]

@@ -78,6 +78,8 @@ class Tripwires:
             self._audited.learn(outline)
             if is_cleared:
                 self._cleared.learn(outline)
+            else:
+                self._cleared.doubt(outline)
         if inspection.faulty_terms:
             self._audited.learn(inspection.whole)
         self._arm_wires(inspection, is_cleared)
