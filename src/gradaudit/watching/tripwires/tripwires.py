@@ -1,5 +1,6 @@
 """Inspects every backward for a graph that no audit has seen, and for a quiet term that wakes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -165,7 +166,8 @@ class Tripwires:
             if self.wires.has_been_visible(term) and term not in inspection.dormant:
                 continue
             wire = inspection.wires[term] = self.wires.arm(term, recorded.origin(term))
-            wire.saw(inspection.taps[term].peak, is_cleared)
+            if math.isfinite(peak := inspection.taps[term].peak):  # or no gradient could pass it
+                wire.saw(peak, is_cleared)
             was_honest = wire.is_honest_awake or term in inspection.honest_awake
             wire.is_honest_awake = was_honest and is_cleared and term not in inspection.dormant
 
