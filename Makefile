@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Pinned for development only, so that measured figures can be repeated.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow test-versions lint
+.PHONY: demo test test-slow test-gpu test-versions lint
 
 demo: .venv/.core
 	$(BIN)/gradaudit demo
@@ -16,6 +16,12 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pip install -q $(TORCH) stable-baselines3
 	$(BIN)/pytest -q -m slow
+
+# A worker whose CUDA context is spoiled by a kernel's assertion ends, and is replaced.
+test-gpu: .venv/.dev
+	$(BIN)/pytest -q -n auto --dist worksteal --device cuda -m "not slow or long"
+	$(BIN)/python -m benchmarks.speed cuda
+	$(BIN)/python -m benchmarks.watch_overhead small cuda
 
 # The whole suite twice more: on the oldest of everything that we allow, and on the newest torch.
 test-versions: .venv-oldest/.dev .venv-newest/.dev

@@ -24,6 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(tuple(lines)):
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,3 +40,13 @@ def _seeded_on_device(request):
     torch.manual_seed(0)
     if device is not None:
         torch.set_default_device(device)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """After a kernel's assertion every later test would fail. A worker that ends is replaced."""
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
