@@ -7,11 +7,12 @@ import sys
 from functools import partial
 
 import gradaudit
-from benchmarks.workloads import cost_in_passes, small_cnn, small_llama
+from benchmarks.workloads import cost_in_passes, launch_bound_llama, small_cnn, small_llama
 
 
 def workloads(device):
     yield "Llama", small_llama
+    yield "Llama, bound by launches", launch_bound_llama
     yield "CNN", small_cnn
     llama = small_llama
     if device != "cpu":  # the small ones leave a GPU waiting for Python

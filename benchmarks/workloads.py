@@ -35,6 +35,11 @@ def small_llama(layers=4, batch=8, length=128, width=256, device="cpu"):
     return (lambda: model(tokens, labels=tokens).loss), model
 
 
+def launch_bound_llama(layers=8, device="cpu"):
+    """So small that starting its operations is all the work, as it often is on a GPU."""
+    return small_llama(layers, batch=1, length=8, width=16, device=device)
+
+
 def small_cnn(batch=32, width=32, device="cpu"):
     torch.manual_seed(0)
     layers, channels = [], 3
