@@ -1,10 +1,15 @@
 import gc
 import os
 import sys
+import tempfile
+from io import FileIO
 from pathlib import Path
 
 import pytest
 import torch
+
+from gradaudit.numerics import thresholds
+from gradaudit.tape.memory import spare
 
 # Tests run two at a time; and ninja and the gradaudit command live beside the interpreter.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +20,7 @@ pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "test
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="default device for tensors, such as cuda")
+    parser.addoption("--spill", action="store_true", help="keep every stored tensor on disk")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,6 +46,23 @@ def _seeded_on_device(request):
     torch.manual_seed(0)
     if device is not None:
         torch.set_default_device(device)
+
+
+@pytest.fixture
+def everything_spilled(monkeypatch):
+    monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
+    monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
+
+
+@pytest.fixture
+def full_disk(everything_spilled, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: FileIO("/dev/full", "r+"))
+
+
+@pytest.fixture(autouse=True)
+def _spilled_on_request(request):
+    if request.config.getoption("--spill"):
+        request.getfixturevalue("everything_spilled")
 
 
 @pytest.hookimpl(trylast=True)

@@ -299,10 +299,14 @@ def test_our_own_failure_is_an_unchecked_item(model, optimizer, monkeypatch):
     assert "ZeroDivisionError" in report.unchecked[0]
 
 
-def test_max_memory(model, optimizer):
-    report = watch_training(model, optimizer, options={"max_memory": "20kB"})
-    assert report.verdict == "inconclusive" and "max_memory" in report.unchecked[0]
-    assert_clean(watch_training(model, optimizer, options={"max_memory": 10**7}))
+def test_a_budget_is_no_reason_to_give_up(model, optimizer):
+    assert_clean(watch_training(model, optimizer, options={"max_memory": "20kB"}))
+
+
+def test_a_full_disk_is_unchecked(model, optimizer, full_disk):
+    report = watch_training(model, optimizer)
+    assert report.verdict == "inconclusive" and not report.findings
+    assert "No space left" in report.unchecked[0] and "TMPDIR" in report.unchecked[0]
 
 
 @pytest.mark.parametrize(

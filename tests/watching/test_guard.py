@@ -341,9 +341,10 @@ class TestItFailsClosed:
         assert "ZeroDivisionError" in trained.report.refused[0].reason
         assert trained.report.verdict == "inconclusive"
 
-    def test_when_the_tape_does_not_fit(self):
-        trained = train(late.without_term, 3, "drop", max_memory="20kB")
-        assert not trained.moved_at and "max_memory" in trained.report.refused[0].reason
+    def test_when_the_tape_does_not_fit(self, full_disk):
+        trained = train(late.without_term, 3, "drop")
+        assert not trained.moved_at and len(trained.report.refused) == 3
+        assert "max_memory" in trained.report.unchecked[0]
 
     def test_on_gradients_from_elsewhere(self):
         model = network()

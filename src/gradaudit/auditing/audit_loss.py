@@ -17,9 +17,11 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import is_out_of_memory, logger
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Coverage, InconsistentGradientError, Report, Verdict
+from gradaudit.report.sizes import parse_size
 from gradaudit.report.trust import TrustedModules
-from gradaudit.report.unchecked import Unchecked
+from gradaudit.report.unchecked import Unchecked, UncheckedError
 from gradaudit.tape.graph import Tape
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import RecordingError
 from gradaudit.torch_api import private
@@ -40,6 +42,7 @@ def audit(
     *,
     accept: AcceptEntries = None,
     trust: TrustedModules = None,
+    max_memory: int | str | None = None,
 ) -> Report:
     """Check that the gradient of a loss is the derivative of its value, here and now.
 
@@ -47,7 +50,8 @@ def audit(
     loss; a mapping with a ``"loss"`` key is judged on that key alone. It is called several times
     and must use the same batch. ``params`` is a module, a mapping of names to tensors or an
     iterable of tensors. Weights, buffers, ``.grad`` and random state are left as they were.
-    ``trust`` names the modules whose ``intended`` marks count; by default all do.
+    ``trust`` names the modules whose ``intended`` marks count; by default all do. What does not
+    fit in ``max_memory``, a size such as ``"4GB"``, goes to a temporary file.
     """
     if not callable(loss_fn):
         raise UsageError(
@@ -55,7 +59,7 @@ def audit(
             "write audit(lambda: ..., params)"
         )
     acceptance = Acceptance(accept, trust)
-    loss = Loss(loss_fn, *trainable(params))
+    loss = Loss(loss_fn, *trainable(params), MemoryBudget(parse_size(max_memory)))
     report = examine_loss(loss, acceptance, "this point and batch")
     _warn_of_unused(report, loss, acceptance)
     return report
@@ -67,10 +71,11 @@ def assert_consistent(
     *,
     accept: AcceptEntries = None,
     trust: TrustedModules = None,
+    max_memory: int | str | None = None,
 ) -> Report:
     """Audit a loss, and raise an ``AssertionError`` unless the verdict is consistent."""
     __tracebackhide__ = True
-    report = audit(loss_fn, params, accept=accept, trust=trust)
+    report = audit(loss_fn, params, accept=accept, trust=trust, max_memory=max_memory)
     if report.verdict is not Verdict.CONSISTENT:
         raise InconsistentGradientError(report)
     return report
@@ -110,9 +115,13 @@ def _record(loss: Loss, unchecked: Unchecked) -> Tape | None:
     """An exception of the user's own code is passed on, unless the tape may have caused it."""
     show_progress("recording the loss")
     try:
-        return loss.record()
+        tape = loss.record()
+        tape.store.budget.require_room_to_work()
+        return tape
     except Exception as error:
-        if is_out_of_memory(error):
+        if isinstance(error, UncheckedError):
+            unchecked.mark(str(error))
+        elif is_out_of_memory(error):
             unchecked.mark_failure("everything", error)
         elif isinstance(error, RecordingError):
             logger.debug("could not record the loss", exc_info=error)

@@ -100,8 +100,6 @@ def _forward(rerun: Rerun, state: SavedState, moves_originals: bool) -> Forward:
 
 @contextmanager
 def _undone(state: SavedState, writes_only: bool) -> Iterator[None]:
-    with state.borrowed(snapshots=False) as recording, recording.forward():
-        recording.writes_only = recording.probing = writes_only
+    with state.undone(writes_only) as recording:
         recording.refuses_collectives = True
         yield
-    recording.raise_if_failed()

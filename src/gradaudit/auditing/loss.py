@@ -18,12 +18,16 @@ from gradaudit.numerics.tensors import dense, like_layout, overwrite, stored_ent
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import mark_audit_boundary
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 mark_audit_boundary(__name__)
+
+Direction = Mapping[str, Callable[[], Tensor]]
+"""For each parameter to move, a way to make its signs. All at once would be as large as a model."""
 
 
 class Loss:
@@ -34,20 +38,22 @@ class Loss:
         function: Callable[[], object],
         parameters: dict[str, Tensor],
         modules: list[nn.Module],
+        budget: MemoryBudget | None = None,
     ) -> None:
         self.parameters = parameters
         self.without_gradient: list[str] = []
         self.recording: Recording | None = None
         self.solitary = False  # whether this rank calls it alone
         self._function = function
-        self._modules = modules
+        self._modules, self._budget = modules, budget
+        self._last_rerun: Recording | None = None
         self._serials: dict[Value, int] = {}
         self._autocast = private.autocast_now()
 
     @cached_property
     def _state(self) -> SavedState:
         generators = generators_within_reach(self._function, *self._modules)
-        return SavedState(self.parameters, self._modules, generators)
+        return SavedState(self.parameters, self._modules, generators, self._budget)
 
     def record(self) -> Tape:
         """The tape of the forward pass, with the gradients that the user's backward delivered."""
@@ -70,23 +76,30 @@ class Loss:
     def release(self) -> None:
         if self.recording is not None:
             self.recording.release()
+        self._replace_last_rerun(None)
+        if (state := vars(self).pop("_state", None)) is not None:
+            state.release()
 
     def rerun(
         self,
-        direction: Mapping[str, Tensor],
+        direction: Direction,
         step: float,
         snapshots: bool,
         tampered_line: tuple[str, int] | None = None,
     ) -> Tape:
-        """The tape of a forward pass with weights moved by a share of their typical size."""
+        """The tape of a forward pass with weights moved by a share of their typical size.
+
+        It is valid until the next such pass.
+        """
         with self._state.borrowed(snapshots) as recording, self._user_context():
+            self._replace_last_rerun(recording)
             recording.builder.originals, recording.tampered_line = {}, tampered_line
             recording.probing = True
             for name, signs in direction.items():
                 weight = self.parameters[name].data
                 distance = step * max(rms(stored_entries(weight)), thresholds.SMALLEST_WEIGHT_SCALE)
                 overwrite(
-                    weight, like_layout(torch.add(dense(weight), signs, alpha=distance), weight)
+                    weight, like_layout(torch.add(dense(weight), signs(), alpha=distance), weight)
                 )
             self._forward(recording)
         recording.builder.edges.clear()  # and with them the graph's saved tensors
@@ -99,16 +112,8 @@ class Loss:
 
         def directly(inputs: list[Tensor]) -> list[Tensor]:
             assert call.rerun_forward is not None
-            state = self._state
-            with (
-                call.rerun_forward.originals_moved(inputs),
-                state.borrowed(snapshots=False) as recording,
-                recording.forward(),
-            ):
-                recording.writes_only = recording.probing = True
-                outputs = call.rerun_forward(inputs)
-            recording.raise_if_failed()
-            return outputs
+            with call.rerun_forward.originals_moved(inputs), self._state.undone():
+                return call.rerun_forward(inputs)
 
         def through_the_loss(inputs: list[Tensor]) -> list[Tensor]:
             # A C++ Function cannot be called from here, so swap its inputs in a whole pass.
@@ -118,6 +123,7 @@ class Loss:
             given = dict(zip(sources, inputs, strict=True))
             swaps = {self._serials[v]: tensor for v, tensor in given.items() if v.name is None}
             with self._state.borrowed() as recording, self._user_context():
+                self._replace_last_rerun(recording)
                 serial = count()
                 recording.builder.originals, recording.probing = {}, True
                 recording.builder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
@@ -129,6 +135,11 @@ class Loss:
             return [value.recorded for value in twin.outputs]
 
         return through_the_loss if call.rerun_forward is None else directly
+
+    def _replace_last_rerun(self, recording: Recording | None) -> None:
+        if self._last_rerun is not None:
+            self._last_rerun.release()
+        self._last_rerun = recording
 
     def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
         with recording.forward():
@@ -157,7 +168,7 @@ class Loss:
         if not distributed:  # else .grad holds the mean of all ranks
             for tensor, value in builder.parameters.values():
                 if tensor.grad is not None:
-                    value.stored_grad = recording.tape.store.borrow(dense(tensor.grad.detach()))
+                    value.stored_grad = recording.tape.store.keep(dense(tensor.grad.detach()))
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
 
     @contextmanager

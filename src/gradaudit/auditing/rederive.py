@@ -11,6 +11,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite, rows
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import Kind, Op, Tape, Value, Visibility, identity
+from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.replay.backward import (
     BackwardPass,
     grad_sources,
@@ -26,7 +27,7 @@ from gradaudit.tape.replay.point import Point
 @dataclass
 class Rederivation:
     tape: Tape
-    gradients: dict[Value, Tensor] = field(default_factory=dict)  # along autograd's graph
+    gradients: LoadedOnUse[Value] = field(default_factory=LoadedOnUse)  # along autograd's graph
     suspects: list[Value] = field(default_factory=list)  # differences worth a closer look
     breaks: list[Op] = field(default_factory=list)  # they withhold some gradient
     failed: dict[Op, ReplayError] = field(default_factory=dict)
@@ -57,15 +58,18 @@ class _Literal(Point):
 
 def rederive(tape: Tape) -> Rederivation:
     result, backward = Rederivation(tape), local_backward(_Literal())
+    handles, keep = result.gradients.handles, tape.store.budget.keep
     for root, seed in tape.seeds.items():
         backward.add(root, Precision.SINGLE.cast(seed))
     for call in tape.function_calls:
         if call.visibility is Visibility.COMPILED:
             backward.unknown.update(call.inputs)
     for value, expected in backward.run(tape.live):
-        gradient = value.observed_grad if value.grad_observed else expected
-        if gradient is not None and value.op is not None and value.op.kind is not Kind.VIEW:
-            result.gradients[value] = gradient
+        if value.op is not None and value.op.kind is not Kind.VIEW:
+            if value.grad_observed and value.stored_grad is not None:
+                handles[value] = value.stored_grad
+            elif not value.grad_observed and expected is not None:
+                handles[value] = keep(expected)
         if (
             value.grad_observed
             and value not in backward.unknown
@@ -77,7 +81,8 @@ def rederive(tape: Tape) -> Rederivation:
     ]
     for op in result.breaks:
         if op.func is identity:  # autograd may have no derivative for what came before it
-            result.gradients = backward.withheld[op] | result.gradients
+            for value, held in backward.withheld[op].items():
+                handles.setdefault(value, keep(held))
     result.failed, result.unknown = backward.failed, backward.unknown
     return result
 

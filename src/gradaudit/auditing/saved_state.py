@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
 from gradaudit.numerics.tensors import overwrite, same_bits
 from gradaudit.report.failures import logger
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.recording import Recording
 from gradaudit.torch_api import private
 from gradaudit.torch_api.patches import Patch, applied
@@ -23,9 +25,10 @@ class SavedState:
         parameters: Mapping[str, Tensor],
         modules: Iterable[nn.Module],
         generators: Iterable[HostGenerator],
+        budget: MemoryBudget | None = None,
     ) -> None:
-        self.parameters = parameters
-        self.originals = {id(p): p.detach().clone() for p in parameters.values()}
+        self.parameters, self._budget = parameters, budget or MemoryBudget()
+        self.originals = {id(p): self._budget.copy(p) for p in parameters.values()}
         self._names = {id(p): name for name, p in parameters.items()}
         self._storages = [(p, p.data, p.requires_grad) for p in parameters.values()]
         self._gradients = {id(p): (p, p.grad) for p in parameters.values()}
@@ -41,7 +44,7 @@ class SavedState:
 
         Use it within ``interrupts_deferred``, so that Ctrl-C cannot land in the undoing.
         """
-        recording = Recording(lambda tensor: self._names.get(id(tensor)), snapshots)
+        recording = Recording(lambda tensor: self._names.get(id(tensor)), self._budget, snapshots)
         recording.must_be_undone = recording.builder.clears_new_memory = True
         recording.builder.on_leaf = self.set_gradient_aside
         recording.builder.originals = self.originals
@@ -64,6 +67,18 @@ class SavedState:
                     # Comparing tensors allocates a little. Undoing twice does no harm.
                     logger.debug("the restore failed, and is tried again", exc_info=error)
                     self._undo(recording)
+
+    @contextmanager
+    def undone(self, writes_only: bool = True) -> Iterator[Recording]:
+        """For a call of the user's code of which no tape is wanted."""
+        with self.borrowed(snapshots=False) as recording, recording.forward():
+            recording.writes_only = recording.probing = writes_only
+            yield recording
+        recording.raise_if_failed()
+
+    def release(self) -> None:
+        for original in self.originals.values():
+            original.free()
 
     def set_gradient_aside(self, leaf: Tensor) -> None:
         """Keep a backward from adding to a ``.grad`` that is not ours."""
@@ -99,10 +114,12 @@ class SavedState:
             _put_back(storage, self.originals[id(parameter)])
 
 
-def _put_back(tensor: Tensor, original: Tensor) -> None:
-    holds_values = not (tensor.is_meta or private.is_fake(tensor))
-    if holds_values and tensor.shape == original.shape and not same_bits(tensor, original):
-        overwrite(tensor, original)
+def _put_back(tensor: Tensor, original: StoredTensor) -> None:
+    if tensor.is_meta or private.is_fake(tensor):
+        return
+    for old, new in original.parts_beside(tensor):
+        if new.shape == old.shape and not same_bits(new, old):
+            overwrite(new, old)
 
 
 def _devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,6 +16,8 @@ from gradaudit.numerics.reductions import norm, rms
 from gradaudit.numerics.tensors import computable, dense, like_layout, stored_entries
 from gradaudit.tape import operators
 from gradaudit.tape.graph import Kind, Op, Value
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
@@ -27,15 +28,29 @@ Carrying = Callable[[Value], Tensor | None]
 """For a value, a tensor that is nonzero where it carries gradient."""
 
 
-@dataclass
 class Stuck:
     """Elements of an operation's first output that stay put while their inputs move."""
 
-    op: Op
-    operands: list[int]  # the inputs that were moved
-    mask: Tensor
-    predicted: Tensor  # the change that the derivative promised
-    widespread: bool  # most of the elements that should have moved, however hard they are pushed
+    def __init__(
+        self, op: Op, operands: list[int], mask: Tensor, predicted: Tensor, widespread: bool
+    ) -> None:
+        self.op = op
+        self.operands = operands  # the inputs that were moved
+        # Most of the elements that should have moved, however hard they are pushed.
+        self.widespread = widespread
+        self._mask, self._predicted = StoredTensor(mask), StoredTensor(predicted)
+
+    def keep_within(self, budget: MemoryBudget) -> None:
+        self._mask, self._predicted = budget.keep(self.mask), budget.keep(self.predicted)
+
+    @property
+    def mask(self) -> Tensor:
+        return self._mask.load()
+
+    @property
+    def predicted(self) -> Tensor:
+        """The change that the derivative promised."""
+        return self._predicted.load()
 
     @property
     def value(self) -> Value:
@@ -89,11 +104,10 @@ def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
 
 
 def _is_judged(value: Value) -> bool:
-    plain = value.data is None or value.data.layout is torch.strided
     return (
         value.depends_on_weights
         and value.dtype.is_floating_point
-        and plain
+        and value.is_strided
         and 0 not in value.shape
     )
 
@@ -102,7 +116,7 @@ def _moving(op: Op, inputs: list[Tensor]) -> list[int]:
     return [
         n
         for n, value in enumerate(op.inputs)
-        if value.depends_on_weights and 0 not in value.shape and inputs[n] is not value.data
+        if value.depends_on_weights and 0 not in value.shape and not value.is_recorded_as(inputs[n])
     ]
 
 

@@ -16,6 +16,7 @@ from gradaudit.cli.outcome import (
     GuardOption,
     HtmlOption,
     JsonOption,
+    MemoryOption,
     Outputs,
     StrictOption,
     TrustOption,
@@ -28,6 +29,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.rules import RULES
 from gradaudit.report.settings import unknown_name
+from gradaudit.report.sizes import parse_size
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(lab, name="lab")
@@ -74,6 +76,7 @@ def demo(json: JsonOption = None) -> None:
 @app.command()
 def check(
     target: Annotated[str, typer.Argument(help="file.py:build or module:build")],
+    max_memory: MemoryOption = None,
     trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
@@ -81,13 +84,13 @@ def check(
 ) -> None:
     """Audit the (loss_fn, params) that a function returns."""
     with clear_errors():
-        outputs = Outputs(json, html)
+        outputs, limit = Outputs(json, html), parse_size(max_memory)
         from gradaudit.cli.target import build_target
 
         loss_fn, params = build_target(target)
         from gradaudit.auditing.audit_loss import audit
 
-        report = audit(loss_fn, params, trust=trust or None)
+        report = audit(loss_fn, params, trust=trust or None, max_memory=limit)
         outputs.deliver(report)
     raise typer.Exit(exit_status(report, strict))
 
@@ -100,9 +103,7 @@ def run(
     every: Annotated[
         int | None, typer.Option(metavar="N", help="Run every check on each N-th step.")
     ] = None,
-    max_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Limit for a step's tape, such as 4GB.")
-    ] = None,
+    max_memory: MemoryOption = None,
     check: Annotated[
         bool, typer.Option("--check", help="Exit by the verdict, not with the script's status.")
     ] = False,

@@ -28,6 +28,10 @@ TrustOption = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE", help="Count only these modules' intended marks. May repeat."),
 ]
+MemoryOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Memory to work within, such as 4GB. The rest goes to disk."),
+]
 GuardOption = Annotated[
     str | None,
     typer.Option(metavar="ACTION", help="Keep bad steps from the weights: stop, skip or drop."),

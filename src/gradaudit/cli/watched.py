@@ -13,10 +13,11 @@ from gradaudit.cli.script import Ending, Script
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding
 from gradaudit.report.report import InconsistentGradientError, Report
+from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.views import terminal, wording
-from gradaudit.watching.options import parse_action, parse_size, require_valid_every
+from gradaudit.watching.options import parse_action, require_valid_every
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
 

@@ -1,5 +1,6 @@
 """Small facts about tensors' memory."""
 
+import ctypes
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -47,6 +48,28 @@ def has_overlaps(tensor: Tensor) -> bool:
             return True
         covered += step * (size - 1)
     return False
+
+
+def is_dense_block(tensor: Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order, and mean what they say."""
+    if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.is_contiguous() or (
+        Geometry.of(tensor).span == tensor.numel() and not has_overlaps(tensor)
+    )
+
+
+def bytes_of(block: Tensor) -> Tensor:
+    """A view of a dense block's memory."""
+    return block.detach().as_strided((block.numel(),), (1,)).view(torch.uint8)
+
+
+def memory_of(block: Tensor) -> memoryview:
+    """Of a dense block on the host, valid while that lives.
+
+    ``numpy()`` would do, but it forbids the storage's owner ever to resize it.
+    """
+    return memoryview((ctypes.c_ubyte * block.nbytes).from_address(block.data_ptr())).cast("B")
 
 
 def dense(tensor: Tensor) -> Tensor:

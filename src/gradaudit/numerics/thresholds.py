@@ -116,6 +116,19 @@ DOMINATED_BY_CHANCE = 0.05  # the share of weights at which any term outweighs t
 ALONE_BY_CHANCE = 1e-4  # the share at which the others are no more than its rounding
 MOST_LEDGER_POINTS = 200  # for each term; the series is thinned beyond that
 
+# ---- Memory
+
+PARTS_OF_A_BUDGET = 3  # stored tensors take one part; the analysis needs the rest
+USUAL_HOST_BUDGET = 2 * 2**30  # or half of what the process holds, if that is more
+UNKNOWN_HOST_MEMORY = 8 * 2**30  # a small laptop's
+TENSORS_AT_WORK = 5  # of the largest size, in the derivative of one operation
+COPIES_IN_A_STEP = 4  # of the weights, that a step may allocate: gradients, two moments, an update
+SMALLEST_SPILLED_BYTES = 4096  # the record of an operation is as large
+BYTES_OF_A_RECORD, LEAST_FOR_RECORDS = 2048, 256 * 2**20
+BYTES_BETWEEN_MEASUREMENTS, MEASUREMENTS_PER_CAPACITY = 4 * 2**20, 8  # of what is free
+BYTES_AT_ONCE = 4 * 2**20  # of a large tensor that is compared or put back
+SPILLED_SHARE_OF_DISK = 0.5  # of its free space
+
 # ---- The watch
 
 FIRST_AUDITED_STEPS, FIRST_CHECKED_STEPS = 2, 10  # most faults are there from the start
@@ -157,13 +170,10 @@ SKIPS_AT_WHICH_TO_AUDIT = (8, 16, 24)  # in a row: to have the line ready if the
 COLLAPSED_SCALE, FEWEST_FUTILE_SKIPS = 2.0**-10, 10
 MOST_SKIPS_IN_A_ROW = 100  # for a scale that falls slowly or not at all
 # Work without gradients may be a target network. Past this it is an evaluation, and is dropped.
-MOST_OPS_WITHOUT_GRAD = 5000
+MOST_OPS_WITHOUT_GRAD, MOST_BYTES_WITHOUT_GRAD = 5000, 8 * 2**30
 MOST_REOPENINGS = 6  # backward calls through one recorded forward, as in a GAN
 OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
 TYPED_NUMBER_ERROR = 2e-7  # a constant typed with four digits is this close to them in float32
-COPIES_OF_THE_WEIGHTS = 3  # what the cheap checks keep: weights, and gradients at two times
-FREE_MEMORY_PARTS = 3  # a tape takes one part of what is free; the analysis needs the rest
-UNKNOWN_HOST_MEMORY = 8 * 2**30  # a small laptop's
 SAVE_TIME_SHARE, SECONDS_BETWEEN_SAVES = 0.001, 30.0  # the report on disk is never older
 STEPS_WITHOUT_MOVING = 4  # in a row, before updates count as lost
 STEPS_LEFT_ALONE = 8  # after a parameter has moved, to save time

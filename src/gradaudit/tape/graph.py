@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.random_state import RandomState
+from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.store import StoredTensor, TensorStore
 
 
 class Kind(Enum):
@@ -66,6 +67,14 @@ class Value:
         return None if self.stored is None else self.stored.load()
 
     @property
+    def is_strided(self) -> bool:
+        return self.stored is None or self.stored.is_strided
+
+    def is_recorded_as(self, tensor: Tensor) -> bool:
+        """Whether a replay has left it alone, so that this is what the tape itself loaded."""
+        return self.stored is not None and self.stored.has_loaded(tensor)
+
+    @property
     def recorded(self) -> Tensor:
         """The contents of a value that is known to have been stored."""
         assert self.stored is not None
@@ -74,6 +83,11 @@ class Value:
     @property
     def observed_grad(self) -> Tensor | None:
         return None if self.stored_grad is None else self.stored_grad.load()
+
+    def forget_gradient(self) -> None:
+        if self.stored_grad is not None:
+            self.stored_grad.free()
+        self.grad_observed, self.stored_grad = False, None
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,6 +88,11 @@ class Traits:
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
     out_names: tuple[str, ...] = ()
 
+    @property
+    def can_be_repeated(self) -> bool:
+        """Whether a call that failed halfway has left no trace."""
+        return self.builtin and not (self.written or self.writes_undeclared or self.seeded)
+
 
 _OUR_OWN = Traits("alias", derivative_trusted=True)
 

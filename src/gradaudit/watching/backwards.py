@@ -1,13 +1,14 @@
 """What happens around each call of ``backward``."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import norm, sample
+from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.watching.audits.live_recording import LiveRecording
@@ -186,11 +187,13 @@ class Backwards:
         loop.observers.gradients.after_backward(backward, reached, delivered)
 
 
-def _delivered(recording: LiveRecording | None) -> dict[str, Tensor]:
+def _delivered(recording: LiveRecording | None) -> Mapping[str, Tensor]:
     """The gradients that a tape saw arrive at the weights."""
     weights = {} if recording is None or recording.failure else recording.tape.weights
-    return {
-        name: weight.observed_grad
-        for name, weight in weights.items()
-        if weight.observed_grad is not None and weight.grad_observed
-    }
+    return LoadedOnUse(
+        {
+            name: weight.stored_grad
+            for name, weight in weights.items()
+            if weight.stored_grad is not None and weight.grad_observed
+        }
+    )

@@ -4,6 +4,7 @@ Hooks turn the user's loop into events. Each optimizer's events gather in a reco
 the record at its step. CONTRIBUTING.md says which file does what.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import fires_hooks, steps_taken, was_loaded
 from gradaudit.torch_api.patches import Patch, applied
@@ -23,7 +25,6 @@ from gradaudit.watching.events import Backward
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.guarding.guard import Guard
 from gradaudit.watching.inventory import Inventory
-from gradaudit.watching.memory_limit import default_limit
 from gradaudit.watching.observers.bundle import Observers
 from gradaudit.watching.observers.rows import may_select_rows
 from gradaudit.watching.options import Action
@@ -53,7 +54,8 @@ class Loop:
         self.context = Context(inventory, log, self._orphans)
         self.schedule, self.plan = Schedule(every), Plan()
         self.phases = Phases(self.context, self.schedule, self._optimizer_died)
-        self.observers = Observers(inventory, self.phases, log)
+        self.budget = MemoryBudget(max_memory)
+        self.observers = Observers(inventory, self.phases, log, self.budget)
         self.work = OwnWork(
             log.unchecked, self.schedule, lambda: self.phases.next_step, self.observers.start_afresh
         )
@@ -67,7 +69,6 @@ class Loop:
         # Since the last step of any optimizer:
         self.backwards = 0
         self.audits: list[Backward] = []
-        self._max_memory, self._size_that_fits = max_memory, 0
         self._module_hook: ExitStack | None = None
         self._compiles = self._searched = self._replays = False
         self._compiled_inputs = CompiledInputs()
@@ -251,16 +252,9 @@ class Loop:
         if self._module_hook is None and not self._compiles:
             self._module_hook = ExitStack()
             self._module_hook.enter_context(applied({Patch.AFTER_ANY_MODULE: self._saw_module}))
-        active = {parameter for phase in self.phases.active for parameter in phase.parameters}
-        size = sum(map(_bytes, active or self.inventory.tracked))
-        if self.observers.following and size <= self._size_that_fits:
-            return
-        fits = thresholds.COPIES_OF_THE_WEIGHTS * size <= self._limit()
-        self._size_that_fits = size if fits else 0
-        self.observers.follow(fits)
-        if not fits:
-            item = "gradients and weights between steps: copies would pass max_memory"
-            self.log.unchecked.mark(item, self.phases.next_step)
+        if not self.observers.following:
+            self._reserve_for_first_steps()
+        self.observers.follow(True)
 
     def _stop_hearing_modules(self) -> None:
         if self._module_hook is not None:
@@ -284,13 +278,15 @@ class Loop:
 
     def _new_recording(self) -> LiveRecording:
         self.observers.writes.watch(self.inventory.tracked)
+        self._reserve_for_first_steps()
         name_of, sharded = self.inventory.name_of, is_distributed()
-        return LiveRecording(name_of, self._limit(), sharded, self.observers)
+        return LiveRecording(name_of, self.budget, sharded, self.observers)
 
-    def _limit(self) -> int:
-        return self._max_memory or default_limit(p.tensor.device for p in self.inventory.tracked)
-
-
-def _bytes(parameter: Tracked) -> int:
-    is_copied = parameter.tensor.requires_grad and not nn.parameter.is_lazy(parameter.tensor)
-    return parameter.weight.nbytes if is_copied else 0
+    def _reserve_for_first_steps(self) -> None:
+        """Until a parameter has stepped, the run's peak does not show what that takes."""
+        reserved = self.budget.reserved = Counter()
+        for parameter in self.inventory.tracked:
+            tensor = parameter.tensor
+            if parameter.ever_stepped or not tensor.requires_grad or nn.parameter.is_lazy(tensor):
+                continue
+            reserved[tensor.device] += thresholds.COPIES_IN_A_STEP * parameter.weight.nbytes

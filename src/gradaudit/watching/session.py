@@ -20,6 +20,7 @@ from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import InconsistentGradientError, Report, Run
 from gradaudit.report.settings import unknown_name
+from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.storage import require_writable
 from gradaudit.report.trust import TrustedModules
@@ -27,7 +28,7 @@ from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
-from gradaudit.watching.options import Action, parse_action, parse_size, require_valid_every
+from gradaudit.watching.options import Action, parse_action, require_valid_every
 from gradaudit.watching.ranks import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
@@ -53,7 +54,7 @@ def watch(
     By default the first steps and then random ones are audited, within a time budget; ``every=n``
     runs every check on each n-th step. ``on_finding`` is ``"warn"``, ``"raise"`` (for errors; it
     warns of the rest) or a function that gets each new ``Finding``. ``path`` keeps the report on
-    disk. A step whose tape would pass ``max_memory`` bytes is left unchecked. ``trust`` names the
+    disk. What does not fit in ``max_memory`` goes to a temporary file. ``trust`` names the
     modules whose ``intended`` marks count; by default all do.
     """
     inventory, files = _inventory(model, optimizer), _files(path)

@@ -65,7 +65,7 @@ def test_a_constant_keeps_the_contents_that_were_read(size):
 
     recording = record(loss, w=torch.ones((), requires_grad=True))
     assert op_named(recording.tape, "add").inputs[1].recorded.eq(1).all()
-    originals = [old for _, old in recording.builder.aliasing.originals() if old.dim()]
+    originals = [old.load() for new, old in recording.builder.aliasing.originals() if new.dim()]
     assert originals[-1].eq(1).all()
 
 

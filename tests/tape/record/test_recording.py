@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gradaudit.tape.graph import Kind, Visibility
-from gradaudit.tape.store import TapeTooLargeError
+from gradaudit.tape.memory.spill import DiskFullError
 from tests.fixtures.tapes import op_named, record, tape_of
 
 
@@ -64,9 +64,9 @@ def test_a_function_is_observed_at_its_own_border(w, forward, visibility):
     assert call.inputs[0].observed_grad.tolist() == [5, 5, 5] and w.grad.tolist() == [6, 6, 6]
 
 
-def test_a_tape_past_its_limit_fails_without_touching_the_pass(w):
-    recording = record(lambda w: w.exp().sum(), limit=16, w=w)
-    assert isinstance(recording.failure, TapeTooLargeError)
+def test_a_tape_without_room_fails_without_touching_the_pass(w, full_disk):
+    recording = record(lambda w: w.exp().sum(), w=w)
+    assert isinstance(recording.failure, DiskFullError)
     assert torch.equal(w.grad, w.detach().exp())
 
 

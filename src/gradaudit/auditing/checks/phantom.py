@@ -27,6 +27,7 @@ from gradaudit.numerics.reductions import dot, mostly
 from gradaudit.numerics.tensors import computable
 from gradaudit.report.finding import Severity
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
+from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import ReplayError, contents, replay
 from gradaudit.tape.replay.point import Point
@@ -40,7 +41,9 @@ def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
     for op, inputs, outputs in shaken_replay(analysis):
         try:
             frozen.observe(op, inputs, outputs)
-            candidates += stuck_elements(op, inputs, outputs[0], carrying)
+            for stuck in stuck_elements(op, inputs, outputs[0], carrying):
+                stuck.keep_within(analysis.tape.store.budget)  # in 16 bits, most layers have some
+                candidates.append(stuck)
         except Exception as error:
             what = gradient_through(traits_of(op.func).name, op.origin)
             analysis.unchecked.mark_failure(what, error)
@@ -94,11 +97,11 @@ def _carrying(analysis: Analysis) -> Carrying:
     # The value's own graph also runs through the breaks in autograd's.
     backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
     masks = {
-        value: gradient != 0
+        value: tape.store.budget.keep(gradient != 0)
         for value, gradient in backward.run(tape.live)
         if gradient is not None and value.op is not None and value.op.kind is Kind.COMPUTE
     }
-    return masks.get
+    return LoadedOnUse(masks).get
 
 
 def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor]:

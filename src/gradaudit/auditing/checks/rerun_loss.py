@@ -4,7 +4,7 @@ Whatever comes back looks like a constant. So call the real loss with moved weig
 whether any constant moves with them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ from gradaudit.auditing.changed_constants import (
     real_part,
     same_program,
 )
-from gradaudit.auditing.loss import Loss
+from gradaudit.auditing.loss import Direction, Loss
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
@@ -172,7 +172,7 @@ class _RerunCheck:
                 return slope
         return None
 
-    def _shift(self, ops: set[Op], direction: Mapping[str, Tensor], step: float) -> float:
+    def _shift(self, ops: set[Op], direction: Direction, step: float) -> float:
         """What the moved constants alone do to the loss; 0 if rounding explains it."""
         changes = changes_between(self._tape, self._rerun(direction, step))
         moved = self._real(change for change in changes if change.op in ops)
@@ -198,9 +198,9 @@ class _RerunCheck:
         total = 0.0
         for change in changes:
             value = change.op.outputs[0]
-            if value.observed_grad is not None:
+            if value.stored_grad is not None:
                 ends = [self._output(applied_if(change, wanted)) for wanted in (False, True)]
-                total += norm(dot(value.observed_grad, ends[1] - ends[0]))
+                total += norm(dot(value.stored_grad.load(), ends[1] - ends[0]))
         return total
 
     def _output(self, change: Change) -> Tensor:
@@ -222,7 +222,7 @@ class _RerunCheck:
                 total += float(dot(gradient, outputs[0]).sum())
         return total
 
-    def _direction(self, seed: int, escapes: Sequence[Escape] | None = None) -> dict[str, Tensor]:
+    def _direction(self, seed: int, escapes: Sequence[Escape] | None = None) -> Direction:
         """Signs for moving the weights: those that move the escaped values most, where known."""
         tape = self._tape
         seen = tape.escapes if escapes is None else escapes
@@ -230,13 +230,14 @@ class _RerunCheck:
         gradients = (
             BackwardPass(Point(), marks).weights(ancestors(tape.ops, marks)) if marks else ()
         )
-        signs = {name: g.sgn() for name, g in gradients if g is not None and g.any()}
+        keep = tape.store.budget.keep
+        signs = {name: keep(g.sgn()).load for name, g in gradients if g is not None and g.any()}
         if escapes and signs:
             return signs
         return {
             name: signs[name]
             if name in signs
-            else draw(tensor, seed_of(seed, n), away_from_zero=True)
+            else partial(draw, tensor, seed_of(seed, n), away_from_zero=True)
             for n, (name, tensor) in enumerate(self._loss.parameters.items())
         }
 
@@ -246,7 +247,7 @@ class _RerunCheck:
 
     def _rerun(
         self,
-        direction: Mapping[str, Tensor],
+        direction: Direction,
         step: float,
         tampered_line: tuple[str, int] | None = None,
     ) -> Tape:

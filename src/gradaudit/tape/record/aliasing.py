@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.tensors import Geometry, is_plain, same_bits, without_repeats
+from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
 from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.store import StoredTensor, TensorStore
 from gradaudit.torch_api.private import is_view, storage_id
 
 Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
@@ -27,15 +28,13 @@ class StorageState:
     layers: list[tuple[Geometry, Value]] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     generation: int = 0
-    snapshot: StoredTensor | None = None  # of all of it, while that is current
+    snapshot: tuple[StoredTensor, torch.dtype] | None = None  # of all of it, while it is current
     made_outside: bool = False
     borrowed: bool = False
     uninitialised: bool = False
     # Memory that torch does not own may be freed along with the tensor that showed it to us.
     memory_owner: "weakref.ref[Tensor] | None" = None
-    written_through_view: bool = (
-        False  # written through views: autograd's nodes no longer match our values
-    )
+    written_through_view: bool = False  # then autograd's nodes no longer match our values
 
 
 @dataclass(slots=True)
@@ -81,11 +80,11 @@ class AliasTracker:
         self.places[value] = (storage, storage.generation)
         storage.values.append(value)
 
-    def originals(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def originals(self) -> Iterator[tuple[Tensor, StoredTensor]]:
         """Outside tensors with their old contents, latest first."""
         for storage, tensor, contents in reversed(self._originals):
             if storage.memory_owner is None or storage.memory_owner() is not None:
-                yield tensor, contents.load()
+                yield tensor, contents
 
     def held(self) -> Iterator[Value]:
         """The values of tensors that still exist."""
@@ -153,8 +152,8 @@ class AliasTracker:
         value, snapshot = Value.like(tensor), storage.snapshot
         if storage.borrowed:
             value.stored = self._store.borrow(tensor.detach())
-        elif snapshot is not None and snapshot.load().dtype == tensor.dtype and _is_literal(tensor):
-            value.stored = self._store.window(snapshot, Geometry.of(tensor))
+        elif snapshot is not None and snapshot[1] == tensor.dtype and _is_literal(tensor):
+            value.stored = self._store.window(snapshot[0], Geometry.of(tensor))
         self.bind(tensor, value, storage)
         return value
 
@@ -186,7 +185,7 @@ class AliasTracker:
             return True
         if not self._snapshots or storage.borrowed or not is_plain(tensor):
             return False
-        return value.stored is not None and not same_bits(tensor, value.recorded)
+        return value.stored is not None and not value.stored.matches(tensor)
 
     def take_missing_snapshot(self, tensor: Tensor, value: Value) -> None:
         """A view is copied only once an operation reads it."""
@@ -196,12 +195,16 @@ class AliasTracker:
     def _add_layer(self, tensor: Tensor, value: Value, storage: StorageState) -> None:
         storage.snapshot = None
         if is_plain(tensor):
-            geometry, data = Geometry.of(tensor), value.data
+            geometry, stored = Geometry.of(tensor), value.stored
             size = tensor.numel() * tensor.element_size()
             if size == tensor.untyped_storage().nbytes() and geometry.span == tensor.numel():
                 storage.layers = []
-                if data is not None and data.stride() == geometry.stride and _is_literal(tensor):
-                    storage.snapshot = value.stored
+                if (
+                    stored is not None
+                    and stored.stride() == geometry.stride
+                    and _is_literal(tensor)
+                ):
+                    storage.snapshot = stored, value.dtype
             storage.layers.append((geometry, value))
         self.bind(tensor, value, storage)
 

@@ -10,15 +10,17 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradaudit.numerics.random_state import RandomState
-from gradaudit.numerics.tensors import flat_tensors, is_plain, same_bits
+from gradaudit.numerics.tensors import flat_tensors, is_plain
 from gradaudit.tape.graph import Escape, Kind, Op, Slot, Tape, Value, identity
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
 from gradaudit.tape.record.operator_call import OperatorCall
 from gradaudit.tape.record.shared_casts import weight_cast_in
-from gradaudit.tape.store import TensorStore
 from gradaudit.torch_api import private
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
@@ -30,8 +32,8 @@ Edge = tuple[Node, int]
 class TapeBuilder:
     """Builds one tape. Its methods expect to run unobserved by any mode."""
 
-    def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
-        self.tape = Tape(TensorStore(limit))
+    def __init__(self, name_of: NameOf, budget: MemoryBudget, snapshots: bool = True) -> None:
+        self.tape = Tape(TensorStore(budget))
         self.aliasing = AliasTracker(self.emit, self.tape.store, snapshots)
         self.function_calls = FunctionCallTracker(self)
         self.edges: dict[Edge, Value] = {}
@@ -42,7 +44,7 @@ class TapeBuilder:
         self.generators: dict[torch.Generator, Tensor] = {}
         self.grad_switch: Origin | None = None
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
-        self.originals: dict[int, Tensor] = {}  # snapshots of parameters that already exist
+        self.originals: dict[int, StoredTensor] = {}  # of parameters, where a copy exists
         self.on_value: Callable[[Tensor, Value], None] | None = None
         self.views: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
         self.name_of = name_of
@@ -164,8 +166,7 @@ class TapeBuilder:
         name = self.name_of(tensor)
         if name is None:
             return
-        original = self.originals.get(id(tensor))
-        stored = None if original is None else self.tape.store.borrow(original)
+        stored = self.originals.get(id(tensor))
         value = self.aliasing.adopt(tensor, borrow=not self._snapshots, stored=stored)
         value.op = Op(Kind.WEIGHT, identity, [], [value], Origin(()))
         self.tape.ops.append(value.op)
@@ -327,7 +328,7 @@ def _node_of(tensor: Tensor) -> Node | None:
 
 
 def _same_contents(value: Value, tensor: Tensor) -> bool:
-    return value.stored is None or same_bits(value.recorded, tensor)
+    return value.stored is None or value.stored.matches(tensor)
 
 
 def _patch(unchanged: Tensor, new: Tensor, old: Tensor) -> Tensor:

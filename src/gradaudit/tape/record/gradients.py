@@ -109,7 +109,7 @@ class GradientObserver:
         if earlier is None:
             value.stored_grad = store.copy(gradient)
         else:
-            value.stored_grad = store.borrow(earlier.load() + gradient)
+            value.stored_grad = store.keep(earlier.load() + gradient)
             earlier.free()
 
 

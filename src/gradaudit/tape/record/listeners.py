@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradaudit.report.failures import is_out_of_memory
+from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.torch_api import private
@@ -29,6 +31,8 @@ class Owner(Protocol):
     tampered_line: tuple[str, int] | None
 
     def raise_if_failed(self) -> None: ...
+
+    def make_way(self) -> None: ...
 
     def admits(self, func: Any, args: tuple[Any, ...]) -> bool: ...
 
@@ -56,16 +60,25 @@ class OperatorListener(private.TorchDispatchMode):
         recording, kwargs = self._recording, kwargs or {}
         with private.no_function_modes():
             if not recording.admits(func, args):
-                return call_interruptibly(func, *args, **kwargs)
+                return self._run(func, args, kwargs)
             call = recording.safely(recording.builder.before, func, args, kwargs)
             if call is None and recording.must_be_undone:
                 recording.raise_if_failed()
             if func is _READ_NUMBER:
                 args = (recording.as_read(args[0]),)
-            result = call_interruptibly(func, *args, **kwargs)
+            result = self._run(func, args, kwargs)
             if call is not None:
                 recording.safely(recording.builder.after, call, result)
         return result
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return call_interruptibly(func, *args, **kwargs)
+        except Exception as error:
+            if not is_out_of_memory(error) or not traits_of(func).can_be_repeated:
+                raise
+        self._recording.make_way()
+        return call_interruptibly(func, *args, **kwargs)
 
 
 class CallListener(TorchFunctionMode):

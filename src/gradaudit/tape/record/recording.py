@@ -12,7 +12,9 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.report import intent
 from gradaudit.report.failures import raise_if_from_signal_handler
+from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Tape, Value
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
@@ -35,8 +37,8 @@ class Recording:
     unless ``must_be_undone`` is set.
     """
 
-    def __init__(self, name_of: NameOf, snapshots: bool = True, limit: int | None = None) -> None:
-        self.builder = TapeBuilder(name_of, snapshots, limit)
+    def __init__(self, name_of: NameOf, budget: MemoryBudget, snapshots: bool = True) -> None:
+        self.builder = TapeBuilder(name_of, budget, snapshots)
         self.failure: Exception | None = None
         self.listening = False
         self.tampered_line: tuple[str, int] | None = None  # reads on it get other numbers
@@ -62,12 +64,19 @@ class Recording:
         try:
             return action(*args)
         except Exception as error:
-            self.failure = error
+            self._fail(error)
             raise_if_from_signal_handler(error)
             return None
         except BaseException as error:  # the caller may catch it and go on, with half an entry
             self.failure = RecordingError(f"it was interrupted by {type(error).__name__}")
             raise
+
+    def make_way(self) -> None:
+        """An operator of the user's has run out of memory, perhaps for what we hold."""
+        self.safely(self.tape.store.budget.spill_all)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = error
 
     def safely_unobserved(self, action: Callable[..., T], *args: Any) -> T | None:
         """Like ``safely``, from a place where the modes are still listening."""
@@ -75,6 +84,8 @@ class Recording:
             return self.safely(action, *args)
 
     def raise_if_failed(self) -> None:
+        if isinstance(self.failure, UncheckedError):
+            raise self.failure
         if self.failure is not None:
             raise RecordingError(repr(self.failure)) from self.failure
 

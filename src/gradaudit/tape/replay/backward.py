@@ -141,9 +141,8 @@ class BackwardPass:
 
 
 def observed_grad_at(value: Value, point: Point) -> Tensor | None:
-    if value.observed_grad is None:
-        return None
-    return point.rounded(point.precision.cast(value.observed_grad), value)
+    gradient = value.observed_grad
+    return None if gradient is None else point.rounded(point.precision.cast(gradient), value)
 
 
 def local_backward(point: Point) -> BackwardPass:

@@ -166,11 +166,11 @@ def _matching(gradient: Tensor, output: Tensor) -> Tensor:
 
 def _placeholder(value: Value, point: Point) -> Tensor:
     dtype = point.precision.on(value.device).dtype(value.dtype)
-    if value.data is None:
+    if value.stored is None:
         return torch.zeros(value.shape, dtype=dtype, device=value.device)
-    if value.data.dtype == dtype or value.data.layout is not torch.strided:
-        return value.data.to(dtype)
-    return torch.empty_strided(value.shape, value.data.stride(), dtype=dtype, device=value.device)
+    if not value.is_strided or (value.dtype == dtype and value.stored.resident is not None):
+        return value.recorded.to(dtype)
+    return torch.empty_strided(value.shape, value.stored.stride(), dtype=dtype, device=value.device)
 
 
 def _may_stall(op: Op) -> bool:
@@ -181,6 +181,5 @@ def _may_stall(op: Op) -> bool:
 def _is_real_and_dense(op: Op) -> bool:
     values = [*op.inputs, op.outputs[0]]
     return not traits_of(op.func).out_names and all(
-        not v.dtype.is_complex and (v.data is None or v.data.layout is torch.strided)
-        for v in values
+        not v.dtype.is_complex and v.is_strided for v in values
     )

@@ -97,7 +97,7 @@ def _product(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     gradients.append(gradient @ point.value(right).mT if left.depends_on_weights else None)
     if not right.depends_on_weights:
         return [*gradients, None]
-    if right.data is not None and right.data.stride(-2) == 1:  # a transposed weight
+    if right.stored is not None and right.stored.stride()[-2] == 1:  # a transposed weight
         return [*gradients, (gradient.mT @ point.value(left)).mT]
     return [*gradients, point.value(left).mT @ gradient]
 

@@ -74,7 +74,7 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
 
 def _has_new_indices(op: Op, inputs: Sequence[Tensor]) -> bool:
     pairs = zip(op.inputs, inputs, strict=True)
-    return any(not value.continuous and tensor is not value.data for value, tensor in pairs)
+    return any(not value.continuous and not value.is_recorded_as(tensor) for value, tensor in pairs)
 
 
 def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:

@@ -68,7 +68,7 @@ class CachedGradients:
             return
         names = {value.name for op in ops for value in op.outputs if value.name}
         before = {parameters[n]: _gradient(parameters[n]) for n in names if n in parameters}
-        is_whole_loss = all(weight.observed_grad is None for weight in tape.weights.values())
+        is_whole_loss = all(weight.stored_grad is None for weight in tape.weights.values())
         recording.holders += 1
         self._cuts.append(_Cut(findings, step, recording, leaves, ops, before, is_whole_loss))
 

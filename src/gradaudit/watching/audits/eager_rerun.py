@@ -54,6 +54,7 @@ class EagerRerun:
         self._parameters = inventory.by_name
         self._calls: dict[CompiledCall, dict[int, Tensor]] = {}
         self._inputs: dict[str, _Input] = {}
+        self._losses: list[Loss] = []
         # What compiled code stashed elsewhere cannot be found again in the eager call.
         compiled_outputs = recording.builder.function_calls.compiled_outputs
         self._stashed = compiled_outputs & outer.rederivation.gradients.keys()
@@ -87,6 +88,10 @@ class EagerRerun:
                 if (fault := self._compare(tape)) is not None:
                     backward.findings.append(log.observe(fault, step))
         return examination
+
+    def close(self) -> None:
+        while self._losses:
+            self._losses.pop().release()
 
     def _received_by(self, call: CompiledCall, recording: LiveRecording) -> dict[int, Tensor]:
         """From eager code, which the tape shows, and from later compiled calls."""
@@ -170,14 +175,18 @@ class EagerRerun:
         )
         originals = {name: parameter.tensor for name, parameter in self._parameters.items()}
         originals |= {name: given.call.inputs[given.edge] for name, given in self._inputs.items()}
+        budget = self._outer.tape.store.budget
+        # These copies and their gradients cannot be spilled, since the user's code works on them.
+        budget.require_room_to_work(2 * sum(t.nbytes for t in originals.values() if t.is_cpu))
         copies = {
             name: nn.Parameter(_jittered(tensor.detach(), jitter, rounding))
             for name, tensor in originals.items()
         }
         stand_ins = {id(tensor): copies[name] for name, tensor in originals.items()}
         with _on_copies(self._inventory.models, stand_ins):
-            loss = Loss(partial(self._weighted_sum, stand_ins), dict(copies), [])
+            loss = Loss(partial(self._weighted_sum, stand_ins), dict(copies), [], budget)
             loss.solitary = True
+            self._losses.append(loss)
             return loss.record()
 
     def _weighted_sum(self, stand_ins: dict[int, nn.Parameter]) -> Tensor:

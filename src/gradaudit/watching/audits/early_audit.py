@@ -33,6 +33,7 @@ def separable_faults(
     separable = {term for term in terms.tops if term.own and term is not terms.main}
     if not separable:
         return []
+    terms.tape.store.budget.require_room_to_work()
     with ExitStack() as stack:
         _run_backwards_on_copies(terms, separable, stack)
         analysis = Analysis(
@@ -90,7 +91,8 @@ def _run_backwards_on_copies(
     for root, seed in tape.seeds.items():
         backward.add(root, Point().precision.cast(seed))
     for value, gradient in backward.run(ops):
-        gradients[value] = gradient
+        if value.op is not None and value.op.kind is Kind.EXIT:
+            gradients[value] = gradient
         call = value.op.function_call if value.op and value.op.kind is Kind.ENTER else None
         if call is not None and call in pending:
             pending.remove(call)
@@ -107,13 +109,7 @@ def _observe_on_copies(
     grad_outputs = [gradients.get(value) for value in call.outputs]
     delivered = gradients_on_copies(call.rerun_forward, grad_outputs)
     for value, gradient in zip(call.inputs, delivered, strict=True):
-        stack.callback(_forget_gradient, value)
+        stack.callback(value.forget_gradient)
         value.grad_observed = True
         if gradient is not None:
             value.stored_grad = tape.store.copy(computable(dense(gradient)))
-
-
-def _forget_gradient(value: Value) -> None:
-    if value.stored_grad is not None:
-        value.stored_grad.free()
-    value.grad_observed, value.stored_grad = False, None

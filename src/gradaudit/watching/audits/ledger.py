@@ -17,6 +17,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import finite
 from gradaudit.report.report import LedgerEntry
+from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.watching.events import Backward
 
 _OTHER_TERMS, _CONSTANTS = "(all other terms)", "(constants)"
@@ -52,22 +53,25 @@ class Ledger:
         # The largest term is what the others leave over, which saves its backward pass.
         reached = {t: {v.name for op in t.ops for v in op.outputs if v.name} for t in terms}
         main = max(terms, key=lambda term: len(reached[term]))
+        keep = tape.store.budget.keep
         gradients = {
-            term: dict(term.gradients(analysis.black_boxes)) for term in terms if term is not main
+            term: LoadedOnUse({name: keep(g) for name, g in term.gradients(analysis.black_boxes)})
+            for term in terms
+            if term is not main
         }
         shares: dict[Term, dict[str, float]] = {term: {} for term in terms}
         sizes = {}
         for name, weight in tape.weights.items():
-            if weight.observed_grad is None or not weight.observed_grad.numel():
+            if weight.stored_grad is None or not weight.shape.numel():
                 continue
-            sizes[name] = weight.observed_grad.numel()
+            sizes[name] = weight.shape.numel()
             parts = {term: own[name] for term, own in gradients.items() if name in own}
             if not parts:
                 shares[main][name] = 1.0
                 continue
             if name in reached[main]:
                 others = reduce(Tensor.add, parts.values())
-                rest = finite(weight.observed_grad - others)
+                rest = finite(weight.stored_grad.load() - others)
                 parts[main] = rest * (
                     rest.abs()
                     > thresholds.ROUNDINGS_OF_A_DIFFERENCE * eps(weight.dtype) * abs(others)

@@ -104,7 +104,7 @@ class LiveCallListener(CallListener):
         if self._recording.listening:
             value = self._recording.builder.aliasing.current(result)
             if value.stored is not None:
-                overwrite(value.recorded, result)
+                value.stored.correct(result)
 
 
 def _reads_its_operands(func: Any) -> bool:

@@ -11,13 +11,14 @@ from torch.autograd.graph import Node
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.report.failures import is_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import Recording
 from gradaudit.tape.replay.forward import contents
-from gradaudit.tape.store import TapeTooLargeError
 from gradaudit.torch_api import private
 from gradaudit.watching.audits.compiled_call import CompiledCall
 from gradaudit.watching.audits.fast_paths import FastPaths
@@ -33,8 +34,10 @@ REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
 class LiveRecording(Recording):
     """Compiled code runs as it always does, with the recording paused around it."""
 
-    def __init__(self, name_of: NameOf, limit: int, sharded: bool, overhearer: Overhearer) -> None:
-        super().__init__(name_of)
+    def __init__(
+        self, name_of: NameOf, budget: MemoryBudget, sharded: bool, overhearer: Overhearer
+    ) -> None:
+        super().__init__(name_of, budget)
         self._modes = LiveOperatorListener(self, overhearer), LiveCallListener(self, overhearer)
         self._fast_paths = FastPaths(self._modes[1])
         self.passive = False  # then only the overhearer is told, and the tape stays as it is
@@ -42,7 +45,7 @@ class LiveRecording(Recording):
         self.holders = 1  # the last to release it frees the tape
         self.compiled_calls: list[CompiledCall] = []
         self.dropped_no_grad_work = self.left_out_no_grad_work = False
-        self._settings = name_of, limit, sharded
+        self._settings = name_of, budget, sharded
         self._process = os.getpid()
         self._stack: ExitStack | None = None
         self._begun = False  # whether gradients have begun to be tracked
@@ -86,10 +89,7 @@ class LiveRecording(Recording):
             self._begun = torch.is_grad_enabled() and any(
                 t.requires_grad for t in flat_tensors(args)
             )
-            too_large = isinstance(self.failure, TapeTooLargeError)
-            if not self._begun and (
-                too_large or len(self.tape.ops) > thresholds.MOST_OPS_WITHOUT_GRAD
-            ):
+            if not self._begun and self._is_too_long_for_a_prelude():
                 super().release()
                 self._start_afresh()
                 self.dropped_no_grad_work, self.failure = True, None
@@ -163,21 +163,19 @@ class LiveRecording(Recording):
     def reopen_if_needed(self, retained: bool) -> bool:
         """Keep the forward if a later backward may run through it, as in a GAN's second half."""
         if not retained and not any(
-            v.grad_observed and v.observed_grad is None for v in self._held()
+            v.grad_observed and v.stored_grad is None for v in self._held()
         ):
             return False
         if self._reopened >= thresholds.MOST_REOPENINGS:
             self.outlived = True
             return False
-        if self.compiled_calls or 2 * self.tape.store.bytes >= self._settings[1]:
+        if self.compiled_calls:
             return False
         self._reopened += 1
         self._lift_restrictions()
         for op in self.tape.ops:
             for value in op.outputs:
-                if value.stored_grad is not None:
-                    value.stored_grad.free()
-                value.grad_observed, value.stored_grad = False, None
+                value.forget_gradient()
         self.tape.seeds, self.tape.total, self.tape.unrecorded = {}, 0.0, set()
         return True
 
@@ -214,11 +212,25 @@ class LiveRecording(Recording):
             super().release()
             self.compiled_calls.clear()
 
+    def _is_too_long_for_a_prelude(self) -> bool:
+        return (
+            self._ran_out_of_room
+            or len(self.tape.ops) > thresholds.MOST_OPS_WITHOUT_GRAD
+            or self.tape.store.bytes > thresholds.MOST_BYTES_WITHOUT_GRAD
+        )
+
+    def _fail(self, error: Exception) -> None:
+        super()._fail(error)
+        self._ran_out_of_room = isinstance(error, UncheckedError) or is_out_of_memory(error)
+        if self._ran_out_of_room:
+            self.tape.store.release()  # the run may need it before this tape's turn comes
+
     def _stance(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def _start_afresh(self) -> None:
-        name_of, limit, sharded = self._settings
-        self.builder = TapeBuilder(name_of, limit=limit)
+        name_of, budget, sharded = self._settings
+        self.builder = TapeBuilder(name_of, budget)
+        self._ran_out_of_room = False
         self.builder.rebases_weights = self.builder.clears_new_memory = True
         self.builder.aliasing.borrows = not sharded

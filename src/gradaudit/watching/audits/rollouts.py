@@ -37,7 +37,7 @@ class Rollouts:
 
     def decide(self, builder: TapeBuilder, step: int) -> list[tuple[Finding, int]]:
         """The earlier findings that this tape shows to be real."""
-        reached = {n for n, w in builder.tape.weights.items() if w.observed_grad is not None}
+        reached = {n for n, w in builder.tape.weights.items() if w.stored_grad is not None}
         due = {
             line: held
             for line, held in self._held.items()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.checks.non_finite import check_non_finite
@@ -16,7 +17,6 @@ from gradaudit.tape.graph import Kind, Op, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.forward import contents
-from gradaudit.tape.store import TapeTooLargeError
 from gradaudit.watching.audits.cached_gradients import CachedGradients, cut_leaves
 from gradaudit.watching.audits.eager_rerun import EagerRerun
 from gradaudit.watching.audits.ledger import Ledger
@@ -71,21 +71,20 @@ class StepAuditor:
         tape, log, step = recording.tape, self._log, backward.step
         if recording.failure is not None:
             backward.audit_failed = True
-            if not isinstance(recording.failure, TapeTooLargeError):
-                raise recording.failure
-            log.unchecked.mark("a step whose tape would pass max_memory", step)
-            return
+            raise recording.failure
         backward.stale = stale_copies(recording.builder, self._inventory)
         backward.audit_failed = bool(backward.stale)
         uses_weights = any(op.outputs and op.outputs[0].name for op in tape.live)
         if backward.stale or (joined_midway if tape.unrecorded else not uses_weights):
             return
-        reached = {name for name, w in tape.weights.items() if w.observed_grad is not None}
+        reached = {name for name, w in tape.weights.items() if w.stored_grad is not None}
         restrict_to_its_optimizers(recording, phases, reached)
+        backward.audit_failed = True  # until it is through
+        tape.store.budget.require_room_to_work()
         analysis = Analysis(tape, kernels=self.kernels, looks_ahead=True)
         if self._is_beyond_auditing(analysis, backward):
+            backward.audit_failed = False
             return
-        backward.audit_failed = True  # until it is through
         measurements = self.kernels.measurements
         examination = examine(analysis, log.acceptance)
         if inspection is not None:
@@ -94,9 +93,11 @@ class StepAuditor:
         if inspection is not None and _feed_empty_terms(undecided, inspection):
             backward.doubts.append(_UNDECIDED)
         self._enter(examination, backward)
-        with log.unchecked.guard("compiled code", step):
-            eager = EagerRerun(recording, analysis, self._inventory).examine(log, backward)
-            if eager is not None:
+        with (
+            log.unchecked.guard("compiled code", step),
+            closing(EagerRerun(recording, analysis, self._inventory)) as rerun,
+        ):
+            if (eager := rerun.examine(log, backward)) is not None:
                 self._enter(eager, backward)
         if recording.left_out_no_grad_work:
             log.note("an encoder's inference on nested tensors was not recorded")

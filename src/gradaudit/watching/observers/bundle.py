@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.observers.checkpoints import CheckpointObserver
 from gradaudit.watching.observers.gradient_reads import GradientReads
@@ -19,11 +20,13 @@ from gradaudit.watching.run_log import RunLog
 class Observers:
     """It also passes on what a recording overhears."""
 
-    def __init__(self, inventory: Inventory, phases: Phases, log: RunLog) -> None:
+    def __init__(
+        self, inventory: Inventory, phases: Phases, log: RunLog, budget: MemoryBudget
+    ) -> None:
         self.writes = Writes()
         self.gradient_reads = GradientReads()
-        self.gradients = GradientObserver(phases, self.writes)
-        self.weights = WeightObserver(phases, self.writes, log)
+        self.gradients = GradientObserver(phases, self.writes, budget)
+        self.weights = WeightObserver(phases, self.writes, log, budget)
         self.state = StateObserver()
         self.checkpoints = CheckpointObserver()
         self.rows = RowObserver(inventory)

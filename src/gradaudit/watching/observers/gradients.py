@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradaudit.numerics.checksums import checksum
 from gradaudit.numerics.reductions import is_non_finite, sample
-from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.training_hooks import ClipCall
@@ -29,7 +30,7 @@ class _History:
     source: Backward | None = None  # the last that added to it, until a step uses it
     used_by: int | None = None  # the id of the phase that has stepped with it since
     writes: tuple[int, int] | None = None  # as of that backward, or the start of the running one
-    expected: Tensor | None = None  # what it should hold now
+    expected: StoredTensor | None = None  # what it should hold now
     used_checksum: int | None = None
     kept: bool = False  # a backward has begun while it was used and not cleared
     left_over_from: Origin | None = None
@@ -37,9 +38,9 @@ class _History:
 
 
 class GradientObserver:
-    def __init__(self, phases: Phases, writes: Writes) -> None:
+    def __init__(self, phases: Phases, writes: Writes, budget: MemoryBudget) -> None:
         self.following = self._heard_backward = False
-        self._phases, self._writes = phases, writes
+        self._phases, self._writes, self._budget = phases, writes, budget
 
     def drop_copies(self, parameters: Iterable[Tracked]) -> None:
         for history in map(_history, parameters):
@@ -61,7 +62,7 @@ class GradientObserver:
             elif history.used_by is not None:
                 history.kept = True
             elif history.expected is None:
-                history.expected = gradient.clone()
+                history.expected = self._budget.copy(gradient)
 
     def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
         """Those to which the backward that has just run has added."""
@@ -78,7 +79,7 @@ class GradientObserver:
         history, gradient = _history(parameter), parameter.gradient
         if not self.following or history.kept or gradient is None:
             return None
-        return gradient if history.expected is None else gradient - history.expected
+        return gradient if history.expected is None else gradient - history.expected.load()
 
     def after_backward(
         self, backward: Backward, reached: Sequence[Tracked], delivered: Mapping[str, Tensor]
@@ -99,9 +100,11 @@ class GradientObserver:
                     and _any(before)
                 ):
                     history.left_over_from = source.origin
-                history.expected = gradient.clone()
                 if parameter.name in delivered and not history.kept:
-                    history.expected = delivered[parameter.name] + (0 if before is None else before)
+                    earlier = 0 if before is None else before.load()
+                    history.expected = self._budget.keep(delivered[parameter.name] + earlier)
+                else:
+                    history.expected = self._budget.copy(gradient)
             history.source, history.used_by = backward, None
 
     def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
@@ -120,7 +123,7 @@ class GradientObserver:
         for parameter in parameters:
             history, gradient = _history(parameter), parameter.gradient
             if history.expected is not None and gradient is not None:
-                history.expected = gradient.clone()
+                history.expected = self._budget.copy(gradient)
 
     def clipping(self, call: ClipCall, parameters: Sequence[Tracked]) -> None:
         """Do to the copies what torch is about to do, so that it excuses no more than that."""
@@ -132,10 +135,13 @@ class GradientObserver:
         for history in histories:
             if in_parts:
                 history.clipped_in_parts = True
-            elif history.expected is not None and factor is not None:
-                history.expected = history.expected * factor.to(history.expected.device)
             elif history.expected is not None:
-                history.expected = history.expected.clamp(-call.threshold, call.threshold)
+                expected = history.expected.load()
+                history.expected = self._budget.keep(
+                    expected.clamp(-call.threshold, call.threshold)
+                    if factor is None
+                    else expected * factor.to(expected.device)
+                )
         event = events.Clipped(dict.fromkeys(parameters), Origin.here(), threshold=call.threshold)
         event.already_used = all(history.used_by is not None for history in histories)
         if call.total_norm is None:
@@ -196,14 +202,14 @@ class GradientObserver:
             return False
         history = _history(parameter)
         if history.expected is not None:
-            return not same_bits(gradient, history.expected)
+            return not history.expected.matches(gradient)
         return not history.kept and bool(gradient.any())
 
     def _note_cleared(self, pending: list[Tracked], more_will_come: bool) -> None:
         cleared = [p for p in pending if p.tensor.grad is None]
         certain = True
         if self.following:
-            zeros = [p for p in pending if p.tensor.grad is not None and not _any(p.gradient)]
+            zeros = [p for p in pending if p.tensor.grad is not None and _is_zero(p.gradient)]
             # A gradient that backward left at zero has not been cleared, unless others have.
             if cleared or any(_any(_history(p).expected) for p in zeros):
                 cleared += zeros
@@ -213,9 +219,7 @@ class GradientObserver:
             return
         event = events.GradientCleared(dict.fromkeys(cleared), certain=certain)
         lost = [p for p in cleared if _any(_history(p).expected)]
-        event.had_content = bool(lost) and not any(
-            is_non_finite(_history(p).expected) for p in lost
-        )
+        event.had_content = bool(lost) and not any(_is_spoiled(_history(p).expected) for p in lost)
         event.origin = self._writes.line_of_gradient_edit(lost) if lost else None
         self._phases.tell(event)
         if certain and len(cleared) == len(pending):
@@ -233,11 +237,11 @@ class GradientObserver:
             if history.expected is None or gradient is None:
                 continue
             pairs[parameter] = history.expected, gradient
-        changed = [parameter for parameter, pair in pairs.items() if not same_bits(*pair)]
+        changed = [parameter for parameter, pair in pairs.items() if not pair[0].matches(pair[1])]
         if not changed:
             return
         factor, masks = beyond_rescaling(
-            {p: pair for p, pair in pairs.items() if not is_non_finite(pair[0])}
+            {p: pair for p, pair in pairs.items() if not _is_spoiled(pair[0])}
         )
         if masks:
             origin = self._writes.line_of_gradient_edit(masks)
@@ -280,8 +284,16 @@ def _write_count(parameter: Tracked) -> tuple[int, int] | None:
     return None if gradient is None else private.write_count(gradient)
 
 
-def _any(tensor: Tensor | None) -> bool:
-    return tensor is not None and bool(tensor.any())
+def _any(copy: StoredTensor | None) -> bool:
+    return copy is not None and bool(copy.load().any())
+
+
+def _is_spoiled(copy: StoredTensor | None) -> bool:
+    return copy is not None and is_non_finite(copy.load())
+
+
+def _is_zero(gradient: Tensor | None) -> bool:
+    return gradient is None or not gradient.any()
 
 
 def _coefficient_of_cut(parameters: Sequence[Tracked], height: float) -> float:

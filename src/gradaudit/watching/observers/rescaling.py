@@ -11,31 +11,35 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import sample
-from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.memory.handles import StoredTensor
 
 K = TypeVar("K")
 
 
-def beyond_rescaling(pairs: Mapping[K, tuple[Tensor, Tensor]]) -> tuple[float, dict[K, Tensor]]:
+def beyond_rescaling(
+    pairs: Mapping[K, tuple[StoredTensor, Tensor]],
+) -> tuple[float, dict[K, Tensor]]:
     """For gradients as they were and as they are: the one factor that they all got, and the
     elements that neither it nor a cut at one height explains.
     """
-    changed = {key for key, pair in pairs.items() if not same_bits(*pair)}
+    changed = {key for key, (produced, gradient) in pairs.items() if not produced.matches(gradient)}
     if not changed:
         return 1.0, {}
     factors = [
-        _factor(*pair) if key in changed else 1.0 for key, pair in pairs.items() if pair[0].any()
+        _factor(produced, gradient) if key in changed else 1.0
+        for key, (stored, gradient) in pairs.items()
+        if (produced := stored.load()).any()
     ]
     # Unscaling and hand-written norm clipping multiply all gradients alike.
     shared = 1.0 if 2 * factors.count(1.0) >= len(factors) else median(factors)
     # Hand-written value clipping cuts them all at one height.
     height = max((float(g.abs().max()) for _, g in pairs.values() if g.numel()), default=0.0)
-    masks = {
-        key: _unexplained(produced, gradient, shared, height)
-        for key, (produced, gradient) in pairs.items()
+    masks = (
+        (key, _unexplained(stored.load(), gradient, shared, height))
+        for key, (stored, gradient) in pairs.items()
         if key in changed or shared != 1.0
-    }
-    return shared, {key: mask for key, mask in masks.items() if mask.any()}
+    )
+    return shared, {key: mask for key, mask in masks if mask.any()}
 
 
 def _factor(produced: Tensor, gradient: Tensor) -> float:

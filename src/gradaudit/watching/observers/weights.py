@@ -10,7 +10,8 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, rms
-from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.watching.events import WeightsEdited
 from gradaudit.watching.observers.writes import Writes
 from gradaudit.watching.phase import Phase
@@ -21,13 +22,13 @@ from gradaudit.watching.tracked import Tracked
 
 @dataclass
 class _Copy:
-    weight: Tensor
+    weight: StoredTensor
 
 
 class WeightObserver:
-    def __init__(self, phases: Phases, writes: Writes, log: RunLog) -> None:
+    def __init__(self, phases: Phases, writes: Writes, log: RunLog, budget: MemoryBudget) -> None:
         self.self_normalising: set[int] = set()  # keys of embeddings with a max_norm
-        self._phases, self._writes, self._log = phases, writes, log
+        self._phases, self._writes, self._log, self._budget = phases, writes, log, budget
 
     def drop_copies(self, parameters: Iterable[Tracked]) -> None:
         for parameter in parameters:
@@ -38,7 +39,7 @@ class WeightObserver:
         for parameter in parameters:
             can_move = parameter.tensor.requires_grad or parameter.tensor.grad is not None
             if can_move or _Copy in parameter.memory:
-                parameter.memory[_Copy] = _Copy(parameter.weight.clone())
+                parameter.memory[_Copy] = _Copy(self._budget.copy(parameter.weight))
 
     def have_moved(self, parameters: Sequence[Tracked]) -> bool:
         return bool(_moved(parameters))
@@ -49,7 +50,7 @@ class WeightObserver:
             self._log.covered("weights-changed", self._phases.step_of(phase))
         moved, event = _moved(phase.parameters), WeightsEdited({})
         for parameter in moved:
-            old, new = parameter.memory[_Copy].weight, parameter.weight
+            old, new = parameter.memory[_Copy].weight.load(), parameter.weight
             alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
             if not alike or parameter.key in self.self_normalising or not (old != new).any():
                 continue
@@ -71,7 +72,7 @@ class WeightObserver:
 
 def _moved(parameters: Sequence[Tracked]) -> dict[Tracked, None]:
     copied = (parameter for parameter in parameters if _Copy in parameter.memory)
-    return dict.fromkeys(p for p in copied if not same_bits(p.memory[_Copy].weight, p.weight))
+    return dict.fromkeys(p for p in copied if not p.memory[_Copy].weight.matches(p.weight))
 
 
 def _is_rounding(old: Tensor, new: Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Keeps recorded tensors within a budget: on their device, then on the host, then on disk."""
