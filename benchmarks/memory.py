@@ -10,6 +10,7 @@ import multiprocessing
 import re
 import resource
 import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -57,11 +58,16 @@ def outcome(report):
     return "; ".join([str(report.verdict), *found, *report.unchecked])
 
 
+def ignore(finding):
+    """It is read from the report."""
+
+
 def checkpointed_run(layers, options, has_term=False):
     """The peak, the time of the slowest step and the outcome. ``options`` is None for no watch."""
     imports = after_the_imports()
     loss_fn, model = small_llama(layers, batch=8, length=256, width=192)
-    model.gradient_checkpointing_enable()
+    with warnings.catch_warnings(action="ignore"):  # its newer name is not in older versions
+        model.gradient_checkpointing_enable()
     model.train()
     if has_term:
         loss_fn = with_term(loss_fn, model.model.layers[7].mlp.down_proj.weight)
@@ -79,7 +85,7 @@ def checkpointed_run(layers, options, has_term=False):
 
 
 def checkpointed(layers=12):
-    options = {"max_memory": "100MB", "on_finding": lambda finding: None}
+    options = {"max_memory": "100MB", "on_finding": ignore}
     plain, one_pass, _ = in_own_process(checkpointed_run, layers, None)
     print(f"{layers} layers, checkpointed: {plain / MB:.0f} MB without a watch")
     for has_term in (False, True):

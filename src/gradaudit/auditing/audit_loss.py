@@ -22,6 +22,7 @@ from gradaudit.report.trust import TrustedModules
 from gradaudit.report.unchecked import Unchecked, UncheckedError
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.heap import without_holes_in_addresses
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import RecordingError
 from gradaudit.torch_api import private
@@ -82,6 +83,7 @@ def assert_consistent(
 
 
 @young_collections_only()
+@without_holes_in_addresses()
 def examine_loss(
     loss: Loss,
     acceptance: Acceptance,

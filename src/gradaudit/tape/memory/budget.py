@@ -11,7 +11,7 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import has_overlaps, is_dense_block, is_plain
 from gradaudit.report.unchecked import UncheckedError
-from gradaudit.tape.memory import spare
+from gradaudit.tape.memory import heap, spare
 from gradaudit.tape.memory.handles import Parked, SpillableTensor, StoredTensor
 from gradaudit.tape.memory.spill import DiskFullError, SpillFile
 
@@ -35,7 +35,12 @@ class MemoryBudget:
         self.reserved: dict[torch.device, int] = {}  # for what the run has yet to allocate
         self._resident: dict[torch.device, _Resident] = {}
         self._file: weakref.ref[SpillFile] | None = None
+        self._least_in_use = 0  # of the host's memory, since the heap's holes were last returned
         self._lock = threading.RLock()  # each device's backward runs on a thread of its own
+
+    @property
+    def is_spilling(self) -> bool:
+        return self._file is not None and self._file() is not None
 
     def copy(self, tensor: Tensor) -> StoredTensor:
         """Keep the tensor's present contents."""
@@ -80,6 +85,11 @@ class MemoryBudget:
             for device in sorted(self._resident, key=lambda device: device.type == "cpu"):
                 self._spill_down_to(self._resident[device], 0)
                 self._resident[device].until_measured = 0
+            self.return_holes()
+
+    def return_holes(self) -> None:
+        heap.return_holes()
+        self._least_in_use = spare.resident_memory()
 
     def require_room_to_work(self, beyond_the_usual: int = 0) -> None:
         """Where the host runs out, a process may be killed instead of getting an exception."""
@@ -135,12 +145,21 @@ class MemoryBudget:
         resident.largest = max(resident.largest, size)
         resident.until_measured -= size
         if resident.until_measured < 0:
+            if device.type == "cpu":
+                self._return_holes_if_grown(resident.capacity)
             resident.capacity = self._capacity(device, resident.largest)
             often = resident.capacity // thresholds.MEASUREMENTS_PER_CAPACITY
             resident.until_measured = max(often, thresholds.BYTES_BETWEEN_MEASUREMENTS)
         fits = 2 * size <= resident.capacity
         self._spill_down_to(resident, resident.capacity - (size if fits else 0))
         return fits
+
+    def _return_holes_if_grown(self, allowed: int) -> None:
+        in_use = spare.resident_memory()
+        allowed = max(allowed, thresholds.LEAST_TRIMMED)
+        if self.is_spilling and in_use > self._least_in_use + allowed:
+            self.return_holes()
+        self._least_in_use = min(self._least_in_use, in_use)
 
     def _spill_down_to(self, resident: _Resident, target: int) -> None:
         while resident.bytes > target and resident.handles:

@@ -58,6 +58,17 @@ def free_physical_memory() -> int:
     return min([available, *_free_in_cgroups()]) // ranks_on_host()
 
 
+def address_limits() -> dict[str, int]:
+    """Those of ``ulimit -v`` and ``ulimit -d``, each by the field that shows how much is used."""
+    if sys.platform != "linux":
+        return {}
+    import resource
+
+    kinds = {"VmSize": resource.RLIMIT_AS, "VmData": resource.RLIMIT_DATA}
+    limits = {field: resource.getrlimit(kind)[0] for field, kind in kinds.items()}
+    return {field: limit for field, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
 def _rooms(device: torch.device) -> Iterator[Room]:
     if device.type == "cuda":
         used = torch.cuda.memory_allocated(device)
@@ -68,14 +79,9 @@ def _rooms(device: torch.device) -> Iterator[Room]:
         return
     status = _sizes(_PROC / "self/status")
     yield Room(free_physical_memory(), status.get("VmHWM", 0) - status.get("VmRSS", 0))
-    if sys.platform == "linux":
-        import resource
-
-        below_peak = status.get("VmPeak", 0) - status.get("VmSize", 0)
-        for kind, used_as in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-            limit = resource.getrlimit(kind)[0]
-            if limit != resource.RLIM_INFINITY:
-                yield Room(limit - status.get(used_as, 0), below_peak)
+    below_peak = status.get("VmPeak", 0) - status.get("VmSize", 0)
+    for field, limit in address_limits().items():
+        yield Room(limit - status.get(field, 0), below_peak)
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -46,9 +47,12 @@ class TensorStore:
         return self._own(Window(whole, geometry))
 
     def release(self) -> None:
+        was_short = self.budget.is_spilling and self.bytes > thresholds.LEAST_TRIMMED
         for handle in self._handles:
             handle.free()
         self._handles.clear()
+        if was_short:
+            self.budget.return_holes()
 
     def _own(self, handle: StoredTensor) -> StoredTensor:
         self._handles.append(handle)

@@ -15,6 +15,7 @@ from gradaudit.report.failures import is_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.heap import without_holes_in_addresses
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import Recording
@@ -55,8 +56,9 @@ class LiveRecording(Recording):
         self._set_aside: dict[str, Value] = {}
         self._deactivated: list[Value] = []
         self._retired: dict[Value, str] = {}
-        self._collector = ExitStack()
-        self._collector.enter_context(young_collections_only())
+        self._allocators = ExitStack()
+        self._allocators.enter_context(young_collections_only())
+        self._allocators.enter_context(without_holes_in_addresses())
         self._start_afresh()
 
     @property
@@ -206,7 +208,7 @@ class LiveRecording(Recording):
         return (v for v in self.builder.aliasing.held() if v.op and v.op.kind is not Kind.WEIGHT)
 
     def release(self) -> None:
-        self._collector.close()
+        self._allocators.close()
         self.holders -= 1
         if not self.holders:
             super().release()

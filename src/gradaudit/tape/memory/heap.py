@@ -1,0 +1,50 @@
+"""Keeps glibc's heap from growing by all that passes through it.
+
+A freed tensor's place cannot serve another of the same size until it merges with its neighbours,
+since an aligned request asks for a little more. A tape's small records are such neighbours, and
+stay. So a spilled tensor would leave a hole as large as itself.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradaudit.tape.memory import spare
+
+_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Left alone, glibc raises the size from which it maps a block from the first to the second.
+_FIRST_MAPPED_SIZE, _LAST_MAPPED_SIZE = 2**17, 2**25
+_mapping: list[object] = []  # one entry for each recording that wants it
+
+
+def return_holes() -> None:
+    """Their pages go back to the system. Their addresses do not."""
+    if _LIBC is not None:
+        _LIBC.malloc_trim(0)
+
+
+@contextmanager
+def without_holes_in_addresses() -> Iterator[None]:
+    """Under a limit on addresses, give each tensor a map of its own. That is slower."""
+    is_tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
+    is_tuned = is_tuned or "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "")
+    if _LIBC is None or is_tuned or not spare.address_limits():
+        yield
+        return
+    _mapping.append(None)
+    _map_from(_FIRST_MAPPED_SIZE)
+    try:
+        yield
+    finally:
+        _mapping.pop()
+        if not _mapping:
+            _map_from(_LAST_MAPPED_SIZE)
+
+
+def _map_from(size: int) -> None:
+    assert _LIBC is not None
+    _LIBC.mallopt(_M_MMAP_THRESHOLD, size)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * size)
