@@ -164,7 +164,7 @@ class _Search:
     def _cancellation_at(
         self, value: Value, tensor: Tensor, changed: Tensor, sources: _Sources
     ) -> _Cancellation | None:
-        gradient = self._carrying(value)
+        gradient = self._carrying.get(value)
         mask = None if gradient is None else changed & (gradient != 0)
         if mask is None or not mask.any():
             return None

@@ -6,7 +6,7 @@ predicts a change far above its resolution. No operation need be recognised for 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,11 +20,13 @@ from gradaudit.auditing.shake import (
     shaken_replay,
 )
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.flags import Flag, Inquiry, answered_now, bits_differ
 from gradaudit.numerics.noise import Difference, eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, rms
-from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
-from gradaudit.tape.graph import Kind, Op, Value, ancestors, lies_within
+from gradaudit.numerics.tensors import computable, dense, is_large_on_host, is_plain
+from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, lies_within
+from gradaudit.tape.operators import REARRANGEMENTS, traits_of
 from gradaudit.tape.replay.backward import zeros
 from gradaudit.tape.replay.derivatives import jvp, vjp
 from gradaudit.tape.replay.forward import ReplayError, contents
@@ -32,33 +34,50 @@ from gradaudit.tape.replay.jitter import GradientJitter
 from gradaudit.tape.replay.point import Point
 
 
-@dataclass
 class FrozenValues:
-    """Fed with each step of a shaken replay, it keeps the values that did not move."""
+    """Fed with the steps of a shaken replay, in any order, it keeps what did not move."""
 
-    # For each of them, in order, how far the inputs of its operation moved.
-    changes: dict[Value, dict[Value, Tensor]] = field(default_factory=dict)
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._moves: dict[Value, dict[Value, Tensor]] = {}
+        self._like_their_inputs: set[Value] = set()
 
-    def observe(self, op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        for value, tensor in zip(op.outputs, outputs, strict=False):
+    def follows_its_inputs(self, op: Op) -> bool:
+        """Whether the step can be judged without a look at its result. If so, it is noted."""
+        follows = (
+            traits_of(op.func).name in REARRANGEMENTS and op.outputs[0].dtype is op.inputs[0].dtype
+        )
+        if follows and op.outputs[0].depends_on_weights and op.outputs[0].shape.numel():
+            self._like_their_inputs.add(op.outputs[0])
+        return follows
+
+    def observe(
+        self, op: Op, inputs: list[Tensor], outputs: list[Tensor], first_has_moved: bool
+    ) -> Inquiry[None]:
+        for value, tensor in list(zip(op.outputs, outputs, strict=False))[first_has_moved:]:
             if not value.depends_on_weights or not value.shape.numel():
                 continue
             if value.stored is None:
-                frozen = all(v in self.changes for v in op.inputs if v.depends_on_weights)
-            else:
-                frozen = is_plain(tensor) and _unchanged(tensor, value.recorded)
-            if frozen:
-                moving = [
-                    n
-                    for n, source in enumerate(op.inputs)
-                    if source.depends_on_weights and source not in self.changes
-                ]
-                moves = changes_of(op, moving, inputs)
-                self.changes[value] = {
-                    source: move
-                    for source, move in zip(op.inputs, moves, strict=True)
-                    if move is not None
-                }
+                self._like_their_inputs.add(value)
+            elif is_plain(tensor) and not (yield _changed(tensor, value.recorded)):
+                moving = [n for n, source in enumerate(op.inputs) if source.depends_on_weights]
+                moves = zip(op.inputs, changes_of(op, moving, inputs), strict=True)
+                self._moves[value] = {source: move for source, move in moves if move is not None}
+
+    @cached_property
+    def changes(self) -> dict[Value, dict[Value, Tensor]]:
+        """For each frozen value, in order, how far the inputs of its operation moved."""
+        changes: dict[Value, dict[Value, Tensor]] = {}
+        for op in self._tape.live if self._moves else ():
+            for value in op.outputs:
+                if value in self._moves:
+                    moves = self._moves[value].items()
+                    changes[value] = {v: move for v, move in moves if v not in changes}
+                elif value in self._like_their_inputs and all(
+                    source in changes for source in op.inputs if source.depends_on_weights
+                ):
+                    changes[value] = {}
+        return changes
 
 
 def gradients_at(
@@ -110,10 +129,11 @@ def erasing_operations(
                 yield from test.erasing_operations(frozen)
 
 
-def _unchanged(new: Tensor, old: Tensor) -> bool:
-    if new.dtype != old.dtype or new.itemsize == 1:
-        return same_bits(new, old)
-    return torch.equal(new, old)  # under which -0.0 is 0.0
+def _changed(new: Tensor, old: Tensor) -> Flag:
+    if new.dtype != old.dtype or new.shape != old.shape or new.itemsize == 1:
+        return bits_differ(new, old)
+    # Here -0.0 is 0.0. On the host, torch.equal stops at the first difference.
+    return not torch.equal(new, old) if is_large_on_host(new) else new != old
 
 
 def _bound(
@@ -196,7 +216,7 @@ class _OwnGradientTest:
             value = op.outputs[0]
             if op.kind is not Kind.COMPUTE or value not in carrying:
                 continue
-            for operands in operand_groups(op, inputs):
+            for operands in answered_now(operand_groups(op, inputs)):
                 changes = changes_of(op, operands, inputs)
                 if not any(change is not None and change.any() for change in changes):
                     continue

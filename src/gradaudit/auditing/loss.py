@@ -12,14 +12,14 @@ from gradaudit.auditing.first_non_finite import first_non_finite
 from gradaudit.auditing.generators import generators_within_reach
 from gradaudit.auditing.inputs import terms_of
 from gradaudit.auditing.saved_state import SavedState
-from gradaudit.numerics import thresholds
-from gradaudit.numerics.reductions import rms
-from gradaudit.numerics.tensors import dense, like_layout, overwrite, stored_entries
+from gradaudit.numerics.flags import AnyFlag
+from gradaudit.numerics.tensors import dense, overwrite
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import mark_audit_boundary
+from gradaudit.tape.record.follower import Follower
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
@@ -57,8 +57,18 @@ class Loss:
 
     def record(self) -> Tape:
         """The tape of the forward pass, with the gradients that the user's backward delivered."""
+        doubts = AnyFlag()
+        tape = self._record(doubts)
+        if self.recording is not None and doubts.read():  # memory was written outside torch
+            self.recording.release()
+            self._serials.clear()
+            tape = self._record(None)
+        return tape
+
+    def _record(self, doubts: AnyFlag | None) -> Tape:
         with self._state.borrowed() as recording, self._user_context():
             self.recording, recording.refuses_collectives = recording, self.solitary
+            recording.builder.aliasing.doubts = doubts
             serial = count()
             recording.builder.on_value = lambda _, v: self._serials.update({v: next(serial)})
             try:
@@ -95,15 +105,28 @@ class Loss:
             self._replace_last_rerun(recording)
             recording.builder.originals, recording.tampered_line = {}, tampered_line
             recording.probing = True
-            for name, signs in direction.items():
-                weight = self.parameters[name].data
-                distance = step * max(rms(stored_entries(weight)), thresholds.SMALLEST_WEIGHT_SCALE)
-                overwrite(
-                    weight, like_layout(torch.add(dense(weight), signs(), alpha=distance), weight)
-                )
+            self._move(direction, step)
             self._forward(recording)
         recording.builder.edges.clear()  # and with them the graph's saved tensors
         return _tape_of(recording)
+
+    def repeats_itself(self, direction: Direction, step: float) -> bool:
+        """Whether such a pass would show the same operations and constants. False if in doubt."""
+        assert self.recording is not None
+        first = self.recording.builder
+        if first.tape.raw_writes:
+            return False
+        follower = Follower(first.calls, first.tape.live)
+        with self._state.borrowed(snapshots=False) as recording, self._user_context():
+            recording.follower, recording.builder.originals = follower, {}
+            recording.writes_only = recording.probing = True
+            recording.builder.aliasing.inherit_originals(first.aliasing)
+            for leaf in first.leaves.values():
+                self._state.set_gradient_aside(leaf)
+            self._move(direction, step)
+            self._call(recording)
+        recording.release()
+        return recording.failure is None and follower.found_the_same()
 
     def rerun_function(
         self, tape: Tape, call: FunctionCall
@@ -141,12 +164,20 @@ class Loss:
             self._last_rerun.release()
         self._last_rerun = recording
 
-    def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
+    def _move(self, direction: Direction, step: float) -> None:
+        for name, signs in direction.items():
+            self._state.move(self.parameters[name], signs(), step)
+
+    def _call(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
         with recording.forward():
             terms = terms_of(call_interruptibly(self._function))
             loss, *others = terms.values()
             for term in others:
                 loss = loss + term.to(loss.device)
+        return loss, terms
+
+    def _forward(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, terms = self._call(recording)
         if list(terms) != ["loss"]:
             for name, term in terms.items():
                 value = recording.safely_unobserved(recording.builder.read, term)

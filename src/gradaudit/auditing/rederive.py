@@ -1,15 +1,17 @@
 """Derives each step of the backward again, and notes where the user's differs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.flags import Inquiries, Inquiry, bits_differ, may_differ, read_together
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite, rows
-from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import Kind, Op, Tape, Value, Visibility, identity
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.replay.backward import (
@@ -59,6 +61,8 @@ class _Literal(Point):
 def rederive(tape: Tape) -> Rederivation:
     result, backward = Rederivation(tape), local_backward(_Literal())
     handles, keep = result.gradients.handles, tape.store.budget.keep
+    inquiries = Inquiries(tape.store.budget.most_elements_in_doubt())
+    differing: dict[Value, bool] = {}
     for root, seed in tape.seeds.items():
         backward.add(root, Precision.SINGLE.cast(seed))
     for call in tape.function_calls:
@@ -70,15 +74,13 @@ def rederive(tape: Tape) -> Rederivation:
                 handles[value] = value.stored_grad
             elif not value.grad_observed and expected is not None:
                 handles[value] = keep(expected)
-        if (
-            value.grad_observed
-            and value not in backward.unknown
-            and not _close(value.observed_grad, expected)
-        ):
-            result.suspects.append(value)
-    result.breaks = [
-        op for op, held in backward.withheld.items() if any(g.any() for g in held.values())
-    ]
+        if value.grad_observed and value not in backward.unknown:
+            inquiries.start(_compare(value, expected, differing))
+    inquiries.finish()
+    result.suspects = [value for value, differs in differing.items() if differs]
+    withheld = [(op, g) for op, held in backward.withheld.items() for g in held.values()]
+    is_held = read_together([gradient for _, gradient in withheld])
+    result.breaks = list(dict.fromkeys(op for op, _ in compress(withheld, is_held)))
     for op in result.breaks:
         if op.func is identity:  # autograd may have no derivative for what came before it
             for value, held in backward.withheld[op].items():
@@ -87,17 +89,33 @@ def rederive(tape: Tape) -> Rederivation:
     return result
 
 
-def _close(applied: Tensor | None, expected: Tensor | None) -> bool:
+def _compare(value: Value, expected: Tensor | None, differing: dict[Value, bool]) -> Inquiry[None]:
+    differing[value] = True  # entered now, to keep the order of the backward
+    differing[value] = not (yield from _close(value.observed_grad, expected))
+
+
+def _close(applied: Tensor | None, expected: Tensor | None) -> Inquiry[bool]:
     """A quick test that clears the common case. What fails it is judged with care."""
     if applied is None or expected is None:
         present = expected if applied is None else applied
-        return present is None or not present.any()
+        return present is None or not (yield present)
     if applied.shape != expected.shape:
         return False
-    if same_bits(applied, expected):
+    if not (yield may_differ(applied, expected)):
         return True
     rounding = eps(applied.dtype)
     allowance = (1 if is_low_precision(rounding) else thresholds.ROUNDINGS_OF_A_KERNEL) * rounding
-    magnitude = rows(expected.abs())
-    magnitude += magnitude.mean(1, keepdim=True)
-    return bool(torch.le(rows((applied - expected).abs()), magnitude.mul_(allowance)).all())
+    for ours, theirs in zip(_in_parts(expected), _in_parts(applied), strict=True):
+        magnitude = ours.abs()
+        magnitude += magnitude.mean(1, keepdim=True)
+        if (yield torch.le((theirs - ours).abs(), magnitude.mul_(allowance)).logical_not_()):
+            return not (yield bits_differ(applied, expected))  # the same NaN on both sides
+    return True
+
+
+def _in_parts(gradient: Tensor) -> Sequence[Tensor]:
+    """Whole rows. That of a large embedding would otherwise be copied three times over."""
+    table = rows(gradient)
+    if table.numel() <= thresholds.ELEMENTS_IN_DOUBT[1]:
+        return [table]
+    return torch.split(table, thresholds.ELEMENTS_IN_DOUBT[1] // table.shape[1] + 1)

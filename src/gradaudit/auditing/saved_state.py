@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit.numerics.flags import Flag, bits_differ, read_now, read_together
 from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
-from gradaudit.numerics.tensors import overwrite, same_bits
+from gradaudit.numerics.reductions import moved_by_a_share
+from gradaudit.numerics.tensors import is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
@@ -33,6 +36,7 @@ class SavedState:
         self._storages = [(p, p.data, p.requires_grad) for p in parameters.values()]
         self._gradients = {id(p): (p, p.grad) for p in parameters.values()}
         self._modules: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._moved: set[int] = set()
         self._buffers: list[tuple[Tensor, Tensor]] = []
         self._random = GlobalRandomState(_devices_in_use(parameters.values()), generators)
         for module in modules:
@@ -76,6 +80,12 @@ class SavedState:
             yield recording
         recording.raise_if_failed()
 
+    def move(self, parameter: Tensor, direction: Tensor, share: float) -> None:
+        """Until the end of ``borrowed``."""
+        self._moved.add(id(parameter))
+        weight = parameter.data
+        overwrite(weight, like_layout(moved_by_a_share(weight, direction, share), weight))
+
     def release(self) -> None:
         for original in self.originals.values():
             original.free()
@@ -107,19 +117,42 @@ class SavedState:
         self._random.restore()
         for generator, state in recording.builder.generators.items():
             generator.set_state(state)
-        for tensor, original in recording.builder.aliasing.originals():
-            _put_back(tensor, original)
+        _put_back(list(recording.builder.aliasing.originals()))
         # Last, since a recording with moved weights takes those for the originals.
-        for parameter, storage, _ in self._storages:
-            _put_back(storage, self.originals[id(parameter)])
+        weights = {id(p): (storage, self.originals[id(p)]) for p, storage, _ in self._storages}
+        for key in self._moved:
+            _overwrite(*weights.pop(key))
+        _put_back(list(weights.values()))
+        self._moved.clear()
 
 
-def _put_back(tensor: Tensor, original: StoredTensor) -> None:
-    if tensor.is_meta or private.is_fake(tensor):
-        return
+def _put_back(pairs: list[tuple[Tensor, StoredTensor]]) -> None:
+    """In this order. Memory that has not changed is not written to: it may be read-only."""
+    pairs = [pair for pair in pairs if not (pair[0].is_meta or private.is_fake(pair[0]))]
+    have_changed = read_together([_has_changed(*pair) for pair in pairs])
+    changed = {_memory_key(tensor) for tensor, _ in compress(pairs, have_changed)}
+    for tensor, original in pairs if changed else ():
+        if _memory_key(tensor) in changed:  # an earlier pair may have written over this one
+            _overwrite(tensor, original)
+
+
+def _has_changed(tensor: Tensor, original: StoredTensor) -> Flag:
+    parts = (part for part in original.parts_beside(tensor) if part[0].shape == part[1].shape)
+    flags = (bits_differ(old, new) for old, new in parts)
+    if original.resident is None:
+        return any(map(read_now, flags))
+    flag = next(flags, False)
+    return flag if isinstance(flag, bool) else flag.any()
+
+
+def _overwrite(tensor: Tensor, original: StoredTensor) -> None:
     for old, new in original.parts_beside(tensor):
-        if new.shape == old.shape and not same_bits(new, old):
+        if new.shape == old.shape:
             overwrite(new, old)
+
+
+def _memory_key(tensor: Tensor) -> int:
+    return private.storage_id(tensor) if is_plain(tensor) else id(tensor)
 
 
 def _devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:

@@ -1,19 +1,20 @@
 """Shakes the weights, and finds elements that carry gradient yet fail to follow."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.flags import Flag, Inquiry
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.reductions import norm, rms
-from gradaudit.numerics.tensors import computable, dense, like_layout, stored_entries
+from gradaudit.numerics.reductions import moved_by_a_share
+from gradaudit.numerics.tensors import computable, dense, is_large_on_host, like_layout
 from gradaudit.tape import operators
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -24,8 +25,8 @@ from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
 _DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR
 
-Carrying = Callable[[Value], Tensor | None]
-"""For a value, a tensor that is nonzero where it carries gradient."""
+Carrying = Mapping[Value, Tensor]
+"""For each value that has any, a tensor that is nonzero where it carries gradient."""
 
 
 class Stuck:
@@ -65,27 +66,39 @@ def shaken_replay(
     def moved(value: Value) -> Tensor | None:
         if moves is None:
             return _shaken(value) if value.name else None
-        return _moved(value, moves[value], 1.0) if value in moves else None
+        return _moved(value, moves[value]) if value in moves else None
 
     ops = analysis.tape.live if ops is None else ops
     return replay(ops, moved, Precision.RECORDED, repair=partial(_keep_moving, analysis))
 
 
+def unmoved(op: Op, outputs: list[Tensor]) -> Inquiry[Tensor | None]:
+    """The elements of the first output that a shaken replay left as they were, if any."""
+    mask = outputs[0] == contents(op.outputs[0])
+    return mask if (yield mask) else None
+
+
 def stuck_elements(
-    op: Op, inputs: list[Tensor], shaken: Tensor, carrying: Carrying
-) -> Iterator[Stuck]:
-    """What is stuck in one step of a shaken replay, whose first output was ``shaken``."""
-    if op.kind is not Kind.COMPUTE or traits_of(op.func).name in operators.EXACT:
-        return
-    gradient = carrying(op.outputs[0]) if _is_judged(op.outputs[0]) else None
-    if gradient is None:
-        return
-    moving = _moving(op, inputs)
-    for operands in operand_groups(op, inputs):
-        if all(_is_judged(op.inputs[n]) for n in operands):
-            found = _probe(op, operands, inputs, shaken if operands == moving else None, gradient)
-            if found is not None:
-                yield found
+    op: Op, inputs: list[Tensor], together: Tensor | None, carrying: Carrying
+) -> Inquiry[list[Stuck]]:
+    """What is stuck in one step of a shaken replay. ``together`` is what ``unmoved`` found."""
+    name = traits_of(op.func).name
+    may_absorb_alone = name in operators.ADDITIONS or name in operators.BIASED_PRODUCTS
+    if op.kind is not Kind.COMPUTE or name in operators.EXACT:
+        return []
+    if (together is None and not may_absorb_alone) or op.outputs[0] not in carrying:
+        return []
+    found, moving = [], _moving(op, inputs)
+    for operands in (yield from operand_groups(op, inputs)):
+        if not all(is_judged(op.inputs[n]) for n in operands):
+            continue
+        mask = together
+        if operands != moving:
+            mask = yield from unmoved(op, [output_with(op, operands, inputs)])
+        if mask is not None:
+            stuck = yield from _probe(op, operands, inputs, mask, carrying[op.outputs[0]])
+            found += [] if stuck is None else [stuck]
+    return found
 
 
 def changes_of(op: Op, operands: list[int], inputs: list[Tensor]) -> list[Tensor | None]:
@@ -103,7 +116,7 @@ def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
     return run(op, given, Precision.RECORDED)[0]
 
 
-def _is_judged(value: Value) -> bool:
+def is_judged(value: Value) -> bool:
     return (
         value.depends_on_weights
         and value.dtype.is_floating_point
@@ -120,7 +133,7 @@ def _moving(op: Op, inputs: list[Tensor]) -> list[int]:
     ]
 
 
-def operand_groups(op: Op, inputs: list[Tensor]) -> list[list[int]]:
+def operand_groups(op: Op, inputs: list[Tensor]) -> Inquiry[list[list[int]]]:
     """An addend can be absorbed by another that does move, so each is tried alone."""
     name, moving = traits_of(op.func).name, _moving(op, inputs)
     if name in operators.ADDITIONS and len(moving) > 1:
@@ -128,71 +141,65 @@ def operand_groups(op: Op, inputs: list[Tensor]) -> list[list[int]]:
     if name in operators.BIASED_PRODUCTS and len(op.inputs) == 3:
         bias = 2 if name == "convolution" else 0
         factors = [n for n in moving if n != bias]
-        if bias in moving and factors and _dominates(op.inputs[bias], op.outputs[0]):
+        if bias in moving and factors and (yield _dominates(op.inputs[bias], op.outputs[0])):
             return [factors]
     return [moving] if moving else []
 
 
-def _dominates(bias: Value, output: Value) -> bool:
+def _dominates(bias: Value, output: Value) -> Flag:
     if output.dtype.is_complex:
         return False
     low, high = contents(output).aminmax()
-    return bool(thresholds.EQUAL_WITHIN * contents(bias).abs().max() >= max(-low, high))
+    return thresholds.EQUAL_WITHIN * contents(bias).abs().max() >= torch.maximum(-low, high)
 
 
 def _probe(
-    op: Op, operands: list[int], inputs: list[Tensor], shaken: Tensor | None, gradient: Tensor
-) -> Stuck | None:
-    recorded = contents(op.outputs[0])
-    mask = (output_with(op, operands, inputs) if shaken is None else shaken) == recorded
-    if not _any(mask):
-        return None
-    name = traits_of(op.func).name
+    op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor, gradient: Tensor
+) -> Inquiry[Stuck | None]:
+    """``mask`` holds the elements that one move of these operands has left as they were."""
+    recorded, traits = contents(op.outputs[0]), traits_of(op.func)
     carries = gradient != 0
-    mask &= carries
-    if traits_of(op.func).pointwise and _any(mask) and computable(recorded).any():
-        mask &= recorded != 0  # masked out, or underflown among healthy neighbours
-    if not _any(mask):
+    mask = mask & carries
+    if not (yield mask):
         return None
+    if traits.pointwise and (yield computable(recorded)):
+        mask &= recorded != 0  # masked out, or underflown among healthy neighbours
+        if not (yield mask):
+            return None
     start = [contents(value) for value in op.inputs]
     changes = changes_of(op, operands, inputs)
 
-    def survives(pushes: list[Tensor | None], factor: float) -> bool:
+    def surviving(pushes: list[Tensor | None], factor: float) -> Tensor:
         pushed = [
             x if push is None else (computable(x) + factor * push).to(x.dtype)
             for x, push in zip(start, pushes, strict=True)
         ]
         with suppress(ReplayError):  # a push that leaves the domain frees no element
             mask.logical_and_(output_with(op, operands, pushed) == recorded)
-        return _any(mask)
+        return mask
 
-    if not survives(changes, -1) or not survives([_magnitude(c) for c in changes], 1):
+    if not (yield surviving(changes, -1)):
+        return None
+    if not (yield surviving([_magnitude(change) for change in changes], 1)):
         return None
     predicted = jvp(op, start, changes)
     should_move = carries & (predicted != 0) & predicted.isfinite()
     mask &= should_move
-    widespread = bool(2 * mask.count_nonzero() >= should_move.count_nonzero())
-    if not _any(mask):
+    if not (yield mask):
         return None
+    widespread = yield 2 * mask.count_nonzero() >= should_move.count_nonzero()
     erased = None
-    if widespread and name in operators.LINEAR:
+    if widespread and traits.name in operators.LINEAR:
         # A constant may be only just large enough; then all of the operand is lost in it.
         cleared = [torch.zeros_like(x) if n in operands else x for n, x in enumerate(start)]
         erased = mask & (output_with(op, operands, cleared) == recorded)
     hard = [_at_least_typical(change) for change in changes]
-    pushes = [
-        (p, k)
-        for p in (hard, list(map(_magnitude, hard)))
-        for k in (thresholds.HARD_PUSH, -thresholds.HARD_PUSH)
-    ]
-    firm = all(survives(push, factor) for push, factor in pushes)
-    if erased is not None and erased.count_nonzero() > mask.count_nonzero():
+    factors, is_firm = (thresholds.HARD_PUSH, -thresholds.HARD_PUSH), True
+    for pushes, factor in product((hard, list(map(_magnitude, hard))), factors):
+        is_firm = is_firm and (yield surviving(pushes, factor))
+    if erased is not None and (yield erased.count_nonzero() > mask.count_nonzero()):
         return Stuck(op, operands, erased, predicted, widespread=False)
-    return Stuck(op, operands, mask, predicted, widespread) if firm else None
-
-
-def _any(mask: Tensor) -> bool:
-    return bool(mask.view(torch.uint8).max())  # several times faster than any()
+    return Stuck(op, operands, mask, predicted, widespread) if is_firm else None
 
 
 def _magnitude(change: Tensor | None) -> Tensor | None:
@@ -203,8 +210,10 @@ def _at_least_typical(change: Tensor | None) -> Tensor | None:
     """Among millions of changes, some are tiny by chance."""
     if change is None:
         return None
-    typical = norm(change) / math.sqrt(max(int(change.count_nonzero()), 1))
-    return change.sign() * change.abs().clamp(min=typical)
+    size = change.abs()
+    largest = size.max()  # so that the squares neither underflow nor overflow
+    typical = largest * (size / largest).norm() / size.count_nonzero().sqrt()
+    return change.sign() * size.clamp(min=typical.nan_to_num(0))
 
 
 def _shaken(value: Value) -> Tensor:
@@ -214,13 +223,13 @@ def _shaken(value: Value) -> Tensor:
     pattern = draw(data, value.op.index if value.op else 0, away_from_zero=True)
     if data.is_complex():
         pattern = torch.complex(pattern, pattern.roll(1))
-    scale = max(rms(stored_entries(data)), thresholds.SMALLEST_WEIGHT_SCALE)
-    return _moved(value, pattern, thresholds.SHAKE_SHARE * scale)
+    wide = moved_by_a_share(data, pattern, thresholds.SHAKE_SHARE)
+    return like_layout(wide.to(data.dtype), data)
 
 
-def _moved(value: Value, direction: Tensor, distance: float) -> Tensor:
+def _moved(value: Value, move: Tensor) -> Tensor:
     data = contents(value)
-    wide = torch.add(Precision.SINGLE.cast(dense(data)), direction, alpha=distance)
+    wide = Precision.SINGLE.cast(dense(data)) + move
     return like_layout(wide.to(data.dtype), data)
 
 
@@ -233,6 +242,9 @@ def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> li
         return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
     if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
         for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
-            if _is_judged(value) and computable(tensor).sum().isnan():
+            # Elsewhere the repair costs less than the read that would spare it.
+            if is_judged(value) and (
+                not is_large_on_host(tensor) or computable(tensor).sum().isnan()
+            ):
                 outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
     return outputs

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.tensors import dense
+from gradaudit.numerics.tensors import dense, is_large_on_host, is_plain, stored_entries
 
 
 def finite(tensor: Tensor) -> Tensor:
     """The tensor with zero for whatever is not a number."""
+    if tensor.is_floating_point() and is_plain(tensor) and not is_large_on_host(tensor):
+        return tensor.nan_to_num(0, 0, 0)  # which needs no read
     return tensor if tensor.sum().isfinite() else torch.where(tensor.isfinite(), tensor, 0)
 
 
@@ -28,6 +30,17 @@ def rms(tensor: Tensor) -> float:
     """The root mean square; 0 if it is not finite."""
     size = float(torch.linalg.vector_norm(Precision.SINGLE.cast(tensor)))
     return size / math.sqrt(max(tensor.numel(), 1)) if math.isfinite(size) else 0.0
+
+
+def moved_by_a_share(tensor: Tensor, direction: Tensor, share: float) -> Tensor:
+    """Of its root mean square, or of a least scale. It is dense, and takes no read."""
+    entries, least = Precision.SINGLE.cast(stored_entries(tensor)), thresholds.SMALLEST_WEIGHT_SCALE
+    root = math.sqrt(max(entries.numel(), 1))
+    size = torch.linalg.vector_norm(entries).nan_to_num_(0, 0, 0).clamp_(min=least * root)
+    start = entries if entries is tensor else Precision.SINGLE.cast(dense(tensor))
+    if is_large_on_host(tensor):
+        return torch.add(start, direction, alpha=share / root * float(size))
+    return torch.addcmul(start, direction, size, value=share / root)
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

@@ -4,14 +4,16 @@ import ctypes
 from operator import mul
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.failures import raise_if_out_of_memory
 
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _WIDEST_WORD = max(_SAME_WIDTH_INTEGER)
-_FEWEST_FOR_WIDE_WORDS = 1024
 
 
 class Geometry(NamedTuple):
@@ -53,6 +55,8 @@ def has_overlaps(tensor: Tensor) -> bool:
 def is_dense_block(tensor: Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order, and mean what they say."""
     if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+        return False
+    if not tensor.data_ptr():  # autograd's tensor of zeros has no memory
         return False
     return tensor.is_contiguous() or (
         Geometry.of(tensor).span == tensor.numel() and not has_overlaps(tensor)
@@ -109,20 +113,25 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
     if not (is_plain(first) and is_plain(second)) or first.is_neg() or second.is_neg():
         return torch.equal(first, second)
-    width, count = first.element_size(), first.numel()
-    if (
-        count > _FEWEST_FOR_WIDE_WORDS
-        and first.stride() == second.stride()
-        and Geometry.of(first).span == count
-    ):
-        first, second = (t.as_strided((count,), (1,)) for t in (first, second))
-        if not any(
-            n * width % _WIDEST_WORD
-            for n in (count, first.storage_offset(), second.storage_offset())
-        ):
-            width = _WIDEST_WORD  # the comparison is not vectorised, so wider words are faster
-    integer = _SAME_WIDTH_INTEGER[width]
-    return torch.equal(first.view(integer), second.view(integer))
+    if is_large_on_host(first) and _are_laid_out_alike(first, second):
+        # torch.equal is not vectorised, and takes three times as long.
+        word = np.uint8 if first.nbytes % _WIDEST_WORD else np.uint64
+        ours, theirs = (np.frombuffer(memory_of(t), word) for t in (first, second))
+        return np.array_equal(ours, theirs)
+    return torch.equal(as_integers(first), as_integers(second))
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    return tensor.view(_SAME_WIDTH_INTEGER[tensor.itemsize])
+
+
+def is_large_on_host(tensor: Tensor) -> bool:
+    """Then a read waits for nothing, and every pass over the elements counts."""
+    return tensor.is_cpu and tensor.numel() > thresholds.FEWEST_READ_AT_ONCE
+
+
+def _are_laid_out_alike(first: Tensor, second: Tensor) -> bool:
+    return first.stride() == second.stride() and is_dense_block(first) and is_dense_block(second)
 
 
 def without_repeats(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
@@ -135,6 +144,9 @@ def without_repeats(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 def overwrite(target: Tensor, source: Tensor) -> None:
     """Write without autograd noticing: a pending backward of the user's must stay valid."""
+    if type(target) in _ORDINARY and is_dense_block(target) and not target.is_inference():
+        target.data.copy_(source.detach())  # the usual case, and much quicker
+        return
     if target.layout is not torch.strided:
         target, source = stored_entries(target), stored_entries(source)
     stride = target.stride() if is_plain(target) else ()

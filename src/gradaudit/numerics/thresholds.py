@@ -127,8 +127,14 @@ SMALLEST_SPILLED_BYTES = 4096  # the record of an operation is as large
 BYTES_OF_A_RECORD, LEAST_FOR_RECORDS = 2048, 256 * 2**20
 BYTES_BETWEEN_MEASUREMENTS, MEASUREMENTS_PER_CAPACITY = 4 * 2**20, 8  # of what is free
 BYTES_AT_ONCE = 4 * 2**20  # of a large tensor that is compared or put back
-LEAST_TRIMMED = 16 * 2**20  # the heap may grow by this much before its holes are returned
+LEAST_TRIMMED = 32 * 2**20  # the heap may grow by this much before its holes are returned
 SPILLED_SHARE_OF_DISK = 0.5  # of its free space
+
+# ---- Reads from the device
+
+FEWEST_READ_AT_ONCE = 2**16  # elements of a tensor on the host: then arithmetic is the larger cost
+ELEMENTS_IN_DOUBT = (2**18, 2**25)  # the least and the most that may wait for one read
+BYTES_FOR_AN_ELEMENT_IN_DOUBT = 32  # its operands wait too
 
 # ---- The watch
 

@@ -38,6 +38,8 @@ EXACT = GATHERS | _names(
     constant_pad_nd max_pool2d_with_indices max_pool3d_with_indices slice_backward select_backward
     floor ceil round trunc _unsafe_view unsafe_split lift_fresh_copy fill zero"""
 )
+# Their result holds every element of their input, and no other.
+REARRANGEMENTS = _names("view _unsafe_view t transpose permute squeeze unsqueeze expand")
 ADDITIONS = _names("add sub rsub addcmul addcdiv lerp")
 BIASED_PRODUCTS = _names("addmm addmv baddbmm convolution")
 PRODUCTS = BIASED_PRODUCTS | _names("mm bmm mv dot")

@@ -204,6 +204,12 @@ def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, math.inf))
 
 
+def joined_flat(tensors: list[Tensor]) -> Tensor:
+    """Their elements in one vector, without a call from Python for each."""
+    joined: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return joined
+
+
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

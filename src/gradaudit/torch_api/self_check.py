@@ -18,6 +18,7 @@ PRIVATE_NAMES = (
     "torch._C._pop_torch_function_stack",
     "torch._C._push_on_torch_function_stack",
     "torch._C._set_grad_enabled",
+    "torch._C._nn.flatten_dense_tensors",
     "torch._foreach_copy_",
     "torch._foreach_norm",
     "torch._ops.HigherOrderOperator",

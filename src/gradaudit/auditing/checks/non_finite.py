@@ -1,12 +1,14 @@
 """Traces a NaN or infinite gradient back to the operation that made it."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.suspects import suspect_among
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.affected_weights import AffectedWeights
+from gradaudit.numerics.flags import read_together
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
@@ -21,8 +23,11 @@ _SUMMARY = "{loss} is finite, yet the gradient of {weights} is NaN or infinite"
 
 def check_non_finite(analysis: Analysis) -> Iterator[Cause]:
     by_line: dict[object, Cause] = {}
-    for name, weight in analysis.tape.weights.items():
-        gradient = weight.observed_grad
+    weights = analysis.tape.weights
+    sums = {n: g.sum() for n, weight in weights.items() if (g := weight.observed_grad) is not None}
+    # A number less itself is zero only if it is finite.
+    for name in compress(sums, read_together([total - total for total in sums.values()])):
+        weight, gradient = weights[name], weights[name].observed_grad
         if gradient is None or not is_non_finite(gradient):
             continue
         origin, label, ops = _source_of(weight, analysis.rederivation)

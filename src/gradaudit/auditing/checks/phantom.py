@@ -17,9 +17,18 @@ from gradaudit.auditing.blame.cause import ERASED, Cause, by_line
 from gradaudit.auditing.cancellation import cancelled
 from gradaudit.auditing.dormant import as_dormant, erased_without_gradient
 from gradaudit.auditing.frozen import FrozenValues, erasing_operations, gradients_at
-from gradaudit.auditing.shake import Carrying, Stuck, output_with, shaken_replay, stuck_elements
+from gradaudit.auditing.shake import (
+    Carrying,
+    Stuck,
+    is_judged,
+    output_with,
+    shaken_replay,
+    stuck_elements,
+    unmoved,
+)
 from gradaudit.auditing.terms import term_of
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.flags import Inquiries, Inquiry
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
@@ -36,17 +45,8 @@ _SOFTMAXES = ("_softmax", "_safe_softmax")
 
 
 def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
-    carrying, frozen = _carrying(analysis), FrozenValues()
-    candidates: list[Stuck] = []
-    for op, inputs, outputs in shaken_replay(analysis):
-        try:
-            frozen.observe(op, inputs, outputs)
-            for stuck in stuck_elements(op, inputs, outputs[0], carrying):
-                stuck.keep_within(analysis.tape.store.budget)  # in 16 bits, most layers have some
-                candidates.append(stuck)
-        except Exception as error:
-            what = gradient_through(traits_of(op.func).name, op.origin)
-            analysis.unchecked.mark_failure(what, error)
+    carrying, frozen = _carrying(analysis), FrozenValues(analysis.tape)
+    candidates = _shake(analysis, carrying, frozen)
     by_elements = cancelled(candidates, carrying, analysis)
     found = list(_causes(by_elements, analysis))
     yield from found
@@ -68,6 +68,34 @@ def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
         for cause in _dormant_causes(frozen, dormant, analysis):
             if _term_and_mark(cause, analysis) not in known:
                 yield cause
+
+
+def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list[Stuck]:
+    """Replay with moved weights. Feed ``frozen``, and return the elements that are stuck."""
+    budget, candidates = analysis.tape.store.budget, []
+
+    def examine(op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> Inquiry[None]:
+        try:
+            compared = op.kind is Kind.COMPUTE and is_judged(op.outputs[0])
+            mask = (yield from unmoved(op, outputs)) if compared else None
+            has_moved = compared and mask is None
+            if not has_moved or len(outputs) > 1:
+                yield from frozen.observe(op, inputs, outputs, has_moved)
+            for stuck in (
+                (yield from stuck_elements(op, inputs, mask, carrying)) if compared else ()
+            ):
+                stuck.keep_within(budget)  # in 16 bits, most layers have some
+                candidates.append(stuck)
+        except Exception as error:
+            what = gradient_through(traits_of(op.func).name, op.origin)
+            analysis.unchecked.mark_failure(what, error)
+
+    inquiries = Inquiries(budget.most_elements_in_doubt())
+    for op, inputs, outputs in shaken_replay(analysis):
+        if not frozen.follows_its_inputs(op):
+            inquiries.start(examine(op, inputs, outputs))
+    inquiries.finish()
+    return sorted(candidates, key=lambda stuck: (stuck.op.index, stuck.operands))
 
 
 def _term_and_mark(cause: Cause, analysis: Analysis) -> object:
@@ -93,7 +121,7 @@ def _causes(erased: list[Stuck], analysis: Analysis) -> Iterator[Cause]:
 def _carrying(analysis: Analysis) -> Carrying:
     found, tape = analysis.rederivation, analysis.tape
     if not found.breaks:
-        return found.gradients.get
+        return found.gradients
     # The value's own graph also runs through the breaks in autograd's.
     backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
     masks = {
@@ -101,7 +129,7 @@ def _carrying(analysis: Analysis) -> Carrying:
         for value, gradient in backward.run(tape.live)
         if gradient is not None and value.op is not None and value.op.kind is Kind.COMPUTE
     }
-    return LoadedOnUse(masks).get
+    return LoadedOnUse(masks)
 
 
 def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor]:

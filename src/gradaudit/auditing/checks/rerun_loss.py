@@ -66,6 +66,8 @@ class _RerunCheck:
 
     def causes(self) -> Iterator[Cause]:
         tape, direction = self._tape, self._direction(seed=0)
+        if self._repeats_itself(direction):
+            return
         other = self._within_domain(lambda: self._rerun(direction, self._step))
         changes = list(changes_between(tape, other))
         if not changes and same_program(tape, other):
@@ -82,6 +84,13 @@ class _RerunCheck:
                 cause = self._within_domain(partial(self._judge, group))
             if cause is not None:
                 yield cause
+
+    def _repeats_itself(self, direction: Direction) -> bool:
+        try:
+            return self._loss.repeats_itself(direction, self._step)
+        except Exception as error:  # the recorded call will meet it again, and deal with it
+            raise_if_out_of_memory(error)
+            return False
 
     def _within_domain(self, attempt: Callable[[], T]) -> T:
         """Try again with smaller steps while the loss fails. What still fails is unchecked."""

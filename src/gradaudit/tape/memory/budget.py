@@ -1,5 +1,6 @@
 """Decides how much of what gradaudit keeps may stay in memory, and spills the oldest."""
 
+import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -79,6 +80,12 @@ class MemoryBudget:
         allowed = max(self.limit or thresholds.USUAL_HOST_BUDGET, thresholds.LEAST_FOR_RECORDS)
         return allowed // thresholds.BYTES_OF_A_RECORD
 
+    def most_elements_in_doubt(self) -> int:
+        """How much of the analysis may wait for one read from the device."""
+        least = min((r.capacity for r in self._resident.values()), default=self.limit or math.inf)
+        low, high = thresholds.ELEMENTS_IN_DOUBT
+        return int(min(max(least / thresholds.BYTES_FOR_AN_ELEMENT_IN_DOUBT, low), high))
+
     def spill_all(self) -> None:
         with self._lock:
             # The host last, since the others spill to it.
@@ -154,9 +161,9 @@ class MemoryBudget:
         self._spill_down_to(resident, resident.capacity - (size if fits else 0))
         return fits
 
-    def _return_holes_if_grown(self, allowed: int) -> None:
+    def _return_holes_if_grown(self, capacity: int) -> None:
         in_use = spare.resident_memory()
-        allowed = max(allowed, thresholds.LEAST_TRIMMED)
+        allowed = max(capacity // 4, thresholds.LEAST_TRIMMED)
         if self.is_spilling and in_use > self._least_in_use + allowed:
             self.return_holes()
         self._least_in_use = min(self._least_in_use, in_use)

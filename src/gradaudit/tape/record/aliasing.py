@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.flags import AnyFlag, may_differ
 from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory.handles import StoredTensor
@@ -58,6 +59,8 @@ class AliasTracker:
         self.places: dict[Value, tuple[StorageState, int]] = {}
         self._originals: list[tuple[StorageState, Tensor, StoredTensor]] = []
         self.borrows = True  # off where a storage may be freed under us, as by FSDP
+        # If set, snapshots are taken to be fresh, and this tells afterwards whether any was not.
+        self.doubts: AnyFlag | None = None
 
     def release(self) -> None:
         for table in (self._originals, self._storages, self._bindings, self.places):
@@ -85,6 +88,10 @@ class AliasTracker:
         for storage, tensor, contents in reversed(self._originals):
             if storage.memory_owner is None or storage.memory_owner() is not None:
                 yield tensor, contents
+
+    def inherit_originals(self, earlier: "AliasTracker") -> None:
+        """For a call of the same code of which only the declared writes are recorded."""
+        self._originals[:0] = earlier._originals
 
     def held(self) -> Iterator[Value]:
         """The values of tensors that still exist."""
@@ -185,7 +192,13 @@ class AliasTracker:
             return True
         if not self._snapshots or storage.borrowed or not is_plain(tensor):
             return False
-        return value.stored is not None and not value.stored.matches(tensor)
+        if value.stored is None:
+            return False
+        if self.doubts is None:
+            return not value.stored.matches(tensor)
+        for old, new in value.stored.parts_beside(tensor):
+            self.doubts.add(may_differ(old, new))
+        return False
 
     def take_missing_snapshot(self, tensor: Tensor, value: Value) -> None:
         """A view is copied only once an operation reads it."""

@@ -36,6 +36,7 @@ class TapeBuilder:
         self.tape = Tape(TensorStore(budget))
         self.aliasing = AliasTracker(self.emit, self.tape.store, snapshots)
         self.function_calls = FunctionCallTracker(self)
+        self.calls: list[Op] = []  # of operators, as the dispatcher made them
         self.edges: dict[Edge, Value] = {}
         self.parameters: dict[int, tuple[Tensor, Value]] = {}
         self.older_nodes: dict[Value, Node] = {}
@@ -102,6 +103,7 @@ class TapeBuilder:
             for index in call.written:
                 self.aliasing.before_write(call.tensors[index])
         call.op = op
+        self.calls.append(op)
         return call
 
     def after(self, call: OperatorCall, result: Any) -> None:
@@ -188,6 +190,7 @@ class TapeBuilder:
         value = self.read(tensor, contents=not exposes_memory, differentiable=False)
         if exposes_memory and is_plain(tensor):
             self.exposed.append(tensor)
+            self.aliasing.doubts = None  # a write is now likely, and would cost a second recording
         if value.depends_on_weights:
             self.tape.escapes.append(Escape(value, Origin.here(), len(self.tape.ops)))
             self.function_calls.mark_partly_recorded()

@@ -34,7 +34,7 @@ class Owner(Protocol):
 
     def make_way(self) -> None: ...
 
-    def admits(self, func: Any, args: tuple[Any, ...]) -> bool: ...
+    def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
 
     def safely(self, action: Callable[..., T], *args: Any) -> T | None: ...
 
@@ -59,7 +59,7 @@ class OperatorListener(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
         with private.no_function_modes():
-            if not recording.admits(func, args):
+            if not recording.admits(func, args, kwargs):
                 return self._run(func, args, kwargs)
             call = recording.safely(recording.builder.before, func, args, kwargs)
             if call is None and recording.must_be_undone:

@@ -18,6 +18,7 @@ from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
+from gradaudit.tape.record.follower import Follower
 from gradaudit.tape.record.forward_on_copies import PendingFunctionCall
 from gradaudit.tape.record.gradients import GradientObserver
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
@@ -46,6 +47,7 @@ class Recording:
         self.must_be_undone = False  # then no operator may run unrecorded, since it may write
         self.writes_only = False  # record only what must be undone, which is much faster
         self.probing = False  # the weights or values are ours, not the user's
+        self.follower: Follower | None = None
         self._modes: tuple[OperatorListener, CallListener] = (
             OperatorListener(self),
             CallListener(self),
@@ -89,12 +91,14 @@ class Recording:
         if self.failure is not None:
             raise RecordingError(repr(self.failure)) from self.failure
 
-    def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
+    def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether to record an operator that is about to run."""
         if self.refuses_collectives and traits_of(func).communicates:
             raise RuntimeError("it communicates, and the other ranks are not waiting for that")
         if self.probing:
             require_domain(traits_of(func), args)
+        if self.follower is not None and self.listening:
+            self.safely(self.follower.hear, func, args, kwargs)
         if self.writes_only:
             traits = traits_of(func)
             writes = bool(traits.written) or traits.writes_undeclared
@@ -140,6 +144,7 @@ class Recording:
         for call in self.tape.function_calls:
             call.ops, call.rerun_forward = [], None
         for held in (
+            builder.calls,
             builder.edges,
             builder.function_calls.nodes,
             builder.exposed,

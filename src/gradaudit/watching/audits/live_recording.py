@@ -77,7 +77,7 @@ class LiveRecording(Recording):
             self._stack.close()
             self._stack = None
 
-    def admits(self, func: Any, args: tuple[Any, ...]) -> bool:
+    def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self.passive or os.getpid() != self._process:  # a data loader's worker has the modes too
             self.listening = False
         elif private.is_capturing():

@@ -1,0 +1,150 @@
+"""Questions about tensors whose answers stay on the device, and are read in batches.
+
+On a GPU each read waits for all work before it, and the GPU then waits for Python.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.tensors import (
+    as_integers,
+    is_large_on_host,
+    is_plain,
+    same_bits,
+)
+from gradaudit.torch_api import private
+
+T = TypeVar("T")
+_USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
+
+Flag = Tensor | bool
+"""A tensor stands for the question whether any of its elements is not zero."""
+
+Inquiry = Generator[Flag, bool, T]
+"""Code that yields a flag wherever it would read one, and is sent the answer."""
+
+
+def bits_differ(first: Tensor, second: Tensor) -> Flag:
+    if is_large_on_host(first) or not _are_alike(first, second):
+        return not same_bits(first, second)
+    return as_integers(first) != as_integers(second)
+
+
+def may_differ(first: Tensor, second: Tensor) -> Flag:
+    """Quicker than ``bits_differ``. It is also set for NaN, and takes -0.0 for 0.0."""
+    if first.dtype in _USUAL_DTYPES and not is_large_on_host(first) and _are_alike(first, second):
+        return torch.ne(first, second)
+    return bits_differ(first, second)
+
+
+def read_now(flag: Flag) -> bool:
+    if isinstance(flag, bool):
+        return flag
+    if flag.dtype is torch.bool and flag.numel():
+        return bool(flag.view(torch.uint8).max())  # several times faster than any()
+    return bool(flag.any())
+
+
+def read_together(flags: Sequence[Flag]) -> list[bool]:
+    """With one read for each device."""
+    answers = [flag is True for flag in flags]
+    positions: dict[torch.device, list[int]] = {}
+    waiting: dict[int, Tensor] = {}
+    for position, flag in enumerate(flags):
+        if not isinstance(flag, bool):
+            positions.setdefault(flag.device, []).append(position)
+            waiting[position] = flag if flag.dtype is torch.bool and not flag.dim() else flag.any()
+    for group in positions.values():
+        found = torch.stack([waiting[position] for position in group]).tolist()
+        for position, answer in zip(group, found, strict=True):
+            answers[position] = bool(answer)
+    return answers
+
+
+def answered_now(inquiry: Inquiry[T]) -> T:
+    """For a path that is too rare to be worth batching."""
+    try:
+        flag = next(inquiry)
+        while True:
+            flag = inquiry.send(read_now(flag))
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+class Inquiries:
+    """Runs many side by side, so that one read answers the next question of each."""
+
+    def __init__(self, most_elements: int) -> None:
+        self._most_elements, self._elements = most_elements, 0
+        self._waiting: list[Inquiry[None]] = []
+        self._flags: list[Tensor] = []
+
+    def start(self, inquiry: Inquiry[None]) -> None:
+        self._advance(inquiry, None)
+        while self._elements > self._most_elements:  # what waits holds on to its tensors
+            self._answer()
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._answer()
+
+    def _advance(self, inquiry: Inquiry[None], answer: bool | None) -> None:
+        try:
+            flag = next(inquiry) if answer is None else inquiry.send(answer)
+            while isinstance(flag, bool) or is_large_on_host(flag):
+                flag = inquiry.send(read_now(flag))
+        except StopIteration:
+            return
+        self._waiting.append(inquiry)
+        self._flags.append(flag.any())
+        self._elements += flag.numel()
+
+    def _answer(self) -> None:
+        waiting, flags = self._waiting, self._flags
+        self._waiting, self._flags, self._elements = [], [], 0
+        for inquiry, answer in zip(waiting, read_together(flags), strict=True):
+            self._advance(inquiry, answer)
+
+
+class AnyFlag:
+    """Gathers flags, where it matters only whether any is set."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._masks: dict[torch.device, list[Tensor]] = {}
+        self._elements = 0
+
+    def add(self, flag: Flag) -> None:
+        if isinstance(flag, bool):
+            self._is_set = self._is_set or flag
+            return
+        self._masks.setdefault(flag.device, []).append(flag)
+        self._elements += flag.numel()
+        if self._elements > thresholds.ELEMENTS_IN_DOUBT[0]:
+            self._reduce()
+
+    def read(self) -> bool:
+        self._reduce()
+        return self._is_set or any(bool(masks[0]) for masks in self._masks.values())
+
+    def _reduce(self) -> None:
+        for masks in self._masks.values():
+            masks[:] = [private.joined_flat(masks).any()]
+        self._elements = 0
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether they are ordinary real tensors that match element by element."""
+    return (
+        first.dtype is second.dtype
+        and is_plain(first)
+        and is_plain(second)
+        and first.shape == second.shape
+        and first.device == second.device
+        and not (first.dtype.is_complex or first.is_neg() or second.is_neg())
+    )

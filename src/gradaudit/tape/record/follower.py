@@ -1,0 +1,56 @@
+"""Follows a second call of a loss along the first one's tape, which is quicker than a tape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit.numerics.flags import AnyFlag, may_differ
+from gradaudit.numerics.tensors import is_plain
+from gradaudit.tape.graph import Op, Slot
+from gradaudit.tape.memory.handles import StoredTensor
+
+
+class Follower:
+    """Tells whether the same operators were called, with the same numbers and constants."""
+
+    def __init__(self, calls: Sequence[Op], live: Sequence[Op]) -> None:
+        self._calls, self._live = iter(calls), set(live)
+        self._has_strayed = False
+        self._constants_differ = AnyFlag()
+
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._has_strayed:
+            return
+        op = next(self._calls, None)
+        if op is None or op.func is not func or op.kwargs.keys() != kwargs.keys():
+            self._has_strayed = True
+        elif op in self._live:
+            recorded = (*op.args, *map(op.kwargs.get, kwargs)) if kwargs else op.args
+            self._has_strayed = not self._are_same(op, recorded, (*args, *kwargs.values()))
+
+    def found_the_same(self) -> bool:
+        has_ended = next(self._calls, None) is None
+        return has_ended and not self._has_strayed and not self._constants_differ.read()
+
+    def _are_same(self, op: Op, recorded: Sequence[Any], given: Sequence[Any]) -> bool:
+        if len(recorded) != len(given):
+            return False
+        for old, new in zip(recorded, given, strict=True):
+            if type(old) is Slot:
+                value = op.inputs[old.index]
+                if not isinstance(new, Tensor):
+                    return False
+                if value.op is None and value.stored is not None:
+                    self._compare(value.stored, new)
+            elif type(old) is list:
+                if not (isinstance(new, list | tuple) and self._are_same(op, old, new)):
+                    return False
+            elif type(old) is not type(new) or old != new:
+                return False
+        return True
+
+    def _compare(self, constant: StoredTensor, tensor: Tensor) -> None:
+        for old, new in constant.parts_beside(tensor):
+            is_borrowed = is_plain(old) and is_plain(new) and old.is_set_to(new)
+            self._constants_differ.add(not is_borrowed and may_differ(old, new))
