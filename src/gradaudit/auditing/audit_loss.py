@@ -23,6 +23,7 @@ from gradaudit.report.unchecked import Unchecked, UncheckedError
 from gradaudit.tape.graph import Tape
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.heap import without_holes_in_addresses
+from gradaudit.tape.origin import any_is_compiled
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import RecordingError
 from gradaudit.torch_api import private
@@ -101,7 +102,7 @@ def examine_loss(
             with private.analysing():
                 analysis = Analysis(tape, loss, trial, unchecked, budget or CallBudget())
                 report.findings = examine(analysis, acceptance).findings
-            if any(op.origin.is_compiled() for op in tape.live):
+            if any_is_compiled(op.origin for op in tape.live):
                 report.coverage.notes.append("compiled code was audited as it runs in eager mode")
     finally:
         loss.release()

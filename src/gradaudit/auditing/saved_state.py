@@ -117,8 +117,12 @@ class SavedState:
         self._random.restore()
         for generator, state in recording.builder.generators.items():
             generator.set_state(state)
-        _put_back(list(recording.builder.aliasing.originals()))
-        # Last, since a recording with moved weights takes those for the originals.
+        try:
+            _put_back(list(recording.builder.aliasing.originals()))
+        finally:  # last, since a recording with moved weights takes those for the originals
+            self._put_weights_back()
+
+    def _put_weights_back(self) -> None:
         weights = {id(p): (storage, self.originals[id(p)]) for p, storage, _ in self._storages}
         for key in self._moved:
             _overwrite(*weights.pop(key))
@@ -139,7 +143,7 @@ def _put_back(pairs: list[tuple[Tensor, StoredTensor]]) -> None:
 def _has_changed(tensor: Tensor, original: StoredTensor) -> Flag:
     parts = (part for part in original.parts_beside(tensor) if part[0].shape == part[1].shape)
     flags = (bits_differ(old, new) for old, new in parts)
-    if original.resident is None:
+    if original.is_spilled:
         return any(map(read_now, flags))
     flag = next(flags, False)
     return flag if isinstance(flag, bool) else flag.any()

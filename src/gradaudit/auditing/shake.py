@@ -23,7 +23,7 @@ from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
-_DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR
+_DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR | {"tanh", "sigmoid", "silu", "gelu"}
 
 Carrying = Mapping[Value, Tensor]
 """For each value that has any, a tensor that is nonzero where it carries gradient."""
@@ -240,7 +240,7 @@ def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> li
         analysis.mark_not_replayable(op, ReplayError("it fails when the weights move"))
     if outputs is None or hidden:
         return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
-    if op.kind is Kind.COMPUTE and traits_of(op.func).name not in _DEFINED_EVERYWHERE:
+    if op.kind is Kind.COMPUTE and not _is_defined_everywhere(op):
         for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
             # Elsewhere the repair costs less than the read that would spare it.
             if is_judged(value) and (
@@ -248,3 +248,8 @@ def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> li
             ):
                 outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
     return outputs
+
+
+def _is_defined_everywhere(op: Op) -> bool:
+    name = traits_of(op.func).name
+    return name in _DEFINED_EVERYWHERE or (name == "pow" and op.args[1] in (2, 3))

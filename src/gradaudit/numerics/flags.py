@@ -4,14 +4,17 @@ On a GPU each read waits for all work before it, and the GPU then waits for Pyth
 """
 
 from collections.abc import Generator, Sequence
+from itertools import accumulate
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import (
     as_integers,
+    dense,
     is_large_on_host,
     is_plain,
     same_bits,
@@ -36,7 +39,15 @@ def bits_differ(first: Tensor, second: Tensor) -> Flag:
 
 def may_differ(first: Tensor, second: Tensor) -> Flag:
     """Quicker than ``bits_differ``. It is also set for NaN, and takes -0.0 for 0.0."""
-    if first.dtype in _USUAL_DTYPES and not is_large_on_host(first) and _are_alike(first, second):
+    if is_plain(first) and is_plain(second) and first.dtype is second.dtype:
+        is_alike = first.shape == second.shape and first.device == second.device
+        return elements_differ(first, second) if is_alike else True
+    return not same_bits(first, second)
+
+
+def elements_differ(first: Tensor, second: Tensor) -> Flag:
+    """``may_differ``, for plain tensors that are known to match in all but their elements."""
+    if first.dtype in _USUAL_DTYPES and not is_large_on_host(first):
         return torch.ne(first, second)
     return bits_differ(first, second)
 
@@ -52,16 +63,17 @@ def read_now(flag: Flag) -> bool:
 def read_together(flags: Sequence[Flag]) -> list[bool]:
     """With one read for each device."""
     answers = [flag is True for flag in flags]
-    positions: dict[torch.device, list[int]] = {}
-    waiting: dict[int, Tensor] = {}
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
     for position, flag in enumerate(flags):
         if not isinstance(flag, bool):
-            positions.setdefault(flag.device, []).append(position)
-            waiting[position] = flag if flag.dtype is torch.bool and not flag.dim() else flag.any()
-    for group in positions.values():
-        found = torch.stack([waiting[position] for position in group]).tolist()
-        for position, answer in zip(group, found, strict=True):
-            answers[position] = bool(answer)
+            by_device.setdefault(flag.device, {})[position] = _as_small_mask(flag)
+    for masks in by_device.values():
+        tensors = list(masks.values())
+        elements = private.joined_flat(tensors).cpu().numpy()
+        starts = list(accumulate(map(Tensor.numel, tensors[:-1]), initial=0))
+        found = np.logical_or.reduceat(elements, starts).tolist()
+        for position, answer in zip(masks, found, strict=True):
+            answers[position] = answer
     return answers
 
 
@@ -101,7 +113,7 @@ class Inquiries:
         except StopIteration:
             return
         self._waiting.append(inquiry)
-        self._flags.append(flag.any())
+        self._flags.append(flag)
         self._elements += flag.numel()
 
     def _answer(self) -> None:
@@ -136,6 +148,13 @@ class AnyFlag:
         for masks in self._masks.values():
             masks[:] = [private.joined_flat(masks).any()]
         self._elements = 0
+
+
+def _as_small_mask(flag: Tensor) -> Tensor:
+    """To copy a few elements to the host takes less than to start a reduction."""
+    if flag.dtype is torch.bool and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
+        return dense(flag)
+    return dense(flag).any()
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:

@@ -18,7 +18,7 @@ class Shaped(Protocol):
 
 
 _POOL_SIZE = 1_000_003
-_STARTS_REMEMBERED = 4096  # seeding a generator takes longer than a small operation
+_DRAWS_REMEMBERED = 1024
 
 
 @cache
@@ -37,18 +37,24 @@ def draw(like: Shaped, seed: int, away_from_zero: bool = False) -> Tensor:
 
     They come from a fixed pool: that is fast, and leaves the user's generators alone.
     """
-    pool, count = _pool(like.device, away_from_zero), like.shape.numel()
-    start = _start(seed)
+    if like.shape.numel() <= _POOL_SIZE:
+        return _remembered(like.shape, like.device, seed, away_from_zero)
+    return _draw(like.shape, like.device, seed, away_from_zero)
+
+
+@torch.inference_mode(False)
+def _draw(shape: torch.Size, device: torch.device, seed: int, away_from_zero: bool) -> Tensor:
+    pool, count = _pool(device, away_from_zero), shape.numel()
+    start = random.Random(seed).randrange(_POOL_SIZE)
     if count <= _POOL_SIZE // 2:
         start %= _POOL_SIZE - count
     elif start + count > len(pool):
-        pool = pool.repeat(math.ceil((start + count) / len(pool)))
-    return pool[start : start + count].view(like.shape)
+        pool = pool[:_POOL_SIZE].repeat(math.ceil((start + count) / _POOL_SIZE))
+    return pool[start : start + count].view(shape)
 
 
-@lru_cache(maxsize=_STARTS_REMEMBERED)
-def _start(seed: int) -> int:
-    return random.Random(seed).randrange(_POOL_SIZE)
+# These are views, and finding one takes longer than a small operation does.
+_remembered = lru_cache(maxsize=_DRAWS_REMEMBERED)(_draw)
 
 
 def seed_of(trial: int, index: int) -> int:

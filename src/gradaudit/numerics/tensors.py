@@ -13,6 +13,7 @@ from gradaudit.report.failures import raise_if_out_of_memory
 
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_STRIDED, _NO_DISPATCH = torch.strided, Tensor.__torch_dispatch__
 _WIDEST_WORD = max(_SAME_WIDTH_INTEGER)
 
 
@@ -23,7 +24,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Geometry":
-        return Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return tuple.__new__(Geometry, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     @property
     def span(self) -> int:
@@ -36,8 +37,8 @@ class Geometry(NamedTuple):
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is a strided window on a storage of its own dtype."""
     return (
-        tensor.layout is torch.strided
-        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        tensor.layout is _STRIDED
+        and type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )
 
@@ -101,7 +102,7 @@ def like_layout(tensor: Tensor, model: Tensor) -> Tensor:
 
 def computable(tensor: Tensor) -> Tensor:
     """float8 has no arithmetic, and bfloat16 holds all of its values."""
-    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+    return tensor.bfloat16() if tensor.itemsize == 1 and tensor.is_floating_point() else tensor
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -53,14 +53,14 @@ class Value:
     overwritten: Origin | None = None  # where its memory was changed behind autograd's back
     grad_overwritten_by: "FunctionCall | None" = None  # whose backward wrote into its gradient
     consumers: list["Op"] = field(default_factory=list)
+    continuous: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.continuous = self.dtype.is_floating_point or self.dtype.is_complex
 
     @staticmethod
     def like(tensor: "Tensor | Value", stored: StoredTensor | None = None) -> "Value":
         return Value(tensor.shape, tensor.dtype, tensor.device, stored)
-
-    @property
-    def continuous(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
     def data(self) -> Tensor | None:

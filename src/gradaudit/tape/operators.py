@@ -1,5 +1,6 @@
 """What is known about operators, from their schemas and a few tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,24 @@ _DERIVATIVE_TRUSTED = (
 )
 
 
-@dataclass(frozen=True)
+# An operator parses its arguments from its schema, which takes three times as long as these do.
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten.add.Tensor": torch.add,
+    "aten.addmm.default": torch.addmm,
+    "aten.bmm.default": torch.bmm,
+    "aten.cat.default": torch.cat,
+    "aten.mm.default": torch.mm,
+    "aten.mul.Tensor": torch.mul,
+    "aten.neg.default": torch.neg,
+    "aten.rsqrt.default": torch.rsqrt,
+    "aten.t.default": torch.t,
+    "aten.transpose.int": torch.transpose,
+    "aten.unsqueeze.default": torch.unsqueeze,
+    "aten.view.default": torch.Tensor.view,
+}
+
+
+@dataclass(frozen=True, slots=True)
 class Traits:
     name: str  # without the underscore of an in-place form; qualified outside aten
     builtin: bool = False
@@ -89,6 +107,7 @@ class Traits:
     communicates: bool = False
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
     out_names: tuple[str, ...] = ()
+    binding: Callable[..., Any] | None = None  # a quicker way to make the same call
 
     @property
     def can_be_repeated(self) -> bool:
@@ -141,6 +160,7 @@ def _from_schema(func: Any) -> Traits:
         communicates=func.namespace in _COMMUNICATION,
         written=written,
         out_names=tuple(argument.name for argument in arguments if argument.is_out),
+        binding=_BINDINGS.get(str(func)),
     )
 
 

@@ -3,10 +3,10 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -50,9 +50,10 @@ class Origin:
     mark: Mark | None = None
 
     @staticmethod
-    def here() -> "Origin":
+    def here(skipped: int = 0) -> "Origin":
+        """A caller may skip frames that it knows to be ours: new ones are slow to look at."""
         flat: list[Any] = []
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = sys._getframe(1 + skipped)
         for _ in range(thresholds.DEEPEST_STACK):
             if frame is None:
                 break
@@ -84,9 +85,6 @@ class Origin:
             if frame[2] == module:
                 return replace(self, flat=self.flat[3 * depth :])
         return None
-
-    def is_compiled(self) -> bool:
-        return "compile_wrapper" in map(attrgetter("co_name"), self.flat[::3])
 
     def line(self) -> tuple[str, int] | None:
         frames = self._user_frames()
@@ -135,6 +133,11 @@ class Origin:
             elif frames and frame.module in _audit_boundaries:
                 break  # what called the audit is not part of the loss
         return frames
+
+
+def any_is_compiled(origins: Iterable[Origin]) -> bool:
+    codes = chain.from_iterable(origin.flat[::3] for origin in origins)
+    return "compile_wrapper" in map(attrgetter("co_name"), codes)
 
 
 @cache

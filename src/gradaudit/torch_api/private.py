@@ -28,6 +28,7 @@ LeafNode: Any = _C._functions.AccumulateGrad
 set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
+_OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -269,7 +270,7 @@ def identity_of_function(cls: Any) -> Hashable:
 
 def is_registered_operator(function: object) -> bool:
     """As those under ``torch.ops`` are."""
-    return isinstance(function, OpOverload | torch._ops.OpOverloadPacket)
+    return isinstance(function, _OPERATORS)
 
 
 def schema_arguments(operator: Any) -> list[Any]:

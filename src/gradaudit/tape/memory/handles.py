@@ -37,9 +37,8 @@ class StoredTensor:
         self._tensor = tensor
 
     @property
-    def resident(self) -> Tensor | None:
-        """The tensor, if it is at hand."""
-        return self._tensor
+    def is_spilled(self) -> bool:
+        return self._tensor is None
 
     @property
     def is_strided(self) -> bool:
@@ -194,12 +193,16 @@ class Window(_Fetched):
         self._tensor = self._in_use = None
         self._whole, self._geometry = whole, geometry
 
+    @property
+    def is_spilled(self) -> bool:
+        return self._whole.is_spilled
+
     def _fetch(self) -> Tensor:
         whole, tensor = self._whole, self._still_in_use()
         if tensor is None:
             tensor = whole.load().as_strided(*self._geometry)
         self._tensor = tensor
-        if whole.resident is None:
+        if whole.is_spilled:
             self.let_go()
         elif isinstance(whole, SpillableTensor):
             whole.windows.append(weakref.ref(self))

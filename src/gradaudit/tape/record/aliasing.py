@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import AnyFlag, may_differ
+from gradaudit.numerics.flags import AnyFlag, elements_differ
 from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory.handles import StoredTensor
@@ -21,7 +21,7 @@ from gradaudit.torch_api.private import is_view, storage_id
 Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class StorageState:
     """One storage: the values written into it, oldest first."""
 
@@ -67,21 +67,10 @@ class AliasTracker:
             table.clear()
 
     def storage(self, tensor: Tensor) -> StorageState:
-        if not is_plain(tensor):
-            binding = self._bindings.get(id(tensor))
-            return binding.storage if binding and binding.tensor() is tensor else StorageState(None)
-        key = storage_id(tensor)
-        if key not in self._storages:
-            self._storages[key] = StorageState(StorageWeakRef(tensor.untyped_storage()))
-        return self._storages[key]
+        return self._locate(tensor)[0]
 
-    def bind(self, tensor: Tensor, value: Value, storage: StorageState | None = None) -> None:
-        storage = storage or self.storage(tensor)
-        self._bindings[id(tensor)] = _Binding(
-            weakref.ref(tensor), value, storage, storage.generation, _geometry(tensor)
-        )
-        self.places[value] = (storage, storage.generation)
-        storage.values.append(value)
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        self._bind(tensor, value, *self._locate(tensor))
 
     def originals(self) -> Iterator[tuple[Tensor, StoredTensor]]:
         """Outside tensors with their old contents, latest first."""
@@ -101,7 +90,7 @@ class AliasTracker:
         """Let a new value stand for the same contents."""
         storage = self.storage(tensor)
         storage.layers = [(where, new if v is old else v) for where, v in storage.layers]
-        self.bind(tensor, new, storage)
+        self.bind(tensor, new)
         if storage.generation:
             self.put_on_top(tensor, new)
 
@@ -112,13 +101,13 @@ class AliasTracker:
             layers.append((Geometry.of(tensor), value))
 
     def current(self, tensor: Tensor) -> Value:
-        binding, storage = self._bindings.get(id(tensor)), self.storage(tensor)
+        binding, (storage, geometry) = self._bindings.get(id(tensor)), self._locate(tensor)
         if (
             binding is not None
             and binding.tensor() is tensor
             and binding.storage is storage
             and binding.generation == storage.generation
-            and binding.geometry == _geometry(tensor)
+            and binding.geometry == geometry
         ):
             return binding.value
         constant = storage.made_outside and not any(v.depends_on_weights for _, v in storage.layers)
@@ -133,7 +122,7 @@ class AliasTracker:
 
     def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
         """Meet a tensor that no recorded operation made."""
-        storage = self.storage(tensor)
+        storage, geometry = self._locate(tensor)
         if not storage.layers and is_plain(tensor) and not tensor.untyped_storage().resizable():
             storage.memory_owner = weakref.ref(tensor)
         storage.made_outside = storage.made_outside or not storage.layers
@@ -144,24 +133,24 @@ class AliasTracker:
             stored = self._store.copy(tensor)
             self._originals.append((storage, tensor.detach(), stored))
         value = Value.like(tensor, stored)
-        self._add_layer(tensor, value, storage)
+        self._add_layer(tensor, value, storage, geometry)
         return value
 
     def created(self, tensor: Tensor, uninitialised: bool) -> Value:
-        storage = self.storage(tensor)
+        storage, geometry = self._locate(tensor)
         value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
         storage.uninitialised = uninitialised
-        self._add_layer(tensor, value, storage)
+        self._add_layer(tensor, value, storage, geometry)
         return value
 
     def viewed(self, tensor: Tensor) -> Value:
-        storage = self.storage(tensor)
+        storage, geometry = self._locate(tensor)
         value, snapshot = Value.like(tensor), storage.snapshot
         if storage.borrowed:
             value.stored = self._store.borrow(tensor.detach())
-        elif snapshot is not None and snapshot[1] == tensor.dtype and _is_literal(tensor):
-            value.stored = self._store.window(snapshot[0], Geometry.of(tensor))
-        self.bind(tensor, value, storage)
+        elif snapshot and geometry and snapshot[1] is value.dtype and _is_literal(tensor):
+            value.stored = self._store.window(snapshot[0], geometry)
+        self._bind(tensor, value, storage, geometry)
         return value
 
     def before_write(self, tensor: Tensor) -> None:
@@ -174,7 +163,7 @@ class AliasTracker:
             self._originals.append((storage, tensor.detach(), self._store.copy(tensor)))
 
     def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
-        storage = self.storage(tensor)
+        storage, geometry = self._locate(tensor)
         if unseen_by_autograd is not None:
             for value in storage.values:
                 value.overwritten = value.overwritten or unseen_by_autograd
@@ -182,7 +171,7 @@ class AliasTracker:
         storage.uninitialised = False
         storage.written_through_view = storage.written_through_view or is_view(tensor)
         value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
-        self._add_layer(tensor, value, storage)
+        self._add_layer(tensor, value, storage, geometry)
         return value
 
     def snapshot_is_stale(self, tensor: Tensor, value: Value) -> bool:
@@ -190,14 +179,12 @@ class AliasTracker:
         storage = self.places[value][0]
         if storage.uninitialised:
             return True
-        if not self._snapshots or storage.borrowed or not is_plain(tensor):
+        stored = value.stored
+        if stored is None or not self._snapshots or storage.borrowed or storage.guard is None:
             return False
-        if value.stored is None:
-            return False
-        if self.doubts is None:
-            return not value.stored.matches(tensor)
-        for old, new in value.stored.parts_beside(tensor):
-            self.doubts.add(may_differ(old, new))
+        if self.doubts is None or stored.is_spilled:
+            return not stored.matches(tensor)
+        self.doubts.add(elements_differ(stored.load(), tensor))
         return False
 
     def take_missing_snapshot(self, tensor: Tensor, value: Value) -> None:
@@ -205,12 +192,37 @@ class AliasTracker:
         if value.stored is None and self._snapshots and is_plain(tensor):
             value.stored = self._store.copy(tensor)
 
-    def _add_layer(self, tensor: Tensor, value: Value, storage: StorageState) -> None:
+    def _locate(self, tensor: Tensor) -> tuple[StorageState, Geometry | None]:
+        """A tensor that is not plain has no geometry, and counts as a storage of its own."""
+        if not is_plain(tensor):
+            binding = self._bindings.get(id(tensor))
+            is_known = binding is not None and binding.tensor() is tensor
+            return binding.storage if binding and is_known else StorageState(None), None
+        key = storage_id(tensor)
+        storage = self._storages.get(key)
+        if storage is None:
+            storage = self._storages[key] = StorageState(StorageWeakRef(tensor.untyped_storage()))
+        return storage, Geometry.of(tensor)
+
+    def _bind(
+        self, tensor: Tensor, value: Value, storage: StorageState, geometry: Geometry | None
+    ) -> None:
+        generation = storage.generation
+        self._bindings[id(tensor)] = _Binding(
+            weakref.ref(tensor), value, storage, generation, geometry
+        )
+        self.places[value] = (storage, generation)
+        storage.values.append(value)
+
+    def _add_layer(
+        self, tensor: Tensor, value: Value, storage: StorageState, geometry: Geometry | None
+    ) -> None:
         storage.snapshot = None
-        if is_plain(tensor):
-            geometry, stored = Geometry.of(tensor), value.stored
-            size = tensor.numel() * tensor.element_size()
-            if size == tensor.untyped_storage().nbytes() and geometry.span == tensor.numel():
+        if geometry is not None:
+            stored = value.stored
+            if tensor.nbytes == tensor.untyped_storage().nbytes() and (
+                tensor.is_contiguous() or geometry.span == tensor.numel()
+            ):
                 storage.layers = []
                 if (
                     stored is not None
@@ -219,7 +231,7 @@ class AliasTracker:
                 ):
                     storage.snapshot = stored, value.dtype
             storage.layers.append((geometry, value))
-        self.bind(tensor, value, storage)
+        self._bind(tensor, value, storage, geometry)
 
     def _reassemble(self, tensor: Tensor, storage: StorageState) -> Value:
         """Piece together a tensor whose storage was written through another one."""
@@ -237,12 +249,8 @@ class AliasTracker:
         return value
 
 
-def _geometry(tensor: Tensor) -> Geometry | None:
-    return Geometry.of(tensor) if is_plain(tensor) else None
-
-
 def _is_literal(tensor: Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_conj() and not tensor.is_neg()
+    return not tensor.is_conj() and not tensor.is_neg()
 
 
 def _overlay(length: int, places: list[Geometry], *layers: Tensor) -> Tensor:

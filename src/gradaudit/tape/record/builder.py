@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,8 +26,11 @@ from gradaudit.torch_api import private
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
 
+_FRAMES_OF_A_LISTENER = 3  # from ``before`` up to the dispatcher
+
 NameOf = Callable[[Tensor], str | None]
 Edge = tuple[Node, int]
+_depends_on_weights = attrgetter("depends_on_weights")
 
 
 class TapeBuilder:
@@ -74,20 +78,17 @@ class TapeBuilder:
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
         traits = traits_of(func)
-        self.settle()
+        if self._unsettled:
+            self.settle()
         call = OperatorCall(traits, args, kwargs)
         grad_enabled = torch.is_grad_enabled()
-        kind = Kind.VIEW if traits.view else Kind.COMPUTE
-        if traits.name == "detach":
-            kind = Kind.DETACH
-        if traits.not_replayable or any(type(t).__name__ == "DTensor" for t in call.tensors):
-            kind = Kind.NOT_REPLAYABLE
         reads = not (traits.view or traits.reshapes_in_place)
         inputs = [
-            self.read(tensor, reads and not call.ignores(tensor), grad_enabled)
-            for tensor in call.tensors
+            self.read(tensor, reads and tensor_is_read, grad_enabled)
+            for tensor, tensor_is_read in zip(call.tensors, call.are_read, strict=True)
         ]
-        op = Op(kind, func, inputs, [], Origin.here(), call.args, call.kwargs, call.written)
+        origin = Origin.here(skipped=_FRAMES_OF_A_LISTENER)
+        op = Op(call.kind, func, inputs, [], origin, call.args, call.kwargs, call.written)
         op.grad_enabled, op.sequence = grad_enabled, private.next_sequence()
         if traits.name == "_local_scalar_dense":
             self.escape(call.tensors[0], exposes_memory=False)
@@ -110,8 +111,10 @@ class TapeBuilder:
         op, traits = call.op, call.traits
         if traits.reshapes_in_place:
             return  # the next read finds the new geometry
-        written = [call.tensors[index] for index in call.written]
-        returned = [t for t in flat_tensors(result) if not any(t is w for w in written)]
+        written, returned = [], flat_tensors(result)
+        if call.written:
+            written = [call.tensors[index] for index in call.written]
+            returned = [t for t in returned if not any(t is w for w in written)]
         for tensor in written:
             noticed = op.grad_enabled and tensor.requires_grad
             op.outputs.append(self.aliasing.written(tensor, None if noticed else op.origin))
@@ -124,9 +127,7 @@ class TapeBuilder:
                 if traits.uninitialised and self.clears_new_memory and is_plain(tensor):
                     tensor.zero_()
                 op.outputs.append(self.aliasing.created(tensor, traits.uninitialised))
-        read = [t for t in call.tensors if not call.ignores(t) or traits.name in ("copy", "fill")]
-        in_autograd_graph = op.grad_enabled and op.kind is not Kind.DETACH
-        in_autograd_graph = in_autograd_graph and any(tensor.requires_grad for tensor in read)
+        in_autograd_graph = op.grad_enabled and op.kind is not Kind.DETACH and call.tracks_grad()
         self._append(op, op.inputs[1:] if traits.ignores_self else op.inputs)
         for tensor, value in zip(written + returned, op.outputs, strict=True):
             value.requires_grad = in_autograd_graph and value.continuous
@@ -149,7 +150,7 @@ class TapeBuilder:
             value = self._rebase(tensor)
         if contents and self.aliasing.snapshot_is_stale(tensor, value):
             value = self._raw_write(tensor, value)
-        elif contents:
+        elif contents and value.stored is None:
             self.aliasing.take_missing_snapshot(tensor, value)
         if not differentiable or not value.continuous:
             return value
@@ -207,7 +208,7 @@ class TapeBuilder:
         op.function_call, op.serial = self.function_calls.current, len(self.tape.ops)
         op.grad_switch = None if op.grad_enabled else self.grad_switch
         depends_on_weights = any(
-            value.depends_on_weights for value in (op.inputs if sources is None else sources)
+            map(_depends_on_weights, op.inputs if sources is None else sources)
         )
         for value in op.outputs:
             value.op, value.depends_on_weights = op, depends_on_weights and value.continuous
@@ -262,8 +263,8 @@ class TapeBuilder:
             if known is not value and self.rebases_weights:
                 del self.leaves[id(tensor)]
                 return self.read(tensor)
-        elif (node, tensor.output_nr) in self.edges:
-            known = self.edges[node, tensor.output_nr]
+        elif (at_edge := self.edges.get((node, tensor.output_nr))) is not None:
+            known = at_edge
         else:
             return self._meet_edge(tensor, value, node)
         if known is value or (value.op and value.op.kind is Kind.REATTACH):

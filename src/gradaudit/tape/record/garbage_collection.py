@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _RARELY = 1000
+_OBJECTS_OF_A_TAPE = 50_000
 
 
 @contextmanager
 def young_collections_only() -> Iterator[None]:
     """A full collection walks every imported library, and can outlast a small model's audit."""
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0], _RARELY, usual[2])
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_OF_A_TAPE), _RARELY, usual[2])
     try:
         yield
     finally:

@@ -20,6 +20,13 @@ T = TypeVar("T")
 _EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 _READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 _COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_NOTED = {
+    private.set_grad_enabled,
+    Tensor.register_hook,
+    Tensor.tolist,
+    *_EXPOSE_MEMORY,
+    *_COPY_NUMBERS,
+}
 
 
 class Owner(Protocol):
@@ -72,10 +79,11 @@ class OperatorListener(private.TorchDispatchMode):
         return result
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(func)
         try:
-            return call_interruptibly(func, *args, **kwargs)
+            return call_interruptibly(traits.binding or func, *args, **kwargs)
         except Exception as error:
-            if not is_out_of_memory(error) or not traits_of(func).can_be_repeated:
+            if not is_out_of_memory(error) or not traits.can_be_repeated:
                 raise
         self._recording.make_way()
         return call_interruptibly(func, *args, **kwargs)
@@ -89,10 +97,12 @@ class CallListener(TorchFunctionMode):
         self._switches: list[Origin | None] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recording, builder = self._recording, self._recording.builder
-        if not recording.listening:
-            pass
-        elif func is private.set_grad_enabled:
+        recording = self._recording
+        is_operator = private.is_registered_operator(func)
+        if not recording.listening or not (is_operator or func in _NOTED):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        builder = recording.builder
+        if func is private.set_grad_enabled:
             self._note_switch(args[0])
         elif func is Tensor.register_hook:
             recording.safely_unobserved(self._note_hook, args[0])
@@ -105,7 +115,7 @@ class CallListener(TorchFunctionMode):
             for item in private.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
                 if isinstance(item, Tensor):
                     recording.safely_unobserved(builder.escape, item, False)
-        elif private.is_registered_operator(func) and torch.is_grad_enabled():
+        elif is_operator and torch.is_grad_enabled():
             return self._call_operator(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 

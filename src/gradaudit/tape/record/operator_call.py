@@ -1,16 +1,32 @@
 """An operator call on its way to the tape."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Op, Slot
+from gradaudit.tape.graph import Kind, Op, Slot
 from gradaudit.tape.operators import Traits
+
+_FIRST_SLOTS = [Slot(index) for index in range(4)]
+_NUMBERS = {int, float, bool}
 
 
 class OperatorCall:
     """One operator call, with its tensors taken out of its arguments."""
+
+    __slots__ = (
+        "are_read",
+        "args",
+        "generators",
+        "kind",
+        "kwargs",
+        "op",
+        "tensors",
+        "traits",
+        "written",
+    )
 
     op: Op
 
@@ -18,30 +34,59 @@ class OperatorCall:
         self.traits = traits
         self.tensors: list[Tensor] = []
         self.generators: list[torch.Generator] = []
-        self.args = tuple(map(self._template, args))
-        self.kwargs = {name: self._template(argument) for name, argument in kwargs.items()}
+        self.kind = _kind_of(traits)
+        self.args = tuple(self._templates(args))
+        self.kwargs = (
+            dict(zip(kwargs, self._templates(kwargs.values()), strict=True)) if kwargs else {}
+        )
+        self.written = self._written() if traits.written else ()
+        self.are_read = [True] * len(self.tensors)  # whether the result depends on their contents
+        if traits.out_names or traits.ignores_self:
+            self.are_read = [not self._ignores(tensor) for tensor in self.tensors]
+
+    def tracks_grad(self) -> bool:
+        for tensor, is_read in zip(self.tensors, self.are_read, strict=True):
+            if tensor.requires_grad and (is_read or self.traits.name in ("copy", "fill")):
+                return True
+        return False
+
+    def _written(self) -> tuple[int, ...]:
         written = []
-        for position, name in traits.written:
-            slots = self.args[position] if position < len(args) else self.kwargs.get(name)
+        for position, name in self.traits.written:
+            slots = self.args[position] if position < len(self.args) else self.kwargs.get(name)
             slots = slots if isinstance(slots, list) else [slots]
             written += [slot.index for slot in slots if isinstance(slot, Slot)]
-        self.written = tuple(written)
+        return tuple(written)
 
-    def ignores(self, tensor: Tensor) -> bool:
-        """Whether the result is the same whatever this argument holds."""
+    def _ignores(self, tensor: Tensor) -> bool:
         if self.traits.out_names:
             uses = [index for index, other in enumerate(self.tensors) if other is tensor]
             return set(uses) <= set(self.written)
-        return self.traits.ignores_self and tensor is self.tensors[0]
+        return tensor is self.tensors[0]
 
-    def _template(self, argument: Any) -> Any:
-        if type(argument) in (int, float, bool):  # the test for a tensor is slow
-            return argument
-        if isinstance(argument, Tensor):
-            self.tensors.append(argument)
-            return Slot(len(self.tensors) - 1)
-        if isinstance(argument, list | tuple):
-            return [self._template(item) for item in argument]
-        if isinstance(argument, torch.Generator):
-            self.generators.append(argument)
-        return argument
+    def _templates(self, arguments: Iterable[Any]) -> list[Any]:
+        templates = []
+        for argument in arguments:
+            kind, template = type(argument), argument
+            if kind in _NUMBERS:  # the test for a tensor is slow
+                pass
+            elif issubclass(kind, Tensor):
+                index = len(self.tensors)
+                template = _FIRST_SLOTS[index] if index < len(_FIRST_SLOTS) else Slot(index)
+                self.tensors.append(argument)
+                if kind.__name__ == "DTensor":
+                    self.kind = Kind.NOT_REPLAYABLE
+            elif issubclass(kind, list | tuple):
+                template = self._templates(argument)
+            elif issubclass(kind, torch.Generator):
+                self.generators.append(argument)
+            templates.append(template)
+        return templates
+
+
+def _kind_of(traits: Traits) -> Kind:
+    if traits.not_replayable:
+        return Kind.NOT_REPLAYABLE
+    if traits.name == "detach":
+        return Kind.DETACH
+    return Kind.VIEW if traits.view else Kind.COMPUTE

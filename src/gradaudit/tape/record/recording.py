@@ -24,7 +24,7 @@ from gradaudit.tape.record.gradients import GradientObserver
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
-from gradaudit.tape.replay.domains import require_domain
+from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api import private
 from gradaudit.torch_api.function_hooks import Views, overheard_functions
 
@@ -93,14 +93,14 @@ class Recording:
 
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether to record an operator that is about to run."""
-        if self.refuses_collectives and traits_of(func).communicates:
+        traits = traits_of(func)
+        if self.refuses_collectives and traits.communicates:
             raise RuntimeError("it communicates, and the other ranks are not waiting for that")
-        if self.probing:
-            require_domain(traits_of(func), args)
+        if self.probing and has_domain(traits.name):
+            require_domain(traits, args)
         if self.follower is not None and self.listening:
             self.safely(self.follower.hear, func, args, kwargs)
         if self.writes_only:
-            traits = traits_of(func)
             writes = bool(traits.written) or traits.writes_undeclared
             return self.listening and (writes or traits.seeded or traits.uninitialised)
         return self.listening

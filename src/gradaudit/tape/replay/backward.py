@@ -66,12 +66,14 @@ class BackwardPass:
         if parts is None:
             return None
         total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
-        return computable(total.to(self.point.precision.on(value.device).dtype(value.dtype)))
+        dtype = self.point.precision.on(value.device).dtype(value.dtype)
+        return total if total.dtype is dtype else computable(total.to(dtype))
 
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
         """Yield each weight-dependent value with the sum of what its consumers passed back."""
         for op in reversed(ops):
             grad_outputs: Gradients = []
+            has_gradient = False
             for value in op.outputs:
                 gradient = self.take(value)
                 if op.kind is Kind.ENTER and op.function_call in self._approximated:
@@ -83,7 +85,8 @@ class BackwardPass:
                 elif value in self.unknown:
                     self.unknown.update(op.inputs)
                 grad_outputs.append(gradient)
-            if op.inputs and any(gradient is not None for gradient in grad_outputs):
+                has_gradient = has_gradient or gradient is not None
+            if op.inputs and has_gradient:
                 self._pass_back(op, grad_outputs)
 
     def weights(self, ops: Sequence[Op]) -> Iterator[tuple[str, Tensor | None]]:

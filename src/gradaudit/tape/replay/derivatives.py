@@ -30,7 +30,8 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
         return [grad_outputs[0], *[None] * (len(op.inputs) - 1)]
     name = traits_of(op.func).name
     first = grad_outputs[0]
-    only_first = first is not None and all(gradient is None for gradient in grad_outputs[1:])
+    others = grad_outputs[1:]
+    only_first = first is not None and (not others or all(other is None for other in others))
     if name in RULES and only_first and point.precision and _is_real_and_dense(op):
         assert first is not None
         gradients = RULES[name](op, first, point)
@@ -168,7 +169,7 @@ def _placeholder(value: Value, point: Point) -> Tensor:
     dtype = point.precision.on(value.device).dtype(value.dtype)
     if value.stored is None:
         return torch.zeros(value.shape, dtype=dtype, device=value.device)
-    if not value.is_strided or (value.dtype == dtype and value.stored.resident is not None):
+    if not value.is_strided or (value.dtype == dtype and not value.stored.is_spilled):
         return value.recorded.to(dtype)
     return torch.empty_strided(value.shape, value.stored.stride(), dtype=dtype, device=value.device)
 
@@ -179,7 +180,7 @@ def _may_stall(op: Op) -> bool:
 
 
 def _is_real_and_dense(op: Op) -> bool:
-    values = [*op.inputs, op.outputs[0]]
-    return not traits_of(op.func).out_names and all(
-        not v.dtype.is_complex and v.is_strided for v in values
-    )
+    for value in (*op.inputs, op.outputs[0]):
+        if value.dtype.is_complex or not value.is_strided:
+            return False
+    return not traits_of(op.func).out_names

@@ -4,6 +4,7 @@ On a CPU such a kernel raises. On a GPU its assertion ends every later use of th
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,6 +29,21 @@ _ALONG_A_DIMENSION = (
     "index_fill",
     "index_reduce",
 )
+_INDEXING = (
+    *_ALONG_A_DIMENSION,
+    "embedding",
+    "_embedding_bag",
+    "take",
+    "put",
+    "nll_loss",
+    "index",
+    "_index_put",
+)
+
+
+@cache
+def has_domain(name: str) -> bool:
+    return name in _BOUNDED or name.startswith(_INDEXING)
 
 
 def require_domain(traits: Traits, args: Sequence[Any], check_indices: bool = True) -> None:

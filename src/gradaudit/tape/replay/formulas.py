@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Kind, Op, Slot
+from gradaudit.tape.graph import Kind, Op, Slot, Value
+from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Gradients, Point
 
@@ -109,35 +110,79 @@ def _reshape(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     source = op.inputs[0]
     if op.kind is Kind.VIEW and source.dtype != op.outputs[0].dtype:
         return None  # the same bits, read as another dtype
-    return [
-        gradient.reshape(source.shape).to(
-            source.device, point.precision.on(source.device).dtype(source.dtype)
-        )
-    ]
+    gradient = gradient.reshape(source.shape)
+    dtype = point.precision.on(source.device).dtype(source.dtype)
+    is_alike = gradient.dtype is dtype and gradient.device == source.device
+    return [gradient if is_alike else gradient.to(source.device, dtype)]
 
 
 def _transpose(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    return [op.func(gradient, *op.args[1:])]  # it undoes itself
+    transpose = traits_of(op.func).binding or op.func
+    return [transpose(gradient, *op.args[1:])]  # it undoes itself
 
 
 def _add(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    if op.kwargs or len(op.args) != 2 or any(v.device != gradient.device for v in op.inputs):
+    if op.kwargs or len(op.args) != 2 or not _on_one_device(op):
         return None
-    return [
-        gradient.sum_to_size(value.shape) if value.depends_on_weights else None
-        for value in op.inputs
-    ]
+    return [_summed(gradient, value) if value.depends_on_weights else None for value in op.inputs]
 
 
 def _multiply(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    if len(op.inputs) != 2 or any(value.device != gradient.device for value in op.inputs):
+    if len(op.inputs) != 2 or not _on_one_device(op):
         return None
+    left, right = op.inputs
     return [
-        (gradient * point.value(other)).sum_to_size(value.shape)
-        if value.depends_on_weights
-        else None
-        for value, other in zip(op.inputs, op.inputs[::-1], strict=True)
+        _summed(gradient * point.value(right), left) if left.depends_on_weights else None,
+        _summed(gradient * point.value(left), right) if right.depends_on_weights else None,
     ]
+
+
+def _negate(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [-gradient]
+
+
+def _square(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    if len(op.inputs) != 1 or op.args[1] != 2:
+        return None
+    return [gradient * (2 * point.value(op.inputs[0]))]
+
+
+def _rsqrt(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [gradient / -2 * point.value(op.inputs[0]).rsqrt().pow(3)]
+
+
+def _silu(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    return [aten.silu_backward.default(gradient, point.value(op.inputs[0]))]
+
+
+def _mean(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    source, result = op.inputs[0].shape, op.outputs[0].shape
+    if op.kwargs or len(source) != len(result) or not source.numel():  # only with keepdim
+        return None
+    return [gradient.expand(source) / (source.numel() // result.numel())]
+
+
+def _slice(op: Op, gradient: Tensor, point: Point) -> Gradients:
+    whole = gradient.new_zeros(op.inputs[0].shape)
+    op.func(whole, *op.args[1:], **op.kwargs).copy_(gradient)
+    return [whole]
+
+
+def _concatenate(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    dim = op.args[1] if len(op.args) > 1 else 0
+    if op.kwargs or any(len(value.shape) != gradient.dim() for value in op.inputs):
+        return None
+    parts = gradient.split_with_sizes([value.shape[dim] for value in op.inputs], dim)
+    pairs = zip(parts, op.inputs, strict=True)
+    return [part if value.depends_on_weights else None for part, value in pairs]
+
+
+def _summed(gradient: Tensor, value: Value) -> Tensor:
+    return gradient if gradient.shape == value.shape else gradient.sum_to_size(value.shape)
+
+
+def _on_one_device(op: Op) -> bool:
+    return op.inputs[0].device == op.inputs[-1].device
 
 
 RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
@@ -148,6 +193,13 @@ RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
     "transpose": _transpose,
     "add": _add,
     "mul": _multiply,
+    "neg": _negate,
+    "pow": _square,
+    "rsqrt": _rsqrt,
+    "silu": _silu,
+    "mean": _mean,
+    "slice": _slice,
+    "cat": _concatenate,
     "tanh": _tanh,
     "sigmoid": _sigmoid,
     "_softmax": _softmax,

@@ -1,7 +1,7 @@
 """Runs recorded operations again, on other values or in another precision."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +15,7 @@ from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import has_dropout, traits_of
-from gradaudit.tape.replay.domains import require_domain
+from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 
@@ -34,7 +34,9 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")
     if traits.seeded and traits.builtin and not op.draws_again:
         return [precision.cast(value.recorded) for value in op.outputs]  # the same draw
-    tensors = [precision.cast(tensor) for tensor in inputs]
+    tensors = list(map(precision.cast, inputs) if precision else inputs)
+    if traits.binding is not None and not op.kwargs:  # these take tensors and numbers alone
+        return [call_interruptibly(traits.binding, *_filled(op.args, tensors))]
     if op.kind is Kind.DETACH:
         return tensors[:1]
     if (not traits.builtin and not traits.derivative_trusted) or traits.name == "_cudnn_rnn":
@@ -46,18 +48,14 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
     for index in copied:
         tensors[index] = tensors[index].clone()
 
-    def fill(argument: Any) -> Any:
-        if isinstance(argument, Slot):
-            return tensors[argument.index]
-        if isinstance(argument, list):
-            return [fill(item) for item in argument]
-        if isinstance(argument, torch.dtype) and not traits.view:
-            return precision.on(op.outputs[0].device).dtype(argument)  # a hidden cast
-        return argument
-
-    args = [fill(argument) for argument in op.args]
-    kwargs = {name: fill(argument) for name, argument in op.kwargs.items()}
-    require_domain(traits, args, check_indices=_has_new_indices(op, inputs))
+    args, kwargs = _filled(op.args, tensors), {}
+    if op.kwargs:
+        kwargs = dict(zip(op.kwargs, _filled(op.kwargs.values(), tensors), strict=True))
+    if precision and not traits.view:  # a dtype among the arguments is a hidden cast
+        args = [_widened(argument, op, precision) for argument in args]
+        kwargs = {name: _widened(argument, op, precision) for name, argument in kwargs.items()}
+    if has_domain(traits.name):
+        require_domain(traits, args, check_indices=_has_new_indices(op, inputs))
     if precision and traits.name in ("_softmax", "_log_softmax"):
         args[2] = False  # half_to_float
     with op.random.revisited() if op.random else nullcontext():
@@ -68,8 +66,26 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
                 del kwargs[name]
             return flat_tensors(op.func.overloadpacket(*args, **kwargs))  # type: ignore[attr-defined]
         result = call_interruptibly(op.func, *args, **kwargs)
+    if not op.written:
+        return flat_tensors(result)
     written = [tensors[index] for index in op.written]
     return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
+
+
+def _filled(arguments: Iterable[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    filled = list(arguments)
+    for position, argument in enumerate(filled):
+        if type(argument) is Slot:
+            filled[position] = tensors[argument.index]
+        elif type(argument) is list:
+            filled[position] = _filled(argument, tensors)
+    return filled
+
+
+def _widened(argument: Any, op: Op, precision: Precision) -> Any:
+    if isinstance(argument, torch.dtype):
+        return precision.on(op.outputs[0].device).dtype(argument)
+    return argument
 
 
 def _has_new_indices(op: Op, inputs: Sequence[Tensor]) -> bool:
@@ -86,6 +102,8 @@ def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
 
 def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     """What to try, best first: not every operator has a kernel for every dtype."""
+    if not widest:
+        return [widest]
     traits = traits_of(op.func)
     if op.draws_again and traits.builtin and _draws_depend_on_dtype(op):
         return [Precision.RECORDED]
@@ -189,7 +207,7 @@ def replay(
                 if (given := lookup(value)) is not None:
                     values[value] = given
         read = op.inputs[1:] if traits_of(op.func).ignores_self else op.inputs
-        reached = op in start or any(value in values for value in read)
+        reached = not values.keys().isdisjoint(read) or op in start
         if reached or (repair is not None and op.kind is Kind.EXIT):
             inputs = [values[v] if v in values else contents(v) for v in op.inputs]
             outputs = _run_or_repair(op, inputs, precision, repair)
