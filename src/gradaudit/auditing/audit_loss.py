@@ -20,7 +20,7 @@ from gradaudit.report.report import Coverage, InconsistentGradientError, Report,
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.trust import TrustedModules
 from gradaudit.report.unchecked import Unchecked, UncheckedError
-from gradaudit.tape.graph import Tape
+from gradaudit.tape.graph import Kind, Tape
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.heap import without_holes_in_addresses
 from gradaudit.tape.origin import any_is_compiled
@@ -102,7 +102,7 @@ def examine_loss(
             with private.analysing():
                 analysis = Analysis(tape, loss, trial, unchecked, budget or CallBudget())
                 report.findings = examine(analysis, acceptance).findings
-            if any_is_compiled(op.origin for op in tape.live):
+            if any_is_compiled(op.origin for op in tape.live if op.kind is Kind.COMPUTE):
                 report.coverage.notes.append("compiled code was audited as it runs in eager mode")
     finally:
         loss.release()

@@ -1,7 +1,7 @@
 """Calls the user's loss under a recording, and leaves no trace of the call."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import count
 
@@ -18,7 +18,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.tape.origin import mark_audit_boundary
+from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary
 from gradaudit.tape.record.follower import Follower
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import private
@@ -47,7 +47,7 @@ class Loss:
         self._function = function
         self._modules, self._budget = modules, budget
         self._last_rerun: Recording | None = None
-        self._serials: dict[Value, int] = {}
+        self._values: list[Value] = []  # in the order in which operators made them
         self._autocast = private.autocast_now()
 
     @cached_property
@@ -61,7 +61,7 @@ class Loss:
         tape = self._record(doubts)
         if self.recording is not None and doubts.read():  # memory was written outside torch
             self.recording.release()
-            self._serials.clear()
+            self._values.clear()
             tape = self._record(None)
         return tape
 
@@ -69,8 +69,7 @@ class Loss:
         with self._state.borrowed() as recording, self._user_context():
             self.recording, recording.refuses_collectives = recording, self.solitary
             recording.builder.aliasing.doubts = doubts
-            serial = count()
-            recording.builder.on_value = lambda _, v: self._serials.update({v: next(serial)})
+            recording.builder.on_value = lambda _, value: self._values.append(value)
             try:
                 loss, terms = self._forward(recording)
                 _require_finite(terms, recording)
@@ -87,6 +86,7 @@ class Loss:
         if self.recording is not None:
             self.recording.release()
         self._replace_last_rerun(None)
+        self._values.clear()
         if (state := vars(self).pop("_state", None)) is not None:
             state.release()
 
@@ -144,7 +144,7 @@ class Loss:
             if any(t.dtype != v.dtype for t, v in zip(inputs, sources, strict=True)):
                 raise TypeError("only the recorded dtype fits in the recorded memory")
             given = dict(zip(sources, inputs, strict=True))
-            swaps = {self._serials[v]: tensor for v, tensor in given.items() if v.name is None}
+            swaps = {self._values.index(v): tensor for v, tensor in given.items() if v.name is None}
             with self._state.borrowed() as recording, self._user_context():
                 self._replace_last_rerun(recording)
                 serial = count()
@@ -169,7 +169,10 @@ class Loss:
             self._state.move(self.parameters[name], signs(), step)
 
     def _call(self, recording: Recording) -> tuple[Tensor, dict[str, Tensor]]:
-        with recording.forward():
+        origins = OriginsInTurn()  # not for a watch, where it would delay the freeing of tensors
+        recording.builder.origin_here = origins.here
+        with recording.forward(), ExitStack() as stack:
+            stack.callback(origins.forget)
             terms = terms_of(call_interruptibly(self._function))
             loss, *others = terms.values()
             for term in others:

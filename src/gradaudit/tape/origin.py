@@ -18,6 +18,7 @@ from gradaudit.report.intent import Mark, current_mark
 _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
 _DEFINITION, _DECORATOR = -1, -2
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PLUMBING = {"torch", _OUR_PACKAGE, "contextlib", "functools", "runpy", "importlib"}
 
 
@@ -133,6 +134,37 @@ class Origin:
             elif frames and frame.module in _audit_boundaries:
                 break  # what called the audit is not part of the loss
         return frames
+
+
+class OriginsInTurn:
+    """``Origin.here`` for one operation after another, which share most of their callers.
+
+    It keeps the last one's frames, and so their variables, until the next call or ``forget``.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[list[FrameType], tuple[Any, ...]] = [], ()
+
+    def here(self, skipped: int = 0) -> Origin:
+        last_frames, last_flat = self._last
+        frames: list[FrameType] = []
+        flat: tuple[Any, ...] = ()
+        frame: FrameType | None = sys._getframe(1 + skipped)
+        while frame is not None and len(frames) < thresholds.DEEPEST_STACK:
+            frames.append(frame)
+            flat += frame.f_code, frame.f_lasti, frame.f_globals
+            # While a frame lives its callers stand still, unless others can resume it.
+            if frame in last_frames and not frame.f_code.co_flags & _RESUMABLE:
+                depth = last_frames.index(frame) + 1
+                frames += last_frames[depth:]
+                flat += last_flat[3 * depth :]
+                break
+            frame = frame.f_back
+        self._last = frames, flat
+        return Origin(flat[: 3 * thresholds.DEEPEST_STACK], current_mark())
+
+    def forget(self) -> None:
+        self._last = [], ()
 
 
 def any_is_compiled(origins: Iterable[Origin]) -> bool:

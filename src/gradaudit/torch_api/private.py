@@ -120,6 +120,7 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
             _C._push_on_torch_function_stack,
         ),
     ]
+    stacks = [stack for stack in stacks if stack[0] is not None]
 
     def rebuild(present: bool) -> None:
         for mode, length, pop, push in stacks:

@@ -53,6 +53,7 @@ class TapeBuilder:
         self.on_value: Callable[[Tensor, Value], None] | None = None
         self.views: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
         self.name_of = name_of
+        self.origin_here: Callable[[int], Origin] = Origin.here
         # In a training loop, a write to a weight is an update and not a part of the loss.
         self.rebases_weights = False
         # What torch.empty happens to hold would make an audit differ from one run to the next.
@@ -87,7 +88,7 @@ class TapeBuilder:
             self.read(tensor, reads and tensor_is_read, grad_enabled)
             for tensor, tensor_is_read in zip(call.tensors, call.are_read, strict=True)
         ]
-        origin = Origin.here(skipped=_FRAMES_OF_A_LISTENER)
+        origin = self.origin_here(_FRAMES_OF_A_LISTENER)
         op = Op(call.kind, func, inputs, [], origin, call.args, call.kwargs, call.written)
         op.grad_enabled, op.sequence = grad_enabled, private.next_sequence()
         if traits.name == "_local_scalar_dense":

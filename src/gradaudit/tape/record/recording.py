@@ -111,7 +111,11 @@ class Recording:
             stack.enter_context(self._stance())
             stack.enter_context(overheard_functions(self))
             stack.enter_context(self._hearing_intent())
-            stack.enter_context(private.beneath_other_modes(*self._modes))
+            operators, calls = self._modes
+            # A follower compares operators alone, and the first recording has heard the calls.
+            stack.enter_context(
+                private.beneath_other_modes(operators, None if self.follower else calls)
+            )
             self.listening = True
             try:
                 yield
@@ -134,7 +138,7 @@ class Recording:
 
     def release(self) -> None:
         """Free the snapshots now. The tape is full of cycles, so it would linger."""
-        builder = self.builder
+        builder, self.follower = self.builder, None
         for op in self.tape.ops:
             for value in (*op.inputs, *op.outputs):
                 value.op = None
