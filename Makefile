@@ -21,6 +21,8 @@ test-slow: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -q -n auto --dist worksteal --device cuda -m "not slow or long"
 	$(BIN)/python -m benchmarks.speed cuda
+	$(BIN)/python -m benchmarks.host_reads cuda
+	$(BIN)/python -m benchmarks.one_card
 	$(BIN)/python -m benchmarks.watch_overhead small cuda
 
 # The whole suite twice more: on the oldest of everything that we allow, and on the newest torch.

@@ -1,0 +1,148 @@
+"""What only a real GPU shows of a watch: its graphs, threads, formats and memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradaudit
+from gradaudit.numerics import thresholds
+from tests.fixtures.loops import adamw, assert_honest, mse, network, plain_steps, sgd
+from tests.fixtures.training import life_term, nothing, seeded_toy, train, watched
+from tests.support import culprits, errors
+
+if not torch.cuda.is_available():
+    pytest.skip("needs a GPU", allow_module_level=True)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_gpu():
+    with torch.device("cuda"):
+        yield
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_a_captured_step_is_left_alone_and_its_replays_are_unchecked():
+    def run(watching):
+        torch.manual_seed(0)
+        model, x = network(), torch.randn(8, 8)
+        optimizer, graph = adamw(model, capturable=True), torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream()
+
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        with watched(model, optimizer, watching) as watch:
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):
+                    step()
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph):
+                step()
+            for _ in range(3):
+                graph.replay()
+        return model, watch
+
+    (plain, _), (model, watch) = run(False), run(True)
+    assert_same_weights(plain, model)
+    assert not watch.report.findings and "CUDA graph" in watch.report.unchecked[0]
+
+
+@pytest.mark.parametrize("has_term", [False, True])
+def test_optimizers_that_step_on_autograds_thread_are_heard(has_term):
+    model = seeded_toy()
+    optimizers = {p: torch.optim.AdamW([p]) for p in model.parameters()}
+
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step)
+    with gradaudit.watch(model, on_finding=nothing) as watch:
+        for tokens in torch.randint(32, (4, 4, 8)):
+            (model(tokens).square().mean() + (life_term(model) if has_term else 0)).backward()
+    assert not watch.report.unchecked, str(watch.report)
+    assert culprits(watch.report) == ({"hidden.weight"} if has_term else set())
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_a_wide_model_is_honest_with_and_without_tf32(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+
+    def build():
+        return nn.Sequential(
+            nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 4)
+        )
+
+    assert_honest(lambda model: plain_steps(model, adamw(model, lr=1e-4, fused=True)), build)
+
+
+def test_float16_with_a_scaler():
+    def loop(model):
+        optimizer, scaler = sgd(model), torch.amp.GradScaler(init_scale=1024)
+        for _ in range(6):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = mse(model)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert_honest(loop)
+
+
+def test_a_guard_drops_the_term():
+    plain = seeded_toy()
+    train(plain, adamw(plain), 8)
+    model = seeded_toy()
+    with gradaudit.guard(model, optimizer := adamw(model), action="drop", on_finding=nothing):
+        train(model, optimizer, 8, extra=lambda _: life_term(model))
+    assert_same_weights(plain, model)
+
+
+def test_probabilities_at_the_edge_set_off_no_assertion():
+    scores = torch.tensor([1e-7, 0.5, 1 - 1e-7], requires_grad=True)
+    gradaudit.audit(lambda: F.binary_cross_entropy(scores, torch.ones(3)), [scores])
+    assert torch.ones(1).item() == 1
+
+
+@pytest.mark.parametrize("has_term", [False, True])
+def test_a_tape_spills_through_the_host_to_the_disk(has_term, monkeypatch):
+    monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
+    model = seeded_toy()
+    with watched(model, optimizer := adamw(model), max_memory="30kB") as watch:
+        train(model, optimizer, 4, extra=lambda _: life_term(model) if has_term else 0)
+    assert not watch.report.unchecked and bool(errors(watch.report)) == has_term
+
+
+def test_a_job_that_nearly_fills_its_share_of_the_card_finishes(request):
+    def run(watching):
+        torch.manual_seed(0)
+        layers = [layer for _ in range(16) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
+        model, x = nn.Sequential(*layers), torch.randn(4096, 1024)
+        optimizer = adamw(model, lr=1e-4)
+        with watched(model, optimizer, watching, every=None) as watch:
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+        return model.cpu(), watch
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    plain, _ = run(False)
+    share = 1.1 * torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1]
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    torch.cuda.set_per_process_memory_fraction(share)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    model, watch = run(True)
+    assert_same_weights(plain, model)
+    assert not watch.report.findings, str(watch.report)
