@@ -31,6 +31,7 @@ def project(tmp_path):
     ("arguments", "status", "text"),
     [
         ("losses:honest", 0, "consistent"),
+        ("losses:honest --max-memory lots", 2, "max_memory"),
         ("losses.py:warned", 0, "warning[never-trained]"),
         ("losses.py:warned --strict", 1, "warning[never-trained]"),
         ("losses.py:drifting", 3, "same batch"),

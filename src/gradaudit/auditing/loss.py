@@ -114,7 +114,7 @@ class Loss:
         """Whether such a pass would show the same operations and constants. False if in doubt."""
         assert self.recording is not None
         first = self.recording.builder
-        if first.tape.raw_writes:
+        if first.tape.raw_writes or first.exposed:  # what comes back is bound to differ
             return False
         follower = Follower(first.calls, first.tape.live)
         with self._state.borrowed(snapshots=False) as recording, self._user_context():

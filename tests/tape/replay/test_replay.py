@@ -47,6 +47,11 @@ def test_random_draws_are_repeated_and_the_generator_is_left_alone(w):
         lambda w: (w.softmax(1) * w).sum() + w.log_softmax(0)[0].sum(),
         lambda w: (F.layer_norm(w, (4,), w[0], w[1]) * w.sigmoid()).sum(),
         lambda w: F.batch_norm(w, None, None, w[0], w[1], training=True).pow(3).sum(),
+        lambda w: (F.silu(-w) * w.pow(2).mean(-1, keepdim=True).rsqrt()).mean() + (2**w).sum(),
+        lambda w: w.mean((0, 1), keepdim=True).pow(2.0).sum() + w.mean(0).pow(w[0]).sum(),
+        lambda w: torch.cat([w[:, -3::2], w[:, 9:], w.double(), w.new_ones(4, 1)], -1).sin().sum(),
+        lambda w: torch.cat([w.new_empty(0), w[1:], w[:2]]).exp().sum(),
+        lambda w: (w * (1 + 2j)).pow(2).neg().rsqrt().abs().sum(),
     ],
 )
 def test_a_backward_pass_gives_autograds_gradient(w, loss):

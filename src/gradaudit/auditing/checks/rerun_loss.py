@@ -33,6 +33,7 @@ from gradaudit.numerics.tensors import dense
 from gradaudit.report.failures import logger, raise_if_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors, lies_within
+from gradaudit.tape.memory.spill import DiskFullError
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents, replay
 from gradaudit.tape.replay.point import Point
@@ -262,6 +263,8 @@ class _RerunCheck:
     ) -> Tape:
         try:
             return self._loss.rerun(direction, step, self._tape.raw_writes, tampered_line)
+        except DiskFullError:
+            raise
         except Exception as error:  # it ran at the audited point, so the move left its domain
             raise_if_out_of_memory(error)
             logger.debug("loss_fn failed when it was called again", exc_info=error)

@@ -1,0 +1,67 @@
+"""The honest path batches its reads and skips a second tape. Neither may hide anything."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gradaudit
+from benchmarks.host_reads import host_reads
+from gradaudit.auditing.loss import Loss
+from tests.support import assert_clean, is_marked, only_error
+
+
+def test_reads_from_the_device_do_not_grow_with_depth():
+    def reads(depth):
+        blocks = [(nn.Linear(8, 8), nn.LayerNorm(8), nn.SiLU()) for _ in range(depth)]
+        model, x = nn.Sequential(*sum(blocks, ())), torch.randn(4, 8)
+        return host_reads(lambda: gradaudit.assert_consistent(lambda: model(x).std(), model))
+
+    assert reads(16).total() <= reads(4).total() <= 60
+
+
+def test_an_honest_loss_is_called_twice_and_taped_once(monkeypatch):
+    w, table, calls = torch.randn(4, requires_grad=True), torch.randn(4), []
+    monkeypatch.delattr(Loss, "rerun")
+
+    def loss_fn():
+        calls.append(w.sum().item())
+        return (w * table + torch.tensor([1.0, 2, 3, 4])).clamp(min=-9.0).square().sum()
+
+    assert_clean(gradaudit.audit(loss_fn, [w]))
+    assert len(calls) == 2 and calls[0] != calls[1]
+
+
+WAYS_BACK = {
+    "argument": lambda w, number: w * number,
+    "keyword": lambda w, number: torch.add(w, w, alpha=number),
+    "new tensor": lambda w, number: w * torch.tensor([number]),
+    "array": lambda w, number: w * torch.from_numpy(np.full(4, number, "float32")).to(w.device),
+    "filled": lambda w, number: w * torch.zeros(4).fill_(number),
+    "in a list": lambda w, number: torch.cat([w, torch.tensor([number])]).square(),
+}
+
+
+@pytest.mark.parametrize("name", WAYS_BACK)
+def test_a_number_that_moves_is_seen_however_it_comes_back(name):
+    w = torch.rand(4).add(1).requires_grad_()
+
+    def loss_fn():
+        number = w.square().sum().item()  # cause
+        return WAYS_BACK[name](w, number).sum()
+
+    assert is_marked(only_error(gradaudit.audit(loss_fn, [w]), "detached"))
+
+
+def test_a_write_through_an_old_pointer_is_not_missed():
+    """The array was made before the audit, so only the comparison of contents can tell."""
+    w, scale = torch.rand(4, device="cpu").add(1).requires_grad_(), torch.ones(4, device="cpu")
+    array = scale.numpy()
+
+    def loss_fn():
+        array[:] = 1
+        first = w + scale
+        array[:] = 3
+        return (first + w * scale).sum()
+
+    assert_clean(gradaudit.audit(loss_fn, [w]))
