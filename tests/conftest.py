@@ -61,7 +61,7 @@ def full_disk(everything_spilled, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _spilled_on_request(request):
-    if request.config.getoption("--spill"):
+    if request.config.getoption("--spill") and "needs_room" not in request.keywords:
         request.getfixturevalue("everything_spilled")
 
 

@@ -11,6 +11,7 @@ from gradaudit.auditing.loss import Loss
 from tests.support import assert_clean, is_marked, only_error
 
 
+@pytest.mark.needs_room
 def test_reads_from_the_device_do_not_grow_with_depth():
     def reads(depth):
         blocks = [(nn.Linear(8, 8), nn.LayerNorm(8), nn.SiLU()) for _ in range(depth)]

@@ -38,6 +38,7 @@ def test_a_spilled_copy_keeps_the_bits_that_it_was_given(name, everything_spille
     assert same_bits(stored.load(), expected) and stored.load().stride() == expected.stride()
 
 
+@pytest.mark.needs_room
 def test_the_oldest_are_spilled_first():
     size = thresholds.SMALLEST_SPILLED_BYTES
     budget = MemoryBudget(4 * size * thresholds.PARTS_OF_A_BUDGET)
