@@ -20,11 +20,11 @@ from gradaudit.auditing.shake import (
     shaken_replay,
 )
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import Flag, Inquiry, answered_now, bits_differ
 from gradaudit.numerics.noise import Difference, eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, rms
 from gradaudit.numerics.tensors import computable, dense, is_large_on_host, is_plain
+from gradaudit.tape.flags import Flag, Inquiry, answered_now, bits_differ
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, lies_within
 from gradaudit.tape.operators import REARRANGEMENTS, traits_of
 from gradaudit.tape.replay.backward import zeros

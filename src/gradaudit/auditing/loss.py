@@ -12,10 +12,10 @@ from gradaudit.auditing.first_non_finite import first_non_finite
 from gradaudit.auditing.generators import generators_within_reach
 from gradaudit.auditing.inputs import terms_of
 from gradaudit.auditing.saved_state import SavedState
-from gradaudit.numerics.flags import AnyFlag
 from gradaudit.numerics.tensors import dense, overwrite
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
+from gradaudit.tape.flags import AnyFlag
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary

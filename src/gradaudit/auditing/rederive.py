@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import Inquiries, Inquiry, bits_differ, may_differ, read_together
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite, rows
+from gradaudit.tape.flags import Inquiries, Inquiry, bits_differ, may_differ, read_together
 from gradaudit.tape.graph import Kind, Op, Tape, Value, Visibility, identity
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.replay.backward import (

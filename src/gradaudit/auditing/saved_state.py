@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit.numerics.flags import Flag, bits_differ, read_now, read_together
 from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
 from gradaudit.numerics.reductions import moved_by_a_share
 from gradaudit.numerics.tensors import is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
+from gradaudit.tape.flags import Flag, bits_differ, read_now, read_together
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.recording import Recording

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import Flag, Inquiry
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import moved_by_a_share
 from gradaudit.numerics.tensors import computable, dense, is_large_on_host, like_layout
 from gradaudit.tape import operators
+from gradaudit.tape.flags import Flag, Inquiry
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor

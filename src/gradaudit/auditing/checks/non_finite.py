@@ -8,8 +8,8 @@ from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.suspects import suspect_among
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.affected_weights import AffectedWeights
-from gradaudit.numerics.flags import read_together
 from gradaudit.numerics.reductions import is_non_finite
+from gradaudit.tape.flags import read_together
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin

@@ -28,13 +28,13 @@ from gradaudit.auditing.shake import (
 )
 from gradaudit.auditing.terms import term_of
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import Inquiries, Inquiry
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, mostly
 from gradaudit.numerics.tensors import computable
 from gradaudit.report.finding import Severity
+from gradaudit.tape.flags import Inquiries, Inquiry
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.operators import traits_of

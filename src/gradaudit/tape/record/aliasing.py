@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.flags import AnyFlag, elements_differ
 from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
+from gradaudit.tape.flags import AnyFlag, elements_differ
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradaudit.numerics.flags import AnyFlag, may_differ
 from gradaudit.numerics.tensors import is_plain
+from gradaudit.tape.flags import AnyFlag, may_differ
 from gradaudit.tape.graph import Op, Slot
 from gradaudit.tape.memory.handles import StoredTensor
 
