@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from gradaudit.numerics import flags
+from gradaudit.tape import flags
 
 
 def random_flags(seed):
