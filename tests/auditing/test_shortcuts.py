@@ -33,6 +33,33 @@ def test_an_honest_loss_is_called_twice_and_taped_once(monkeypatch):
     assert len(calls) == 2 and calls[0] != calls[1]
 
 
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_a_second_call_needs_no_tape_whether_or_not_it_runs_a_backward(has_penalty, monkeypatch):
+    """Autograd detaches each output that it saves, and the second call may save none."""
+    w, x = torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True)
+    monkeypatch.delattr(Loss, "rerun")
+
+    def loss_fn():
+        score = (w * x).tanh().exp().sum()
+        if has_penalty:
+            return torch.autograd.grad(score, x, create_graph=True)[0].square().sum()
+        return score
+
+    assert_clean(gradaudit.audit(loss_fn, [w]))
+
+
+def test_a_few_erased_elements_among_very_many_are_found():
+    w, offset = torch.rand(400, 400).requires_grad_(), torch.zeros(400, 400)
+    offset[7, :3] = 2.0**30
+
+    def loss_fn():
+        erased = w + offset  # cause
+        return (erased - offset).sum()
+
+    finding = only_error(gradaudit.audit(loss_fn, [w]), "phantom-gradient")
+    assert is_marked(finding)
+
+
 WAYS_BACK = {
     "argument": lambda w, number: w * number,
     "keyword": lambda w, number: torch.add(w, w, alpha=number),
@@ -50,6 +77,17 @@ def test_a_number_that_moves_is_seen_however_it_comes_back(name):
     def loss_fn():
         number = w.square().sum().item()  # cause
         return WAYS_BACK[name](w, number).sum()
+
+    assert is_marked(only_error(gradaudit.audit(loss_fn, [w]), "detached"))
+
+
+def test_a_number_that_comes_back_through_an_old_pointer_and_a_detach_is_seen():
+    w, scale = torch.rand(4, device="cpu").add(1).requires_grad_(), torch.ones(4, device="cpu")
+    array = scale.numpy()
+
+    def loss_fn():
+        array[:] = w.square().sum().item()  # cause
+        return (w * scale.detach()).sum()
 
     assert is_marked(only_error(gradaudit.audit(loss_fn, [w]), "detached"))
 

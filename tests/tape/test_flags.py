@@ -38,6 +38,17 @@ def test_each_inquiry_gets_its_own_answers_in_order(most_elements):
     assert all(heard == [answer for _, answer in pairs] for pairs, heard in runs)
 
 
+def test_an_inquiry_that_holds_much_does_not_wait_however_small_its_flag():
+    def inquiry(heard):
+        heard.append((yield torch.ones(1)))
+
+    inquiries, heard = flags.Inquiries(1000), []
+    inquiries.start(inquiry(heard), elements_held=600)
+    assert heard == []
+    inquiries.start(inquiry(heard), elements_held=600)
+    assert heard == [True, True]
+
+
 @pytest.mark.parametrize("position", [None, 0, 7, 19])
 def test_one_flag_among_many_is_not_lost(position):
     gathered = flags.AnyFlag()

@@ -1,7 +1,7 @@
 """Calls the user's loss under a recording, and leaves no trace of the call."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
 
@@ -19,7 +19,7 @@ from gradaudit.tape.flags import AnyFlag
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary
-from gradaudit.tape.record.follower import Follower
+from gradaudit.tape.record.follower import Follower, without_saved_tensors
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
@@ -124,7 +124,8 @@ class Loss:
             for leaf in first.leaves.values():
                 self._state.set_gradient_aside(leaf)
             self._move(direction, step)
-            self._call(recording)
+            with nullcontext() if first.has_inner_backward else without_saved_tensors():
+                self._call(recording)
         recording.release()
         return recording.failure is None and follower.found_the_same()
 

@@ -167,6 +167,8 @@ def _probe(
         if not (yield mask):
             return None
     start = [contents(value) for value in op.inputs]
+    if traits.pointwise and is_large_on_host(mask) and _are_chance(op, operands, inputs, mask):
+        return None
     changes = changes_of(op, operands, inputs)
 
     def surviving(pushes: list[Tensor | None], factor: float) -> Tensor:
@@ -200,6 +202,33 @@ def _probe(
     if erased is not None and (yield erased.count_nonzero() > mask.count_nonzero()):
         return Stuck(op, operands, erased, predicted, widespread=False)
     return Stuck(op, operands, mask, predicted, widespread) if is_firm else None
+
+
+def _are_chance(op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor) -> bool:
+    """Whether a few stuck elements all come free, which spares a push of millions of others."""
+    if op.random or mask.count_nonzero() > thresholds.STUCK_BY_CHANCE * mask.numel():
+        return False
+    places = mask.nonzero(as_tuple=True)
+
+    def picked(tensor: Tensor) -> Tensor:
+        return dense(tensor).expand(mask.shape)[places] if tensor.dim() else tensor
+
+    start = [picked(contents(value)) for value in op.inputs]
+    changes = {n: Precision.SINGLE.cast(picked(inputs[n])) - computable(start[n]) for n in operands}
+    stuck = torch.zeros_like(places[0], dtype=torch.bool)
+    for change in changes.values():
+        stuck |= change != 0
+    try:
+        # Not the recorded result: a kernel may round the tail of a vector in another way.
+        before = run(op, start, Precision.RECORDED)[0]
+        for push in (torch.neg, torch.abs):
+            pushed = list(start)
+            for n, change in changes.items():
+                pushed[n] = (computable(start[n]) + push(change)).to(start[n].dtype)
+            stuck &= run(op, pushed, Precision.RECORDED)[0] == before
+    except ReplayError:
+        return False
+    return not stuck.any()
 
 
 def _magnitude(change: Tensor | None) -> Tensor | None:

@@ -133,6 +133,7 @@ SPILLED_SHARE_OF_DISK = 0.5  # of its free space
 # ---- Reads from the device
 
 FEWEST_READ_AT_ONCE = 2**16  # elements of a tensor on the host: then arithmetic is the larger cost
+STUCK_BY_CHANCE = 1 / 16  # up to this share of a tensor, elements are first pushed on their own
 MOST_READ_UNREDUCED = 1024
 ELEMENTS_IN_DOUBT = (2**18, 2**25)  # the least and the most that may wait for one read
 BYTES_FOR_AN_ELEMENT_IN_DOUBT = 32  # its operands wait too

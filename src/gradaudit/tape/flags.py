@@ -93,34 +93,35 @@ class Inquiries:
 
     def __init__(self, most_elements: int) -> None:
         self._most_elements, self._elements = most_elements, 0
-        self._waiting: list[Inquiry[None]] = []
+        self._waiting: list[tuple[Inquiry[None], int]] = []
         self._flags: list[Tensor] = []
 
-    def start(self, inquiry: Inquiry[None]) -> None:
-        self._advance(inquiry, None)
-        while self._elements > self._most_elements:  # what waits holds on to its tensors
+    def start(self, inquiry: Inquiry[None], elements_held: int = 0) -> None:
+        """``elements_held`` counts what it keeps alive while it waits, beside its flag."""
+        self._advance(inquiry, elements_held, None)
+        while self._elements > self._most_elements:
             self._answer()
 
     def finish(self) -> None:
         while self._waiting:
             self._answer()
 
-    def _advance(self, inquiry: Inquiry[None], answer: bool | None) -> None:
+    def _advance(self, inquiry: Inquiry[None], held: int, answer: bool | None) -> None:
         try:
             flag = next(inquiry) if answer is None else inquiry.send(answer)
             while isinstance(flag, bool) or is_large_on_host(flag):
                 flag = inquiry.send(read_now(flag))
         except StopIteration:
             return
-        self._waiting.append(inquiry)
+        self._waiting.append((inquiry, held))
         self._flags.append(flag)
-        self._elements += flag.numel()
+        self._elements += max(flag.numel(), held)
 
     def _answer(self) -> None:
         waiting, flags = self._waiting, self._flags
         self._waiting, self._flags, self._elements = [], [], 0
-        for inquiry, answer in zip(waiting, read_together(flags), strict=True):
-            self._advance(inquiry, answer)
+        for (inquiry, held), answer in zip(waiting, read_together(flags), strict=True):
+            self._advance(inquiry, held, answer)
 
 
 class AnyFlag:

@@ -93,7 +93,7 @@ def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list
     inquiries = Inquiries(budget.most_elements_in_doubt())
     for op, inputs, outputs in shaken_replay(analysis):
         if not frozen.follows_its_inputs(op):
-            inquiries.start(examine(op, inputs, outputs))
+            inquiries.start(examine(op, inputs, outputs), max(map(Tensor.numel, inputs), default=0))
     inquiries.finish()
     return sorted(candidates, key=lambda stuck: (stuck.op.index, stuck.operands))
 

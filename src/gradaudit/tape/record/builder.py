@@ -48,6 +48,7 @@ class TapeBuilder:
         self.on_leaf: Callable[[Tensor], None] | None = None
         self.generators: dict[torch.Generator, Tensor] = {}
         self.grad_switch: Origin | None = None
+        self.has_inner_backward = False  # as for a gradient penalty
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
         self.originals: dict[int, StoredTensor] = {}  # of parameters, where a copy exists
         self.on_value: Callable[[Tensor, Value], None] | None = None

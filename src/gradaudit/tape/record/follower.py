@@ -1,26 +1,33 @@
 """Follows a second call of a loss along the first one's tape, which is quicker than a tape."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.tape.flags import AnyFlag, may_differ
-from gradaudit.tape.graph import Op, Slot
+from gradaudit.tape.graph import Op, Slot, Value
 from gradaudit.tape.memory.handles import StoredTensor
+
+# It changes no number, and autograd calls it for each output that it saves.
+_DETACH = torch.ops.aten.detach.default
 
 
 class Follower:
     """Tells whether the same operators were called, with the same numbers and constants."""
 
     def __init__(self, calls: Sequence[Op], live: Sequence[Op]) -> None:
-        self._calls, self._live = iter(calls), set(live)
+        self._calls = (op for op in calls if op.func is not _DETACH)
+        self._live = set(live)
         self._has_strayed = False
         self._constants_differ = AnyFlag()
 
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._has_strayed:
+        if self._has_strayed or func is _DETACH:
             return
         op = next(self._calls, None)
         if op is None or op.func is not func or op.kwargs.keys() != kwargs.keys():
@@ -38,7 +45,7 @@ class Follower:
             return False
         for old, new in zip(recorded, given, strict=True):
             if type(old) is Slot:
-                value = op.inputs[old.index]
+                value = _before_detach(op.inputs[old.index])
                 if not isinstance(new, Tensor):
                     return False
                 if value.op is None and value.stored is not None:
@@ -54,3 +61,18 @@ class Follower:
         for old, new in constant.parts_beside(tensor):
             is_borrowed = is_plain(old) and is_plain(new) and old.is_set_to(new)
             self._constants_differ.add(not is_borrowed and may_differ(old, new))
+
+
+def without_saved_tensors() -> AbstractContextManager[object]:
+    """For a forward that no backward follows. Under ``no_grad`` it would call other operators."""
+    return saved_tensors_hooks(lambda tensor: None, _refuse_backward)
+
+
+def _before_detach(value: Value) -> Value:
+    while value.op is not None and value.op.func is _DETACH:
+        value = value.op.inputs[0]
+    return value
+
+
+def _refuse_backward(_: None) -> NoReturn:
+    raise RuntimeError("nothing was saved for a backward")

@@ -20,12 +20,14 @@ T = TypeVar("T")
 _EXPOSE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 _READ_NUMBER = torch.ops.aten._local_scalar_dense.default
 _COPY_NUMBERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_DIFFERENTIATE = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _NOTED = {
     private.set_grad_enabled,
     Tensor.register_hook,
     Tensor.tolist,
     *_EXPOSE_MEMORY,
     *_COPY_NUMBERS,
+    *_DIFFERENTIATE,
 }
 
 
@@ -115,6 +117,8 @@ class CallListener(TorchFunctionMode):
             for item in private.tree_leaves([a for a in args if isinstance(a, list | tuple)]):
                 if isinstance(item, Tensor):
                     recording.safely_unobserved(builder.escape, item, False)
+        elif func in _DIFFERENTIATE:
+            builder.has_inner_backward = True
         elif is_operator and torch.is_grad_enabled():
             return self._call_operator(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
