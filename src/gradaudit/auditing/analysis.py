@@ -122,7 +122,7 @@ class Analysis:
 
     def mark_not_replayable(self, op: Op, error: ReplayError) -> None:
         if not lies_within(op, self.black_boxes):  # those are measured whole
-            what = gradient_through(traits_of(op.func).name, op.origin)
+            what = gradient_through(op.traits.name, op.origin)
             self.unchecked.mark(f"{what}: it cannot be run again ({error})")
 
     def _may_call_again(self, call: FunctionCall) -> bool:

@@ -20,7 +20,6 @@ from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import mostly
 from gradaudit.numerics.tensors import computable
 from gradaudit.tape.graph import Kind, Op, Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import ReplayError, contents, run
 
 
@@ -186,7 +185,7 @@ def _bits_of(cancellations: list[_Cancellation]) -> int:
 
 def _still_large(tensor: Tensor, changed: Tensor, sources: _Sources, op: Op) -> bool:
     """Whether a later step could still cancel what absorbed the operand."""
-    traits = traits_of(op.func)
+    traits = op.traits
     if traits.pointwise or traits.name == "_to_copy":
         return True
     typical = float(computable(tensor)[changed].abs().median())

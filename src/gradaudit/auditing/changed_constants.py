@@ -11,7 +11,6 @@ from torch import Tensor
 from gradaudit.numerics.reductions import finite
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import Kind, Op, Tape, Value
-from gradaudit.tape.operators import traits_of
 
 
 @dataclass
@@ -59,7 +58,7 @@ def _keyed(tape: Tape) -> Iterator[tuple[object, Op]]:
     seen: Counter[object] = Counter()
     for op in tape.ops:
         if op.kind is not Kind.WEIGHT:
-            place = (traits_of(op.func).name, op.origin.instruction())
+            place = (op.traits.name, op.origin.instruction())
             seen[place] += 1
             yield (place, seen[place]), op
 

@@ -2,7 +2,6 @@
 
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.tape.graph import Kind, Op, Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.forward import contents
 
@@ -43,4 +42,4 @@ def _has_nan(value: Value) -> bool:
 
 
 def _name(op: Op) -> str:
-    return traits_of(op.func).name
+    return op.traits.name

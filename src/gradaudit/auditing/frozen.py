@@ -26,7 +26,7 @@ from gradaudit.numerics.reductions import dot, rms
 from gradaudit.numerics.tensors import computable, dense, is_large_on_host, is_plain
 from gradaudit.tape.flags import Flag, Inquiry, answered_now, bits_differ
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, lies_within
-from gradaudit.tape.operators import REARRANGEMENTS, traits_of
+from gradaudit.tape.operators import REARRANGEMENTS
 from gradaudit.tape.replay.backward import zeros
 from gradaudit.tape.replay.derivatives import jvp, vjp
 from gradaudit.tape.replay.forward import ReplayError, contents
@@ -44,9 +44,7 @@ class FrozenValues:
 
     def follows_its_inputs(self, op: Op) -> bool:
         """Whether the step can be judged without a look at its result. If so, it is noted."""
-        follows = (
-            traits_of(op.func).name in REARRANGEMENTS and op.outputs[0].dtype is op.inputs[0].dtype
-        )
+        follows = op.traits.name in REARRANGEMENTS and op.outputs[0].dtype is op.inputs[0].dtype
         if follows and op.outputs[0].depends_on_weights and op.outputs[0].shape.numel():
             self._like_their_inputs.add(op.outputs[0])
         return follows

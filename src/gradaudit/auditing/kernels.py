@@ -16,7 +16,6 @@ from gradaudit.auditing.saved_state import SavedState
 from gradaudit.numerics import thresholds
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.graph import FunctionCall, Rerun, Tape, lies_within
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import mark_audit_boundary
 from gradaudit.tape.replay.forward import contents
 
@@ -68,7 +67,7 @@ class Kernels:
 def why_not_called_again(call: FunctionCall, tape: Tape) -> str | None:
     if call.rerun_forward is None:
         return "it is a C++ Function that Python cannot call alone; test it with audit_op"
-    if any(traits_of(op.func).communicates and lies_within(op, [call]) for op in tape.ops):
+    if any(op.traits.communicates and lies_within(op, [call]) for op in tape.ops):
         return "it holds a collective, and the other ranks are not waiting for another"
     return None
 

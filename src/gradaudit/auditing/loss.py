@@ -47,7 +47,6 @@ class Loss:
         self._function = function
         self._modules, self._budget = modules, budget
         self._last_rerun: Recording | None = None
-        self._values: list[Value] = []  # in the order in which operators made them
         self._autocast = private.autocast_now()
 
     @cached_property
@@ -61,7 +60,6 @@ class Loss:
         tape = self._record(doubts)
         if self.recording is not None and doubts.read():  # memory was written outside torch
             self.recording.release()
-            self._values.clear()
             tape = self._record(None)
         return tape
 
@@ -69,7 +67,6 @@ class Loss:
         with self._state.borrowed() as recording, self._user_context():
             self.recording, recording.refuses_collectives = recording, self.solitary
             recording.builder.aliasing.doubts = doubts
-            recording.builder.on_value = lambda _, value: self._values.append(value)
             try:
                 loss, terms = self._forward(recording)
                 _require_finite(terms, recording)
@@ -86,7 +83,6 @@ class Loss:
         if self.recording is not None:
             self.recording.release()
         self._replace_last_rerun(None)
-        self._values.clear()
         if (state := vars(self).pop("_state", None)) is not None:
             state.release()
 
@@ -145,12 +141,14 @@ class Loss:
             if any(t.dtype != v.dtype for t, v in zip(inputs, sources, strict=True)):
                 raise TypeError("only the recorded dtype fits in the recorded memory")
             given = dict(zip(sources, inputs, strict=True))
-            swaps = {self._values.index(v): tensor for v, tensor in given.items() if v.name is None}
+            assert self.recording is not None
+            made = [value for op in self.recording.builder.calls for value in op.outputs]
+            swaps = {made.index(v): tensor for v, tensor in given.items() if v.name is None}
             with self._state.borrowed() as recording, self._user_context():
                 self._replace_last_rerun(recording)
                 serial = count()
                 recording.builder.originals, recording.probing = {}, True
-                recording.builder.on_value = lambda t, _: _swap(t, swaps.get(next(serial)))
+                recording.builder.on_value = lambda t: _swap(t, swaps.get(next(serial)))
                 for value, tensor in given.items():
                     if value.name is not None:
                         overwrite(self.parameters[value.name], tensor)

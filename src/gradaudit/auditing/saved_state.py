@@ -12,7 +12,7 @@ from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
 from gradaudit.numerics.reductions import moved_by_a_share
 from gradaudit.numerics.tensors import is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
-from gradaudit.tape.flags import Flag, bits_differ, read_now, read_together
+from gradaudit.tape.flags import Flag, as_small_mask, bits_differ, read_now, read_together
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.recording import Recording
@@ -146,7 +146,7 @@ def _has_changed(tensor: Tensor, original: StoredTensor) -> Flag:
     if original.is_spilled:
         return any(map(read_now, flags))
     flag = next(flags, False)
-    return flag if isinstance(flag, bool) else flag.any()
+    return flag if isinstance(flag, bool) else as_small_mask(flag)
 
 
 def _overwrite(tensor: Tensor, original: StoredTensor) -> None:

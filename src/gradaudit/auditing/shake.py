@@ -19,7 +19,6 @@ from gradaudit.tape.flags import Flag, Inquiry
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
@@ -82,7 +81,7 @@ def stuck_elements(
     op: Op, inputs: list[Tensor], together: Tensor | None, carrying: Carrying
 ) -> Inquiry[list[Stuck]]:
     """What is stuck in one step of a shaken replay. ``together`` is what ``unmoved`` found."""
-    name = traits_of(op.func).name
+    name = op.traits.name
     may_absorb_alone = name in operators.ADDITIONS or name in operators.BIASED_PRODUCTS
     if op.kind is not Kind.COMPUTE or name in operators.EXACT:
         return []
@@ -135,7 +134,7 @@ def _moving(op: Op, inputs: list[Tensor]) -> list[int]:
 
 def operand_groups(op: Op, inputs: list[Tensor]) -> Inquiry[list[list[int]]]:
     """An addend can be absorbed by another that does move, so each is tried alone."""
-    name, moving = traits_of(op.func).name, _moving(op, inputs)
+    name, moving = op.traits.name, _moving(op, inputs)
     if name in operators.ADDITIONS and len(moving) > 1:
         return [[n] for n in moving]
     if name in operators.BIASED_PRODUCTS and len(op.inputs) == 3:
@@ -157,7 +156,7 @@ def _probe(
     op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor, gradient: Tensor
 ) -> Inquiry[Stuck | None]:
     """``mask`` holds the elements that one move of these operands has left as they were."""
-    recorded, traits = contents(op.outputs[0]), traits_of(op.func)
+    recorded, traits = contents(op.outputs[0]), op.traits
     carries = gradient != 0
     mask = mask & carries
     if not (yield mask):
@@ -265,7 +264,7 @@ def _moved(value: Value, move: Tensor) -> Tensor:
 def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> list[Tensor] | None:
     """Where the shake cannot get through, start it afresh, so that what follows is still tried."""
     hidden = op.kind is Kind.EXIT and op.function_call in analysis.black_boxes
-    if outputs is None and traits_of(op.func).derivative_trusted:  # the others are measured
+    if outputs is None and op.traits.derivative_trusted:  # the others are measured
         analysis.mark_not_replayable(op, ReplayError("it fails when the weights move"))
     if outputs is None or hidden:
         return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
@@ -280,5 +279,5 @@ def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> li
 
 
 def _is_defined_everywhere(op: Op) -> bool:
-    name = traits_of(op.func).name
+    name = op.traits.name
     return name in _DEFINED_EVERYWHERE or (name == "pow" and op.args[1] in (2, 3))

@@ -83,10 +83,10 @@ def term_of(ops: Collection[Op], terms: list[Term]) -> Term | None:
 def sum_of_magnitudes(part: Value) -> float:
     """What a sum, a mean or an inner product would be if none of its addends were negative."""
     op = part.op
-    if op is None or traits_of(op.func).name not in ("sum", "mean", "dot"):
+    if op is None or op.traits.name not in ("sum", "mean", "dot"):
         return 0.0
     addends = reduce(Tensor.mul, map(contents, op.inputs)).abs().float()
-    return float(addends.mean() if traits_of(op.func).name == "mean" else addends.sum())
+    return float(addends.mean() if op.traits.name == "mean" else addends.sum())
 
 
 def _name(origin: Origin, taken: Collection[Term]) -> str:
@@ -98,7 +98,7 @@ def _name(origin: Origin, taken: Collection[Term]) -> str:
 
 def _addends(op: Op) -> list[tuple[Value, float]] | None:
     """The scalars of which an operation's result is a weighted sum, if it is one."""
-    name, inputs = traits_of(op.func).name, op.inputs
+    name, inputs = op.traits.name, op.inputs
     if op.function_call is not None or not inputs:
         return None
     if name in ("sum", "mean") and inputs[0].op is not None:

@@ -15,7 +15,6 @@ from typing import Any
 
 from gradaudit.numerics.reductions import norm
 from gradaudit.tape.graph import Kind, Op, Slot, Tape, Value, with_parents
-from gradaudit.tape.operators import traits_of
 
 _OWN_STEPS = (Kind.ENTER, Kind.EXIT, Kind.REATTACH, Kind.DETACH)
 
@@ -42,7 +41,7 @@ def dump(tape: Tape) -> str:
 def _expression(op: Op, arguments: list[str]) -> str:
     if op.kind is Kind.WEIGHT:
         return f"weight {op.outputs[0].name}"
-    name = op.kind.name.lower() if op.kind in _OWN_STEPS else traits_of(op.func).name
+    name = op.kind.name.lower() if op.kind in _OWN_STEPS else op.traits.name
     if op.kind in (Kind.ENTER, Kind.EXIT) and op.function_call is not None:
         name += f" {op.function_call.name}"
     return f"{name}({', '.join(arguments)})"

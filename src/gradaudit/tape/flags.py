@@ -66,7 +66,7 @@ def read_together(flags: Sequence[Flag]) -> list[bool]:
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for position, flag in enumerate(flags):
         if not isinstance(flag, bool):
-            by_device.setdefault(flag.device, {})[position] = _as_small_mask(flag)
+            by_device.setdefault(flag.device, {})[position] = as_small_mask(flag)
     for masks in by_device.values():
         tensors = list(masks.values())
         elements = private.joined_flat(tensors).cpu().numpy()
@@ -151,7 +151,7 @@ class AnyFlag:
         self._elements = 0
 
 
-def _as_small_mask(flag: Tensor) -> Tensor:
+def as_small_mask(flag: Tensor) -> Tensor:
     """To copy a few elements to the host takes less than to start a reduction."""
     if flag.dtype is torch.bool and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
         return dense(flag)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,10 @@ from torch import Tensor
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
+from gradaudit.tape.operators import Traits, traits_of
 from gradaudit.tape.origin import Origin
+
+_in_autograd_graph = attrgetter("in_autograd_graph")
 
 
 class Kind(Enum):
@@ -119,6 +123,10 @@ class Op:
     serial: int = 0  # how many operations were recorded before it
     index: int = 0
     passes_grad: bool = True  # autograd passes gradient from its outputs to its inputs
+    traits: Traits = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.traits = traits_of(self.func)
 
 
 class Rerun(Protocol):
@@ -229,7 +237,7 @@ def ancestors(ops: list[Op], values: Iterable[Value]) -> list[Op]:
         if not needed.isdisjoint(op.outputs):
             found.append(op)
             needed.update(op.inputs)
-            if op.kind is Kind.EXIT and op.function_call is not None:
+            if op.function_call is not None and op.kind is Kind.EXIT:
                 needed.update(op.function_call.inputs)  # even if only a raw pointer read them
     return found[::-1]
 
@@ -252,18 +260,18 @@ def is_compiled(op: Op) -> bool:
 
 def _mark_passes_grad(op: Op) -> None:
     owner = differentiating_call(op)
-    if op.kind in (Kind.ENTER, Kind.EXIT) or owner is None:
+    if owner is None or op.kind in (Kind.ENTER, Kind.EXIT):
         op.passes_grad = op.grad_enabled and op.kind is not Kind.DETACH
     elif owner.recomputes and op.function_call is owner:
         op.passes_grad = op.kind is not Kind.DETACH and op.grad_switch is None
     else:
         op.passes_grad = True
     sources = op.inputs
-    if op.kind is Kind.EXIT and op.function_call is not None:
+    if op.function_call is not None and op.kind is Kind.EXIT:
         sources = [*sources, *op.function_call.inputs]
-    in_autograd_graph = op.kind is Kind.WEIGHT or (
-        op.passes_grad and any(v.in_autograd_graph for v in sources)
-    )
+    in_autograd_graph = (
+        op.passes_grad and any(map(_in_autograd_graph, sources))
+    ) or op.kind is Kind.WEIGHT
     for value in op.outputs:
         value.in_autograd_graph = in_autograd_graph and value.depends_on_weights
 

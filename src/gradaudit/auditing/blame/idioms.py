@@ -11,7 +11,6 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.tape.graph import Kind, Op, Value
-from gradaudit.tape.operators import traits_of
 
 _IF_DELIBERATE = "; if that is meant, accept it with gradaudit.intended() or an accept entry"
 _STRAIGHT_THROUGH = "this is a straight-through estimator"
@@ -54,7 +53,7 @@ def idiom_of_backward(
 
 def idiom_of_draw(ops: Iterable[Op]) -> str:
     """For code whose value comes from a random operator that follows the weights."""
-    if not any(op.draws_again and traits_of(op.func).builtin for op in ops):
+    if not any(op.draws_again and op.traits.builtin for op in ops):
         return ""
     return (
         "this is a random draw, whose gradient is right in expectation and not for one sample, as "
@@ -169,7 +168,7 @@ def _factor(observed: Tensor, other: Tensor) -> float | None:
 
 
 def _name(op: Op | None) -> str:
-    return "" if op is None else traits_of(op.func).name
+    return "" if op is None else op.traits.name
 
 
 def _other_inputs(op: Op, value: Value) -> list[Value]:

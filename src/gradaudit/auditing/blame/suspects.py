@@ -46,9 +46,7 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
             continue
         for saved in (*op.outputs, *op.inputs):
             if saved.overwritten is not None:
-                label = (
-                    f"this overwrites a tensor that {traits_of(op.func).name} saved for backward"
-                )
+                label = f"this overwrites a tensor that {op.traits.name} saved for backward"
                 return "wrong-backward", saved.overwritten, label
     for op in ops:
         if (caller := op.origin.outside("torch.utils.checkpoint")) is not None:
@@ -56,5 +54,5 @@ def suspect_among(value: Value, ops: list[Op]) -> tuple[str, Origin | None, str]
     computing = [op for op in ops if op.kind is Kind.COMPUTE] or ops
     if not computing:
         return "wrong-backward", None, "gradient arrives from outside the loss"
-    op = min(computing, key=lambda op: traits_of(op.func).derivative_trusted)
+    op = min(computing, key=lambda op: op.traits.derivative_trusted)
     return "wrong-backward", op.origin, "the gradient changes here; the culprit is not known"

@@ -11,7 +11,6 @@ from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.tape.flags import read_together
 from gradaudit.tape.graph import Kind, Op, Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.derivatives import vjp
@@ -57,7 +56,7 @@ def _source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, l
         return call.origin, f"the backward of {call.name} returns it", call.ops
     for op in reversed(ops):
         if _spoils(op, found):
-            label = f"the derivative of {traits_of(op.func).name} is not finite here"
+            label = f"the derivative of {op.traits.name} is not finite here"
             return op.origin, label + ", even in elements that are discarded later", [op]
     _, origin, label = suspect_among(value, ops)
     return origin, label, ops

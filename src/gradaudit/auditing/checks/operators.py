@@ -16,7 +16,6 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import finite, norm
 from gradaudit.tape.graph import Kind, Op, Value, lies_within
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import ReplayError, contents, execute, precisions_for, run
 from gradaudit.tape.replay.jitter import points, rounding_of
@@ -31,7 +30,7 @@ def check_operators(analysis: Analysis) -> Iterator[Cause]:
             if not lies_within(op, black_boxes) and _needs_measuring(op, found):
                 cause = _measure(op, analysis)
         except Exception as error:
-            what = gradient_through(traits_of(op.func).name, op.origin)
+            what = gradient_through(op.traits.name, op.origin)
             analysis.unchecked.mark_failure(what, error)
         if cause is not None:
             yield cause
@@ -40,7 +39,7 @@ def check_operators(analysis: Analysis) -> Iterator[Cause]:
 def _needs_measuring(op: Op, found: Rederivation) -> bool:
     if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
         return False
-    traits = traits_of(op.func)
+    traits = op.traits
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
     doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
     carries_gradient = any(value in found.gradients for value in op.outputs)
@@ -49,7 +48,7 @@ def _needs_measuring(op: Op, found: Rederivation) -> bool:
 
 def _writes_collide(op: Op) -> bool:
     """Of values written to one slot only one stays, yet all of them get that slot's gradient."""
-    if traits_of(op.func).name not in ("scatter", "index_put") or traits_of(op.func).out_names:
+    if op.traits.name not in ("scatter", "index_put") or op.traits.out_names:
         return False
     target, *indices, source = op.inputs
     if not source.depends_on_weights:
@@ -63,7 +62,7 @@ def _writes_collide(op: Op) -> bool:
 
 def _measure(op: Op, analysis: Analysis) -> Cause | None:
     found = analysis.rederivation
-    traits = traits_of(op.func)
+    traits = op.traits
     varying = list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
     code = MeasuredCode(traits.name, op.origin, [op], varying, traits.builtin)
     grad_outputs = [found.gradients.get(value) for value in op.outputs]

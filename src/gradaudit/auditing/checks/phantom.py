@@ -87,7 +87,7 @@ def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list
                 stuck.keep_within(budget)  # in 16 bits, most layers have some
                 candidates.append(stuck)
         except Exception as error:
-            what = gradient_through(traits_of(op.func).name, op.origin)
+            what = gradient_through(op.traits.name, op.origin)
             analysis.unchecked.mark_failure(what, error)
 
     inquiries = Inquiries(budget.most_elements_in_doubt())
@@ -230,7 +230,7 @@ def _is_masked_row(stuck: Stuck) -> bool:
     ):
         return False
     for _ in range(thresholds.MOST_CASTS_BEFORE_SOFTMAX):
-        if any(traits_of(op.func).name in _SOFTMAXES for op in value.consumers):
+        if any(op.traits.name in _SOFTMAXES for op in value.consumers):
             return True
         value = value.consumers[0].outputs[0] if value.consumers else value
     return False

@@ -7,7 +7,7 @@ from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.lost_rows import lost_rows
 from gradaudit.tape.graph import Kind, Value
-from gradaudit.tape.operators import GATHERS, traits_of
+from gradaudit.tape.operators import GATHERS
 from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.point import Point
 
@@ -22,7 +22,7 @@ def check_precision_loss(analysis: Analysis) -> Iterator[Cause]:
 def _cause(value: Value, found: Rederivation) -> Cause:
     ops = up_to_observed_grads(grad_sources(value))
     computing = [op for op in ops if op.kind is Kind.COMPUTE] or ops
-    op = max(computing, key=lambda op: traits_of(op.func).name in GATHERS)
+    op = max(computing, key=lambda op: op.traits.name in GATHERS)
     dtype = str(value.dtype).removeprefix("torch.")
     return Cause(
         "precision-loss",

@@ -51,7 +51,7 @@ class TapeBuilder:
         self.has_inner_backward = False  # as for a gradient penalty
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
         self.originals: dict[int, StoredTensor] = {}  # of parameters, where a copy exists
-        self.on_value: Callable[[Tensor, Value], None] | None = None
+        self.on_value: Callable[[Tensor], None] | None = None
         self.views: list[tuple[Tensor, Tensor]] | None = None  # on request: sources and views
         self.name_of = name_of
         self.origin_here: Callable[[int], Origin] = Origin.here
@@ -137,7 +137,7 @@ class TapeBuilder:
             if value.requires_grad and not (written and private.is_view(tensor)):
                 self._unsettled.append((tensor, value))
             if self.on_value is not None:
-                self.on_value(tensor, value)
+                self.on_value(tensor)
 
     def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value:
         """The value that a tensor holds, as an operation about to use it sees it."""

@@ -20,7 +20,6 @@ from gradaudit.tape.graph import (
     identity,
     with_parents,
 )
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.forward_on_copies import (
@@ -218,4 +217,4 @@ class FunctionCallTracker:
 def _before_copying(value: Value) -> Value:
     """An operator often makes its input contiguous first."""
     op = value.op
-    return op.inputs[0] if op is not None and traits_of(op.func).name == "clone" else value
+    return op.inputs[0] if op is not None and op.traits.name == "clone" else value

@@ -28,7 +28,7 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
     deliver_interrupts()
     if op.func is identity or op.kind is Kind.DETACH:
         return [grad_outputs[0], *[None] * (len(op.inputs) - 1)]
-    name = traits_of(op.func).name
+    name = op.traits.name
     first = grad_outputs[0]
     others = grad_outputs[1:]
     only_first = first is not None and (not others or all(other is None for other in others))
@@ -58,14 +58,14 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
 def jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
     """The change of the first output that the derivative predicts, at the recorded values."""
     moving = [change for change in changes if change is not None]
-    is_plain_sum = traits_of(op.func).name == "add" and len(op.args) == 2 and not op.kwargs
+    is_plain_sum = op.traits.name == "add" and len(op.args) == 2 and not op.kwargs
     if is_plain_sum and len(moving) == 1:  # the commonest case by far
         return moving[0].to(op.outputs[0].device).expand(op.outputs[0].shape)
     try:
         return _jvp_by_double_backward(op, inputs, changes)
     except (RuntimeError, ValueError) as error:  # no second derivative, as of flash attention
         raise_if_out_of_memory(error)
-    if traits_of(op.func).pointwise:
+    if op.traits.pointwise:
         return _pointwise_jvp(op, inputs, changes)
     return _jvp_by_differences(op, inputs, changes)
 
@@ -145,7 +145,7 @@ def _vjp_by_autograd(
 
 def _is_saved_statistic(op: Op, value: Value) -> bool:
     """Whether it is a side output of the forward whose backward this operation is."""
-    name = traits_of(op.func).name
+    name = op.traits.name
     if name not in TAKE_SAVED_STATISTICS:
         return False
     while value.op is not None and value.op.kind is Kind.DETACH:
@@ -183,4 +183,4 @@ def _is_real_and_dense(op: Op) -> bool:
     for value in (*op.inputs, op.outputs[0]):
         if value.dtype.is_complex or not value.is_strided:
             return False
-    return not traits_of(op.func).out_names
+    return not op.traits.out_names

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gradaudit.tape.graph import Kind, Op, Slot, Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Gradients, Point
 
@@ -117,7 +116,7 @@ def _reshape(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
 
 
 def _transpose(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    transpose = traits_of(op.func).binding or op.func
+    transpose = op.traits.binding or op.func
     return [transpose(gradient, *op.args[1:])]  # it undoes itself
 
 

@@ -14,7 +14,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
-from gradaudit.tape.operators import has_dropout, traits_of
+from gradaudit.tape.operators import has_dropout
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api.interrupts import call_interruptibly
 
@@ -29,7 +29,7 @@ _sound_kernels: WeakKeyDictionary[Op, dict[Precision, bool]] = WeakKeyDictionary
 
 def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
     """Run one operation in exactly this precision. The inputs are never changed."""
-    traits = traits_of(op.func)
+    traits = op.traits
     if op.kind is Kind.NOT_REPLAYABLE:
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")
     if traits.seeded and traits.builtin and not op.draws_again:
@@ -104,7 +104,7 @@ def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     """What to try, best first: not every operator has a kernel for every dtype."""
     if not widest:
         return [widest]
-    traits = traits_of(op.func)
+    traits = op.traits
     if op.draws_again and traits.builtin and _draws_depend_on_dtype(op):
         return [Precision.RECORDED]
     if traits.derivative_trusted or (traits.builtin and op.outputs[0].device.type == "cpu"):
@@ -206,7 +206,7 @@ def replay(
                 asked.add(value)
                 if (given := lookup(value)) is not None:
                     values[value] = given
-        read = op.inputs[1:] if traits_of(op.func).ignores_self else op.inputs
+        read = op.inputs[1:] if op.traits.ignores_self else op.inputs
         reached = not values.keys().isdisjoint(read) or op in start
         if reached or (repair is not None and op.kind is Kind.EXIT):
             inputs = [values[v] if v in values else contents(v) for v in op.inputs]

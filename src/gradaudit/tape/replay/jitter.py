@@ -10,7 +10,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, jitter_amplitude
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.tape.graph import FunctionCall, Op, Value
-from gradaudit.tape.operators import PRODUCTS, traits_of
+from gradaudit.tape.operators import PRODUCTS
 from gradaudit.tape.replay.point import Point
 
 
@@ -29,7 +29,7 @@ def _may_use_tf32(op: Op) -> bool:
     first = op.outputs[0]
     if first.device.type != "cuda" or first.dtype != torch.float32:
         return False
-    name = traits_of(op.func).name
+    name = op.traits.name
     cudnn: Any = torch.backends.cudnn
     settings = dict.fromkeys(PRODUCTS, torch.backends.cuda.matmul)
     settings |= {"convolution": cudnn.conv, "_cudnn_rnn": cudnn.rnn}

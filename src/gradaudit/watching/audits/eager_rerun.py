@@ -80,7 +80,7 @@ class EagerRerun:
         examination = examine(analysis, log.acceptance)
         for finding in examination.findings:
             self._name_weights_for_inputs(finding)
-        if any(traits_of(op.func).seeded and _draws(op.func, op.args) for op in tape.live):
+        if any(op.traits.seeded and _draws(op.func, op.args) for op in tape.live):
             log.note("compiler-changed needs a step without random draws, such as dropout")
         elif not self._stashed:
             with log.unchecked.guard("compiler-changed", step):

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from gradaudit.auditing.terms import Term
 from gradaudit.tape.graph import Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import contents
 from gradaudit.torch_api import private
 from gradaudit.watching.events import Mean
@@ -28,9 +27,9 @@ def means_of(terms: Iterable[Term]) -> dict[str, Mean]:
 
 def _reduction(value: Value) -> tuple[float, int] | None:
     op = value.op
-    if op is None or not op.inputs or not traits_of(op.func).builtin:
+    if op is None or not op.inputs or not op.traits.builtin:
         return None
-    name, source = traits_of(op.func).name, op.inputs[0]
+    name, source = op.traits.name, op.inputs[0]
     if name == "mean":
         return source.shape.numel(), _MEAN
     if name == "sum":  # what a mask has left

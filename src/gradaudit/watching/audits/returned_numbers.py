@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.numerics import thresholds
 from gradaudit.tape.graph import Escape, Op, lies_within
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.replay.forward import contents
 from gradaudit.watching.audits.rollouts import rejoins_as_a_number, start_of_graph
 
@@ -49,11 +48,11 @@ def returned_numbers(analysis: Analysis) -> Iterator[str]:
 
 def _is_data(op: Op) -> bool:
     """A rollout that was stored outside torch comes back as a batch."""
-    return traits_of(op.func).name == "lift_fresh" and not rejoins_as_a_number(op.outputs)
+    return op.traits.name == "lift_fresh" and not rejoins_as_a_number(op.outputs)
 
 
 def _adds_to_a_scalar(op: Op) -> bool:
-    return traits_of(op.func).name in ("add", "sub", "rsub") and not op.outputs[0].shape
+    return op.traits.name in ("add", "sub", "rsub") and not op.outputs[0].shape
 
 
 def _cancel(ops: list[Op], analysis: Analysis) -> bool:
@@ -63,14 +62,14 @@ def _cancel(ops: list[Op], analysis: Analysis) -> bool:
         gradient = analysis.rederivation.gradients.get(op.outputs[0])
         if gradient is None or not _adds_to_a_scalar(op) or op.kwargs:
             return False
-        slopes.append(float(gradient) * (-1 if traits_of(op.func).name == "sub" else 1))
+        slopes.append(float(gradient) * (-1 if op.traits.name == "sub" else 1))
     return sum(slopes) == 0
 
 
 def _ragged_constants(op: Op) -> list[float]:
     """An operation's constants, less those that look typed by hand."""
     numbers = [argument for argument in op.args if isinstance(argument, float)]
-    if traits_of(op.func).name == "lift_fresh" and op.inputs[0].dtype.is_floating_point:
+    if op.traits.name == "lift_fresh" and op.inputs[0].dtype.is_floating_point:
         numbers += contents(op.inputs[0]).flatten()[: thresholds.NUMBERS_COMPARED].tolist()
     return [
         n

@@ -12,7 +12,6 @@ from gradaudit.auditing.checks.breaks import place_of_break
 from gradaudit.auditing.examination import Examination
 from gradaudit.report.finding import Finding
 from gradaudit.tape.graph import Kind, Op, Tape, Value
-from gradaudit.tape.operators import traits_of
 from gradaudit.tape.record.builder import TapeBuilder
 
 Line = tuple[str, int]
@@ -130,7 +129,7 @@ def _made_from(values: list[Value], ops: list[Op], before: int) -> set[Value]:
 
 
 def _constants_read(tape: Tape) -> set[Value]:
-    read = (op.inputs[1:] if traits_of(op.func).ignores_self else op.inputs for op in tape.live)
+    read = (op.inputs[1:] if op.traits.ignores_self else op.inputs for op in tape.live)
     return {value for inputs in read for value in inputs if value.op is None}
 
 

@@ -14,7 +14,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.graph import Kind, Op, Value, is_compiled
-from gradaudit.tape.operators import GATHERS, PRODUCTS, traits_of
+from gradaudit.tape.operators import GATHERS, PRODUCTS
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.forward import contents
 from gradaudit.watching.audits.cached_gradients import CachedGradients, cut_leaves
@@ -215,7 +215,7 @@ def _is_read_whole(weight: Value) -> bool:
     pending, lookups = [weight], 0
     while pending:
         for op in pending.pop().consumers:
-            traits = traits_of(op.func)
+            traits = op.traits
             if traits.name in PRODUCTS or is_compiled(op):
                 return True
             lookups += traits.name in GATHERS and not op.origin.outside("torch.nn.modules.sparse")
