@@ -23,8 +23,9 @@ from gradaudit.cli.outcome import (
     clear_errors,
     exit_status,
 )
+from gradaudit.cli.program import Program, end_by_signal, is_program
 from gradaudit.cli.script import Script
-from gradaudit.cli.watched import WatchedScript
+from gradaudit.cli.watched import WatchedJob
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.rules import RULES
@@ -98,7 +99,8 @@ def check(
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
     arguments: Annotated[
-        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...", show_default=False)
+        list[str],
+        typer.Argument(metavar="(SCRIPT | -m MODULE | PROGRAM) [ARGS]...", show_default=False),
     ],
     every: Annotated[
         int | None, typer.Option(metavar="N", help="Run every check on each N-th step.")
@@ -113,10 +115,14 @@ def run(
     html: HtmlOption = None,
     strict: StrictOption = False,
 ) -> None:
-    """Run an unmodified training script under a watch. Options go before the script."""
+    """Watch an unmodified script, or a launcher such as torchrun, and every process it starts.
+
+    Options go before the script or the launcher.
+    """
     with clear_errors():
         outputs = Outputs(json, html)
-        watched = WatchedScript(Script(arguments), outputs, every, max_memory, guard, trust or None)
+        target = Program(arguments) if is_program(arguments[0]) else Script(arguments)
+        watched = WatchedJob(target, outputs, every, max_memory, guard, trust or None)
         report, ending = watched.run()
     if watched.was_stopped and not isinstance(ending.error, KeyboardInterrupt):
         raise typer.Exit(1)
@@ -125,6 +131,8 @@ def run(
         raise typer.Exit(USAGE_OR_TOOL_ERROR if failed else exit_status(report, strict))
     if isinstance(ending.error, KeyboardInterrupt):
         raise _Interrupted
+    if ending.signal is not None:
+        end_by_signal(ending.signal)
     raise SystemExit(ending.code)
 
 

@@ -3,76 +3,84 @@
 A script may set variables that torch reads when it is imported, or when it first compiles.
 """
 
-import sys
-from collections.abc import Callable, Sequence
+import gc
+import multiprocessing
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
+from functools import partial, wraps
 from typing import Any
+
+from gradaudit.cli.startup.sitecustomize import AfterImport
 
 
 class FirstSign(ExitStack):
-    """Calls ``start`` once: with the first optimizer, or with None after a backward."""
+    """Calls ``start`` once: with the first optimizer, or with None after a backward.
 
-    def __init__(self, start: Callable[[Any], None]) -> None:
+    A process that ``may_inherit`` an optimizer, by a fork or a pickle, looks for one at its first
+    forward. The worker of a data loader never starts.
+    """
+
+    def __init__(self, start: Callable[[Any], None], may_inherit: bool = False) -> None:
         super().__init__()
         self._start: Callable[[Any], None] | None = start
-        self._searching = False
-        if "torch" in sys.modules:
-            self._patch_torch()
-        else:
-            sys.meta_path.insert(0, self)
-            self.callback(self._leave_meta_path)
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        """Have the usual finders find torch, and hear when its loader is done."""
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                self._patch_torch()
-
-            loader.exec_module = exec_module
-        return spec
-
-    def _leave_meta_path(self) -> None:
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        self._may_inherit = may_inherit
+        self._forward_hook = self.enter_context(ExitStack())
+        self.callback(setattr, self, "_start", None)  # a wrapper may outlive its patch
+        self.callback(AfterImport("torch", self._patch_torch).cancel)
 
     def _patch_torch(self) -> None:
         from gradaudit.torch_api.patches import Patch, applied
 
-        self._leave_meta_path()
         patches = {
-            Patch.OPTIMIZER_INIT: lambda original: self._then_start(original, is_optimizer=True),
-            Patch.AUTOGRAD_BACKWARD: lambda original: self._then_start(
-                original, is_optimizer=False
-            ),
+            Patch.OPTIMIZER_INIT: partial(self._then_start, is_optimizer=True),
+            Patch.AUTOGRAD_BACKWARD: partial(self._then_start, is_optimizer=False),
         }
         self.enter_context(applied(patches))
+        if self._may_inherit:
+            hook = {Patch.BEFORE_ANY_MODULE: self._before_forward, Patch.GLOBAL_HOOK_WARNING: None}
+            self._forward_hook.enter_context(applied(hook))
 
     def _then_start(self, original: Callable[..., None], is_optimizer: bool) -> Callable[..., None]:
         @wraps(original)
         def call(*args: Any, **kwargs: Any) -> None:
             original(*args, **kwargs)
-            from gradaudit.torch_api import private
-
-            if self._start is not None and not private.in_backward():
-                start, self._start = self._start, None
-                self.close()
-                start(args[0] if is_optimizer else None)
+            if not is_optimizer:
+                self._start_once(None)
+            elif not _is_importing_script():
+                self._start_once(args[0])
 
         return call
+
+    def _before_forward(self, *_: Any) -> None:
+        import torch
+
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or _is_importing_script():
+            return
+        self._forward_hook.close()
+        if _is_loader_worker():
+            return
+        # By type(), since isinstance would wake lazy proxies.
+        found = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer))
+        optimizer = next(found, None)
+        if optimizer is not None:
+            self._start_once(optimizer)
+
+    def _start_once(self, optimizer: Any) -> None:
+        from gradaudit.torch_api import private
+
+        if self._start is not None and not private.in_backward():
+            start = self._start
+            self.close()
+            if not _is_loader_worker():
+                start(optimizer)
+
+
+def _is_importing_script() -> bool:
+    """A spawned process runs the script's top level before it is told what it is for."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def _is_loader_worker() -> bool:
+    from torch.utils.data import get_worker_info
+
+    return get_worker_info() is not None

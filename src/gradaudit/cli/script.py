@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from signal import Signals
 from types import ModuleType
 
 from gradaudit.report.errors import UsageError
@@ -16,9 +17,10 @@ from gradaudit.report.errors import UsageError
 
 @dataclass
 class Ending:
-    """How a script has ended."""
+    """How a script or a program has ended."""
 
     error: BaseException | None = None
+    signal: int | None = None  # that killed a program
 
     @property
     def code(self) -> object:
@@ -29,7 +31,18 @@ class Ending:
 
     @property
     def failed(self) -> bool:
-        return self.code not in (None, 0)
+        return self.code not in (None, 0) or self.signal is not None
+
+    @property
+    def failure(self) -> type[BaseException] | None:
+        return type(self.error) if self.error is not None and self.failed else None
+
+    @property
+    def cause(self) -> str:
+        """The name of the exception or signal, if it has failed."""
+        if self.signal is not None:
+            return next((s.name for s in Signals if s == self.signal), f"signal {self.signal}")
+        return self.failure.__name__ if self.failure else ""
 
 
 class Script:
@@ -43,7 +56,7 @@ class Script:
             raise UsageError(f"no such option: {self._name}; see gradaudit run --help")
         self._path = Path(self._name).absolute()
         if not self._is_module and not self._path.exists():
-            raise UsageError(f"there is no file {self._name}")
+            raise UsageError(f"there is no file {self._name}, and no such program on PATH")
         # A folder or a zip file, with a __main__.py.
         self._is_package = not self._is_module and pkgutil.get_importer(str(self._path)) is not None
         self._take_first_place_on_path()
@@ -55,6 +68,7 @@ class Script:
         main = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.modules["__main__"], self._own_main = main, sys.modules["__main__"]
+        sys.modules["__mp_main__"] = main  # its name in the pickles of spawned processes
         sys.argv = ["-m" if self._is_module else self._name, *self._arguments]
         ending = Ending()
         try:

@@ -42,21 +42,25 @@ class ReportFiles:
                     for_rank(path, rank).resolve().unlink()
 
     def save(self, report: Report, rank: int | None) -> None:
-        """A full disk or a deleted folder must not stop the training."""
-        start, self.failure = time.monotonic(), ""
+        start = time.monotonic()
         self.begin(rank)
+        self.write(report, rank)
+        end = time.monotonic()
+        gap = (end - start) / thresholds.SAVE_TIME_SHARE
+        self._next_save = end + min(gap, thresholds.SECONDS_BETWEEN_SAVES)
+
+    def write(self, report: Report, rank: int | None) -> None:
+        """A full disk or a deleted folder must not stop the training."""
+        self.failure = ""
         for path, render in ((self._json, report.to_json), (self._html, report.to_html)):
             try:
                 if path is not None:
                     write_text(for_rank(path, rank), render())
             except (UsageError, OSError) as error:
                 self.failure = str(error)
-        end = time.monotonic()
-        gap = (end - start) / thresholds.SAVE_TIME_SHARE
-        self._next_save = end + min(gap, thresholds.SECONDS_BETWEEN_SAVES)
 
     def _set_earlier_aside(self, path: Path) -> None:
-        previous = path.with_suffix(f".previous{path.suffix}")
+        previous = previous_path(path)
         # A run that died before its first step does not push out the one before it.
         for candidate in (path, previous):
             with suppress(UsageError, OSError, RecursionError):
@@ -65,3 +69,7 @@ class ReportFiles:
                     self.earlier = earlier
                     candidate.resolve().replace(previous)
                     return
+
+
+def previous_path(path: Path) -> Path:
+    return path.with_suffix(f".previous{path.suffix}")

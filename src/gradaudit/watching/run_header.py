@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
-from gradaudit.report.report import Run
+from gradaudit.report.report import Coverage, Run
 
+NOTHING_AUDITED = "everything: no step was audited"
 UNFINISHED = "the rest of the run: it had not finished when this report was made"
 # Reports get shared, so what follows an option such as --hub_token or --api-key stays out of them.
 _SECRET_OPTION = re.compile(r"(^|[-_.])(token|key|secret|password)$", re.IGNORECASE)
@@ -26,6 +27,11 @@ def new_run(command: Sequence[str]) -> Run:
         # A name that is not valid in the system's encoding could not be written as JSON.
         shown.append(argument.encode(errors="backslashreplace").decode())
     return Run(shown, started=now())
+
+
+def scope_of(coverage: Coverage) -> str:
+    audited = coverage.checks.get("audit", 0)
+    return f"{audited:,} audited of {max(coverage.steps or 0, audited):,} steps"
 
 
 def now() -> str:

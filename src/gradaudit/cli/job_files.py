@@ -1,0 +1,81 @@
+"""Saves one process's report in the job's folder, and with it the report of the whole job."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gradaudit.cli.job import Job
+from gradaudit.cli.job_report import merge
+from gradaudit.cli.process_reports import ProcessReport, ProcessReports, new_name
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report, Run
+from gradaudit.report.storage import for_rank
+from gradaudit.watching.report_files import ReportFiles, previous_path
+
+
+class JobFiles(ReportFiles):
+    """Whichever process has news writes the job's report, so no thread has to look for any."""
+
+    def __init__(self, job: Job) -> None:
+        self._is_root = os.getpid() == job.root
+        super().__init__(self._path(job.json), self._path(job.html))
+        self.has_trained = self.was_stopped = False
+        self.folder = ProcessReports(job.folder)
+        self._job, self._name = job, new_name()
+        self._own: ProcessReport | None = None
+
+    @property
+    def are_wanted(self) -> bool:
+        return True
+
+    @property
+    def is_due(self) -> bool:
+        return super().is_due or not self.has_trained
+
+    @property
+    def rank(self) -> int | None:
+        """The rank under whose name the job's report is written."""
+        return self._own.rank if self._is_root and self._own is not None else self._job.rank
+
+    def begin(self, rank: int | None) -> None:
+        if self._is_root:
+            super().begin(rank)
+        elif self._json is not None:
+            with suppress(UsageError):
+                self.earlier = Report.load(previous_path(for_rank(self._json, self._job.rank)))
+
+    def write(self, report: Report, rank: int | None) -> None:
+        self.has_trained = self.has_trained or bool(report.coverage.steps)
+        self._own = ProcessReport(report, os.getpid(), rank, self.was_stopped)
+        if not self._own.is_finished and report.refused:  # it may be killed before it can say so
+            self._own.was_stopped = report.refused[-1].outcome == "stopped"
+        if self.has_trained:
+            self.folder.write(self._name, self._own)
+        # Once the folder is gone, the job's last report has been written.
+        is_heard = self._is_root or (self.has_trained and self.folder.exists)
+        if is_heard and (super().are_wanted or self._job.outer_folder is not None):
+            self.publish(self.processes(), self.folder.unwatched(), self._job.run)
+
+    def processes(self) -> list[ProcessReport]:
+        """Those that have trained. If none has, this one's watch says what was missing."""
+        others = self.folder.read(without=self._name)
+        if self._own is None or (others and not self.has_trained):
+            return others
+        return [self._own, *others]
+
+    def publish(self, processes: list[ProcessReport], unwatched: list[str], run: Run) -> Report:
+        job, report = self._job, merge(processes, unwatched, run)
+        super().write(report, self.rank)
+        has_news = self.has_trained or unwatched or any(p is not self._own for p in processes)
+        if job.outer_folder is not None and has_news:
+            was_stopped = any(each.was_stopped for each in processes)
+            whole = ProcessReport(report, job.root, self.rank, was_stopped)
+            name = f"{Path(job.folder).name}-{job.root}.json"
+            ProcessReports(job.outer_folder).write(name, whole)
+        return report
+
+    def _path(self, given: str | None) -> Path | None:
+        """A name such as /dev/stdout means something else in each process."""
+        if given is None or (given.startswith("/dev/") and not self._is_root):
+            return None
+        return Path(given)

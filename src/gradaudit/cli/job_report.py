@@ -1,0 +1,60 @@
+"""Makes one report of those of a job's processes."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+
+from gradaudit.cli.process_reports import ProcessReport
+from gradaudit.report.merging import absorb
+from gradaudit.report.report import Coverage, Report, Run
+from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, now, scope_of
+
+NOTHING_TRAINED = "everything: the script has not trained anything"
+
+
+def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Report:
+    """``processes`` are those that have trained, and ``unwatched`` the items for those that may."""
+    processes = sorted(processes, key=lambda each: each.rank or 0)
+    merged = Report(coverage=_coverage(processes), run=replace(run, updated=now()))
+    for each in processes:
+        absorb(merged, _as_part_of_job(each, run, is_alone=len(processes) == 1))
+        terms = {entry.term for entry in merged.ledger}
+        merged.ledger += [entry for entry in each.report.ledger if entry.term not in terms]
+    if len(processes) > 1:
+        merged.coverage.notes.append(f"{len(processes)} processes have trained")
+    merged.unchecked += unwatched
+    if not processes and not unwatched:
+        merged.unchecked.append(NOTHING_TRAINED)
+    if not run.finished:
+        merged.unchecked.append(UNFINISHED)
+    return merged
+
+
+def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
+    """Its report, with what it says of "the run" said of the process."""
+    report = copy.copy(process.report)
+    report.unchecked = [item for item in report.unchecked if item != UNFINISHED]
+    if NOTHING_AUDITED in report.unchecked and not is_alone and process.rank is None:
+        report.unchecked.remove(NOTHING_AUDITED)
+        report.unchecked.append(f"{process.title}: no step was audited")
+    if job.finished and not process.is_finished:
+        why = "it was killed, or was still running when the job ended"
+        report.unchecked.append(f"the rest of {process.title}: {why}")
+    if report.run is not None and report.run.exception not in ("", job.exception):
+        note = f"{process.title} was ended by {report.run.exception}"
+        report.coverage = replace(report.coverage, notes=[*report.coverage.notes, note])
+    return report
+
+
+def _coverage(processes: list[ProcessReport]) -> Coverage:
+    """Ranks take their steps together, so the lowest counts for all. Separate runs add up."""
+    lowest = min((each.rank for each in processes if each.rank is not None), default=None)
+    counted = [each.report.coverage for each in processes if each.rank in (None, lowest)]
+    checks: Counter[str] = Counter()
+    for each in counted:
+        checks.update(each.checks)
+    steps = sum(each.steps or 0 for each in counted)
+    largest = max(counted, key=lambda each: each.weights, default=Coverage())
+    coverage = Coverage("", largest.parameters, largest.weights, [], steps, dict(checks))
+    coverage.scope = scope_of(coverage)
+    return coverage

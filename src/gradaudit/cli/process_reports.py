@@ -1,0 +1,101 @@
+"""The job's folder, in which each process that trains keeps a report of its own."""
+
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from gradaudit.cli.startup.sitecustomize import UNWATCHED_SUFFIX
+from gradaudit.report.errors import UsageError
+from gradaudit.report.report import Report
+from gradaudit.report.storage import write_text
+
+# A rank that ends with its parent needs a moment for its last report. No other is worth a wait.
+_SECONDS_TO_FINISH = 5.0
+_POLL_SECONDS = 0.02
+
+
+@dataclass
+class ProcessReport:
+    report: Report
+    process: int
+    rank: int | None = None
+    was_stopped: bool = False  # by its guard
+
+    @property
+    def is_finished(self) -> bool:
+        return self.report.run is not None and self.report.run.finished
+
+    @property
+    def title(self) -> str:
+        return f"process {self.process}" if self.rank is None else f"rank {self.rank}"
+
+
+def new_name() -> str:
+    """Names sort by time, and differ even if a process number is used again."""
+    return f"{time.time_ns()}-{os.getpid()}.json"
+
+
+class ProcessReports:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    @property
+    def exists(self) -> bool:
+        return self._folder.is_dir()
+
+    def write(self, name: str, own: ProcessReport) -> None:
+        """On a full disk the file is empty or unfinished, and so the job is inconclusive."""
+        document = vars(own) | {"report": own.report.to_json()}
+        with suppress(UsageError, OSError):
+            (self._folder / name).touch()
+            write_text(self._folder / name, msgspec.json.encode(document).decode())
+
+    def read(self, without: str = "") -> list[ProcessReport]:
+        paths = sorted(path for path in self._files(".json") if path.name != without)
+        return [_read(path) for path in paths]
+
+    def unwatched(self) -> list[str]:
+        """An unchecked item for each kind of process that could not be followed."""
+        if not self.exists:
+            return [f"other processes: {self._folder}, which held their reports, was deleted"]
+        items = set()
+        for path in self._files(UNWATCHED_SUFFIX):
+            with suppress(OSError):
+                items.add(path.read_text(encoding="utf-8") or "a process: it was not followed")
+        return sorted(items)
+
+    def any_is_running(self) -> bool:
+        others = [each for each in self.read() if each.process != os.getpid()]
+        return any(not each.is_finished and _is_alive(each.process) for each in others)
+
+    def wait_a_moment(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        while self.any_is_running() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+    def _files(self, suffix: str) -> list[Path]:
+        try:
+            return [path for path in self._folder.iterdir() if path.suffix == suffix]
+        except OSError:
+            return []
+
+
+def _read(path: Path) -> ProcessReport:
+    try:
+        document = msgspec.json.decode(path.read_bytes())
+        return ProcessReport(**document | {"report": Report.load(document["report"])})
+    except (OSError, UsageError, msgspec.DecodeError):
+        process = int(path.stem.rpartition("-")[2])
+        return ProcessReport(Report(unchecked=[f"process {process}: its report is lost"]), process)
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError:
+        return False
+    return True
