@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.between_ranks import BetweenRanks
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.findings import findings_for
 from gradaudit.auditing.checks.breaks import check_breaks
@@ -48,6 +49,7 @@ class Examination:
     analysis: Analysis
     findings: list[Finding]  # a caller may take some out
     by_cause: dict[Cause, Finding]
+    for_the_job: list[Cause]  # what the ranks can judge only together
 
     @property
     def unchecked(self) -> list[str]:
@@ -67,5 +69,7 @@ def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
                 causes.append(cause)
         seconds = time.perf_counter() - start
         logger.debug("%s: %d causes in %.3f s", check.__name__, len(causes) - earlier, seconds)
-    by_cause = findings_for(causes, analysis, acceptance)
-    return Examination(analysis, list(by_cause.values()), by_cause)
+    for_the_job = list(filter(BetweenRanks(analysis.tape, acceptance).is_for_the_job, causes))
+    own = [cause for cause in causes if cause not in for_the_job]
+    by_cause = findings_for(own, analysis, acceptance)
+    return Examination(analysis, list(by_cause.values()), by_cause, for_the_job)

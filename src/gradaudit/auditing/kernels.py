@@ -67,7 +67,8 @@ class Kernels:
 def why_not_called_again(call: FunctionCall, tape: Tape) -> str | None:
     if call.rerun_forward is None:
         return "it is a C++ Function that Python cannot call alone; test it with audit_op"
-    if any(op.traits.communicates and lies_within(op, [call]) for op in tape.ops):
+    communicating = (op for op in tape.ops if op.traits.communicates)
+    if call in tape.communicating or any(lies_within(op, [call]) for op in communicating):
         return "it holds a collective, and the other ranks are not waiting for another"
     return None
 

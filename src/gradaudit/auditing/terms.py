@@ -8,6 +8,7 @@ from pathlib import PurePath
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
+from gradaudit.tape.collectives import Collective
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
@@ -80,6 +81,15 @@ def term_of(ops: Collection[Op], terms: list[Term]) -> Term | None:
     return fed[0] if len(fed) == 1 else None
 
 
+def last_multipliers(tape: Tape) -> list[float]:
+    """The constants by which the whole loss was multiplied at its end."""
+    value, found = next(iter(tape.seeds)), []
+    while value.op is not None and len(addends := _addends(value.op) or []) == 1:
+        value, factor = addends[0]
+        found.append(factor)
+    return found
+
+
 def sum_of_magnitudes(part: Value) -> float:
     """What a sum, a mean or an inner product would be if none of its addends were negative."""
     op = part.op
@@ -99,7 +109,7 @@ def _name(origin: Origin, taken: Collection[Term]) -> str:
 def _addends(op: Op) -> list[tuple[Value, float]] | None:
     """The scalars of which an operation's result is a weighted sum, if it is one."""
     name, inputs = op.traits.name, op.inputs
-    if op.function_call is not None or not inputs:
+    if op.function_call is not None or not inputs or isinstance(op.func, Collective):
         return None
     if name in ("sum", "mean") and inputs[0].op is not None:
         stack = inputs[0].op

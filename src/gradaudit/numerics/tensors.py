@@ -43,6 +43,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP frees the memory of gathered parameters. To read one then would crash the process."""
+    return is_plain(tensor) and not tensor.untyped_storage().nbytes() and bool(tensor.numel())
+
+
 def has_overlaps(tensor: Tensor) -> bool:
     """Whether two elements may share memory, as after ``expand`` or ``unfold``."""
     covered = 1

@@ -202,11 +202,12 @@ MOST_REFUSALS_LISTED = 10_000
 
 # ---- Several ranks
 
-PATIENCE_SECONDS = 30.0  # how long a finished rank waits for the others' reports
+PATIENCE_SECONDS = 30.0  # how long a rank waits for the others, in an audit or at the end
 POLL_SECONDS = 0.02
 FIRST_POLL_SECONDS = 5e-5  # ranks reach a step together, so a vote is seldom waited for
 MOST_WAITING_COMPARISONS = 64
-SKETCH_SIZE = 4  # random projections that stand for one gradient
+SHORT_PATIENCE_SECONDS = 2.0  # for ranks that may not be auditing this backward at all
+SKETCH_SIZE = 8  # random projections that stand for one gradient
 RANKS_AGREE_WITHIN = 1e-3  # relative: an all-reduce may add in another order on each rank
 
 # ---- The diff

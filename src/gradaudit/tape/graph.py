@@ -190,6 +190,13 @@ class Tape:
     total: float = 0.0  # the value of the loss
     raw_writes: bool = False
     live: list[Op] = field(default_factory=list)  # what the loss or an escaped value depends on
+    # On one of several ranks:
+    collectives: set[Op] = field(default_factory=set)  # of values that depend on weights
+    communicating: set[FunctionCall] = field(default_factory=set)  # in forward or backward
+    on_parts: set[Op] = field(default_factory=set)  # what DTensor ran on this rank's parts
+    placements: dict[Value, Hashable] = field(default_factory=dict)  # of the parts of DTensors
+    # Their gradient came by way of other ranks, or is spread over the ranks otherwise than they.
+    crossed: set[Value] = field(default_factory=set)
 
     def differentiated(self) -> set[Value]:
         """The values that backward reaches. What is only read for a log is not among them."""

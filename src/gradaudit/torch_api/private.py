@@ -161,12 +161,6 @@ def _pop_function_modes() -> list[Any]:
     return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
 
 
-def shared_store(prefix: str) -> Any:
-    """Our own corner of the default process group's key-value store."""
-    c10d: Any = torch.distributed.distributed_c10d
-    return c10d.PrefixStore(prefix, c10d._get_default_store())
-
-
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

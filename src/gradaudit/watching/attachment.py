@@ -72,6 +72,7 @@ class Attachment(ExitStack):
             Patch.LOAD_STATE: self._around(after=lambda loaded, _: between.state_loaded(loaded)),
             Patch.LOAD_WEIGHTS: self._around(after=lambda model, _: between.weights_loaded(model)),
             Patch.GLOBAL_HOOK_WARNING: None,
+            **({Patch.JOIN_EXIT: self._around_join} if torch.distributed.is_available() else {}),
             **training_hooks.clipping_patch(self._if_heard(between.clipping)),
             **training_hooks.compiled_call_patches(
                 self._outside_backward(loop.enter_compiled),
@@ -201,6 +202,19 @@ class Attachment(ExitStack):
             self._steps.step_ends(optimizer)
         elif self._is_on() and not self._is_our_thread():
             self._note_other_thread(parameters_of(optimizer))
+
+    def _around_join(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def leave(join: Any, kind: Any, *details: Any) -> Any:
+            is_heard = kind is None and self._is_heard()
+            if is_heard:
+                self._between.ran_out_of_batches()
+            result = original(join, kind, *details)
+            if is_heard:
+                self._between.all_ran_out_of_batches()
+            return result
+
+        return leave
 
     def _around_unscale(self, original: Callable[..., None]) -> Callable[..., None]:
         @wraps(original)

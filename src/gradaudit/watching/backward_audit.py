@@ -4,20 +4,31 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
+from gradaudit.auditing.examination import Examination
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.torch_api import private
+from gradaudit.tape.record.builder import TapeBuilder
+from gradaudit.torch_api import distributed, private
 from gradaudit.watching.audits import arming
+from gradaudit.watching.audits.across_ranks import AuditAcrossRanks
 from gradaudit.watching.audits.live_recording import LiveRecording
 from gradaudit.watching.audits.step_audit import restrict_to_its_optimizers
 from gradaudit.watching.events import Backward
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
+from gradaudit.watching.ranks.lockstep import WHAT
 from gradaudit.watching.tripwires.inspection import Inspection
+
+_PIPELINE = "the gradient between pipeline stages: send and recv are not followed"
+_CANNOT_DROP = (
+    'with sharded parameters or collectives in the loss, "drop" skips the whole step: a term that '
+    "one rank cuts could leave the others waiting"
+)
 
 
 @dataclass
@@ -79,6 +90,7 @@ class BackwardAudit:
         """Arm the tripwires with what the audit has seen, or else enter what has tripped them."""
         loop, backward, inspection = self._loop, self._backward, self.inspection
         unchecked = loop.log.unchecked
+        self._decline_what_was_expected()
         if unchecked.marks > self._marks:
             backward.doubts.append(f"not checked: {unchecked.latest}")
         if inspection is None or backward.for_unwatched:
@@ -104,6 +116,9 @@ class BackwardAudit:
     def _read_terms(self, recording: LiveRecording, inspection: Inspection) -> None:
         loop, tripwires = self._loop, self._loop.tripwires
         arming.tap_quiet_terms(inspection, recording, tripwires.wires, loop.log)
+        if tripwires.drops and _is_spread_over_ranks(recording, loop):
+            tripwires.drops = False
+            loop.log.note(_CANNOT_DROP)
         if not tripwires.drops or inspection.recorded is None:
             return
         # Whether a term wakes is known only afterwards, which is too late to judge it.
@@ -152,12 +167,49 @@ class BackwardAudit:
             start = time.perf_counter()
             try:
                 joined_midway = loop.recorder.joined_midway
-                loop.auditor.audit(recording, backward, phases, joined_midway, self.inspection)
+                together = partial(self._audit_with_other_ranks, start)
+                loop.auditor.audit(
+                    recording, backward, phases, joined_midway, self.inspection, together
+                )
             finally:
                 if backward.audited or backward.audit_failed:
                     loop.audits.append(backward)
                 # Recording slowed the user's own pass too, by about half of this.
                 loop.schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
+
+    def _audit_with_other_ranks(
+        self, start: float, examination: Examination, builder: TapeBuilder
+    ) -> None:
+        loop, backward, ranks = self._loop, self._backward, self._loop.context.ranks
+        if ranks is None:
+            return
+        with loop.log.unchecked.guard(WHAT, backward.step):
+            if (backward.feeds_inputs or backward.seeded) and _sends_or_receives(builder):
+                loop.log.unchecked.mark(_PIPELINE, backward.step)
+            audit = AuditAcrossRanks(examination, builder, ranks, loop.log.acceptance)
+            backward.crossings = audit.crossings
+            if audit.is_needed:
+                # The others may have more to look into. For a tripped wire they may not come.
+                is_expected = loop.guard is not None or self._is_on_all_ranks()
+                grace = ranks.roll.patience if is_expected else thresholds.SHORT_PATIENCE_SECONDS
+                audit.run(self._occasion, grace + time.perf_counter() - start)
+
+    def _decline_what_was_expected(self) -> None:
+        ranks, crossings = self._loop.context.ranks, self._backward.crossings
+        if ranks is None or ranks.size == 1 or (crossings and crossings.true is not None):
+            return
+        if self._loop.plan.audit:
+            with self._loop.work.checks():
+                ranks.lockstep.decline(self._occasion)
+
+    def _is_on_all_ranks(self) -> bool:
+        loop, step = self._loop, self._backward.step
+        is_first = any(phase.lacks_audit or phase.audits_owed for phase in loop.phases.active)
+        return loop.sampled(step).audit or (is_first and any(map(loop.is_early, loop.phases)))
+
+    @property
+    def _occasion(self) -> str:
+        return f"{self._backward.step}/{self._loop.backwards}"
 
     def _is_scheduled(self, phases: list[Phase]) -> bool:
         loop = self._loop
@@ -177,3 +229,13 @@ class BackwardAudit:
         devices = (parameter.tensor.device for parameter in self._loop.inventory.tracked)
         with self._loop.work.audit(), private.analysing(), RandomState(devices).revisited():
             yield
+
+
+def _is_spread_over_ranks(recording: LiveRecording, loop: Loop) -> bool:
+    tape = recording.tape
+    is_sharded = any(distributed.is_dtensor(p.tensor) for p in loop.inventory.tracked)
+    return is_sharded or not tape.collectives.isdisjoint(tape.live)
+
+
+def _sends_or_receives(builder: TapeBuilder) -> bool:
+    return any(op.traits.name.endswith(("send", "recv_", "recv")) for op in builder.calls)

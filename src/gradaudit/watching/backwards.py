@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import norm, sample
@@ -18,7 +19,6 @@ from gradaudit.watching.events import Backward
 from gradaudit.watching.finiteness import Finiteness
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
-from gradaudit.watching.ranks import sketch
 from gradaudit.watching.tracked import Tracked, weights_sample
 from gradaudit.watching.tripwires.graph import Graph
 from gradaudit.watching.tripwires.inspection import Inspection
@@ -44,14 +44,17 @@ class Backwards:
             loop.log.unchecked.mark("a backward that is called from compiled code", backward.step)
             backward.audit_failed, audit.recording = True, None
         watched: list[Tracked] = []
+        nodes: list[Node] = []
         with loop.work.checks():
             graph = Graph(call.roots)
+            nodes = graph.nodes
             watched = self._before(call, backward, graph)
             audit.inspection = loop.tripwires.inspect(graph, backward.scale)
         backward.raised = True
         try:
             with ExitStack() as stack:
                 audit.prepare(call, stack)
+                self._listen_for_deliveries(backward, nodes, stack)
                 self._updates.running_backward, self._inspection = backward, audit.inspection
                 run()
             backward.raised = False
@@ -65,6 +68,17 @@ class Backwards:
             with self._loop.work.checks():
                 tensors = [root for root in roots if isinstance(root, Tensor)]
                 self._loop.tripwires.inspect_inner(self._inspection, tensors)
+                starts = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+                self._loop.observers.deliveries.listen_to(private.nodes_behind(starts))
+
+    def _listen_for_deliveries(
+        self, backward: Backward, nodes: list[Node], stack: ExitStack
+    ) -> None:
+        loop, deliveries = self._loop, self._loop.observers.deliveries
+        if loop.context.ranks is not None and backward.followed:
+            with loop.work.checks():
+                deliveries.begin(backward, loop.context.ranks.rank, stack, loop.work.checks)
+                deliveries.listen_to(nodes)
 
     def _before(self, call: BackwardCall, backward: Backward, graph: Graph) -> list[Tracked]:
         loop, inventory = self._loop, self._loop.inventory
@@ -178,12 +192,12 @@ class Backwards:
         self, backward: Backward, reached: list[Tracked], recording: LiveRecording | None
     ) -> None:
         loop = self._loop
-        alone = loop.context.ranks is None  # else .grad also holds the others' share
-        delivered = _delivered(recording) if backward.audited and alone else {}
+        ranks = loop.context.ranks  # with which .grad also holds the others' share
+        delivered = _delivered(recording) if backward.audited and ranks is None else {}
         if loop.observers.following:
             backward.weights_sample = weights_sample(reached)
-            whole = [p for p in reached if not alone and not hasattr(p.tensor, "to_local")]
-            backward.sketches = {p.key: sketch(g) for p in whole if (g := p.gradient) is not None}
+            if ranks is not None:
+                loop.observers.deliveries.after_backward(backward, reached, ranks.rank)
         loop.observers.gradients.after_backward(backward, reached, delivered)
 
 

@@ -77,6 +77,24 @@ class BetweenSteps:
                 where = Origin.here().at_line()
                 loop.log.note(f"the weights that load_state_dict() brings{where} were trusted")
 
+    def ran_out_of_batches(self) -> None:
+        loop = self._loop
+        loop.recorder.turn_off()
+        with loop.work.checks():
+            if loop.context.ranks is not None:
+                loop.context.ranks.roll.run_out(loop.phases.latest_step + 1)
+
+    def all_ran_out_of_batches(self) -> None:
+        """DDP has given every rank the weights of the one that went on longest."""
+        loop = self._loop
+        with loop.work.checks():
+            if loop.context.ranks is not None:
+                roll = loop.context.ranks.roll
+                loop.phases.catch_up(max(roll.ran_out().values()))
+                roll.joins += 1
+            self._observers.weights.drop_copies(loop.inventory.tracked)
+        loop.plan_again()
+
     def intent_border(self, _: Mark) -> None:
         """Edits before an ``intended`` block are not its own, and those inside it are."""
         if not self._observers.following or private.in_backward():

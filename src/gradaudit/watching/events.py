@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from gradaudit.report.finding import Finding
 from gradaudit.report.intent import Mark, current_mark
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.finiteness import Finiteness
+from gradaudit.watching.ranks.crossings import Crossings
 from gradaudit.watching.tracked import Masks, Tracked
 
 
@@ -28,6 +30,17 @@ class IdleRows:
     mask: Tensor
     magnitude: Tensor
     of_table: bool  # an embedding, as against a stack of experts
+
+
+@dataclass
+class Delivery:
+    """What one backward did for one parameter, in sketches. By name, since FSDP swaps tensors."""
+
+    own: Tensor | None = None  # what this rank's backward delivered, before any average
+    gross: float = 0.0  # the norm of that
+    dtypes: set[torch.dtype] = field(default_factory=set)  # that the gradient has passed through
+    after: Tensor | None = None  # of ``.grad``, once the backward had returned
+    whole_after: int = 0
 
 
 @dataclass(eq=False)
@@ -53,7 +66,7 @@ class Backward:
     # On a checked step:
     followed: bool = False  # copies of its gradients were kept
     weights_sample: dict[int, float] = field(default_factory=dict)
-    sketches: dict[int, list[float]] = field(default_factory=dict)  # of the gradients, for ranks
+    deliveries: dict[str, Delivery] | None = None  # on one of several ranks
     elements: int = 0  # in all the tensors of its graph, which tells the size of its batch
     feeds_inputs: bool = False  # it also left gradient on tensors that are no parameters
     selects_rows: bool = False
@@ -63,6 +76,7 @@ class Backward:
     means: dict[str, Mean] = field(default_factory=dict)
     stale: dict[Tracked, Origin] = field(default_factory=dict)  # where an old copy was read
     non_finite_source: tuple[Origin | None, str] | None = None
+    crossings: Crossings | None = None
     audited: bool = False
     audit_failed: bool = False
     findings: list[Finding] = field(default_factory=list)
@@ -141,6 +155,7 @@ class Unscaled(Change):
 class Clipped(Change):
     threshold: float = 0.0
     coefficient: float | None = None  # on the largest element; None where ranks hold it in parts
+    by_value: bool = False
     already_used: bool = False  # a step has used all of these gradients
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradaudit.numerics.tensors import computable, stored_entries
+from gradaudit.numerics.tensors import computable, is_freed, stored_entries
 from gradaudit.torch_api import private
-from gradaudit.watching.tracked import is_freed
+from gradaudit.torch_api.distributed import finished_inner
 
 
 class Finiteness:
@@ -49,8 +49,7 @@ def numbers_of(tensor: Tensor) -> Tensor:
     is_usual = type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided
     if is_usual and tensor.itemsize > 1 and tensor.untyped_storage().nbytes():
         return tensor  # this runs for every parameter on every step
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    tensor = finished_inner(tensor)
     return tensor.new_empty(0) if is_freed(tensor) else computable(stored_entries(tensor))
 
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
 from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.torch_api import private
+from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.optimizers import fires_hooks, steps_taken, was_loaded
 from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.watching.audits.live_recording import REPLAYED_STEPS, LiveRecording
@@ -31,7 +31,7 @@ from gradaudit.watching.options import Action
 from gradaudit.watching.own_work import OwnWork
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.phases import Phases
-from gradaudit.watching.ranks import Ranks, is_distributed
+from gradaudit.watching.ranks.job import Ranks
 from gradaudit.watching.rules.protocol import Context, Rule
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.schedule import Plan, Schedule
@@ -76,9 +76,10 @@ class Loop:
 
     def begin(self, first_step: int, first_optimizer: Optimizer | None) -> None:
         inventory = self.inventory
-        given = inventory.given_optimizers if first_optimizer is None else [first_optimizer]
         with self.work.checks():
-            for optimizer in filter(fires_hooks, given):
+            if first_optimizer is not None and fires_hooks(first_optimizer):
+                self._meet_new(first_optimizer)
+            for optimizer in filter(fires_hooks, inventory.given_optimizers):
                 self.phases.meet(optimizer)
             if not list(self.phases) and not inventory.open_ended:
                 self.search_optimizers()
@@ -92,10 +93,14 @@ class Loop:
     def meet(self, optimizer: Optimizer) -> None:
         """A new optimizer's first forward is about to come."""
         with self.work.checks():
-            self.phases.meet(optimizer)
+            self._meet_new(optimizer)
         if self.inventory.open_ended and not self.recorder.graph_left and not self.updating:
             self.recorder.turn_off()  # its tape does not know the new parameters for weights
         self.plan_again()
+
+    def _meet_new(self, optimizer: Optimizer) -> None:
+        if (phase := self.phases.meet(optimizer)) is not None:
+            phase.made_at = Origin.here()
 
     def search_optimizers(self) -> None:
         """Once: those that are made later are heard."""
@@ -126,6 +131,10 @@ class Loop:
 
     def sampled(self, step: int) -> Plan:
         return self.schedule.sampled(step, step - self.phases.first_step)
+
+    def is_early(self, phase: Phase) -> bool:
+        """Whether it is in the first steps, which every rank checks."""
+        return phase.updates + phase.steps_missed < self.schedule.first_audits_and_checks[1]
 
     def listen(self) -> None:
         if private.in_backward() or self.updating:
@@ -272,15 +281,16 @@ class Loop:
                 self.observers.rows.saw_call(module, args, kwargs)
 
     def _join_ranks(self) -> None:
-        if self.context.ranks is None and is_distributed():
+        if self.context.ranks is None and distributed.is_initialized():
             self.context.ranks = Ranks(self.log.unchecked, votes=self.guard is not None)
-            self.log.rank, self.schedule.distributed = self.context.ranks.rank, True
+            if self.context.ranks.size > 1:
+                self.log.rank, self.schedule.distributed = self.context.ranks.rank, True
 
     def _new_recording(self) -> LiveRecording:
         self.observers.writes.watch(self.inventory.tracked)
         self._reserve_for_first_steps()
-        name_of, sharded = self.inventory.name_of, is_distributed()
-        return LiveRecording(name_of, self.budget, sharded, self.observers)
+        name_of, on_ranks = self.inventory.name_of, distributed.is_initialized()
+        return LiveRecording(name_of, self.budget, on_ranks, self.observers)
 
     def _reserve_for_first_steps(self) -> None:
         """Until a parameter has stepped, the run's peak does not show what that takes."""

@@ -25,8 +25,11 @@ class Phase:
         self.trainable: list[bool] = []  # as of its last step
         self.record = StepRecord()
         self.updates = 0
+        self.steps_missed = 0  # which other ranks took, within DDP's join()
+        self.was_refused = False  # its last step, by a guard and so on all ranks
         self.calls_other_steps = False  # an inherited one, or those of optimizers inside it
         self.last_step = last_step  # of the run; before its own first, the one that it was made in
+        self.made_at: Origin | None = None  # if the watch has heard its optimizer being made
         self.first_origin: Origin | None = None  # of a step
         self.lacks_audit = False  # it was owed one, and has had none so far
         self.audits_owed = self.checks_owed = 0

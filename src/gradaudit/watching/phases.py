@@ -140,6 +140,15 @@ class Phases:
             phase.last_step += shift
             phase.awake_until += shift
 
+    def catch_up(self, steps: int) -> None:
+        """Other ranks have stepped on to this count. All must choose the same steps to check."""
+        missed = steps - 1 - self.latest_step
+        self.latest_step += missed
+        for phase in (*self, self.by_hand):
+            phase.last_step += missed
+            phase.awake_until += missed
+            phase.steps_missed += missed
+
     def wishes(self, phases: Iterable[Phase] | None = None) -> Plan:
         """What these phases, or all, are still owed."""
         chosen = (*self, self.by_hand) if phases is None else phases

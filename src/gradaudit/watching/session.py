@@ -24,12 +24,14 @@ from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.storage import require_writable
 from gradaudit.report.trust import TrustedModules
+from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.options import Action, parse_action, require_valid_every
-from gradaudit.watching.ranks import is_distributed
+from gradaudit.watching.ranks.ending import merged_report
+from gradaudit.watching.ranks.job import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
 from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
@@ -160,13 +162,13 @@ class Watch:
             if (ranks := loop.context.ranks) is not None:
                 self._save()  # in case this rank is killed while it waits for the others
             self._run.finished, self._run.exception = True, kind.__name__ if kind else ""
-            report = self.report
+            merged, is_patient = None, kind is None or self._has_stopped
             if ranks is not None:
-                with loop.work.checks():
-                    report = ranks.merged(
-                        lambda: self.report, patient=kind is None or self._has_stopped
+                with private.unobserved(), self._log.unchecked.guard("the other ranks"):
+                    merged = merged_report(
+                        ranks.roll, ranks.comparisons, lambda: self.report, is_patient
                     )
-            self._final = report
+            self._final = merged or self.report
             self._save()
         if kind is None:
             if loop.guard is not None:

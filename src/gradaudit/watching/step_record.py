@@ -35,6 +35,7 @@ class Update:
 
     optimizer: Optimizer | None
     origin: Origin
+    made_at: Origin | None = None  # of its optimizer
     skipped: bool = False  # by a gradient scaler or a guard
     refused: bool = False  # by a guard
     found_inf: Tensor | None = None  # a fused optimizer skips by itself if this is not zero
@@ -51,6 +52,7 @@ class StepRecord:
     update: Update | None = None
     checked: bool = False  # the checks that are too dear for every step ran on this one
     on_all_ranks: bool = False  # the other ranks check this step too
+    subject: int = 0  # its optimizer's place among all, by which ranks pair their records
     findings: list[Finding] = field(default_factory=list)
     wants_audit: bool = False  # a rule asks that the next step be audited
 

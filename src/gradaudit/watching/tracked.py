@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import norm, sample
-from gradaudit.numerics.tensors import is_plain
+from gradaudit.numerics.tensors import is_freed
+from gradaudit.torch_api.distributed import finished_inner
 
 
 @dataclass(eq=False)
@@ -39,16 +40,9 @@ Masks = dict[Tracked, Tensor | None]
 """Parameters, each with the elements that are meant, or None for all of them."""
 
 
-def is_freed(tensor: Tensor) -> bool:
-    """FSDP frees the memory of gathered parameters. To read one then would crash the process."""
-    return is_plain(tensor) and not tensor.untyped_storage().nbytes() and bool(tensor.numel())
-
-
 def local(tensor: Tensor) -> Tensor:
     """This rank's own part of a tensor, dense and outside autograd."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    tensor = finished_inner(tensor).detach()
     if is_freed(tensor):
         return tensor.new_empty(0)
     return tensor.to_dense() if tensor.is_sparse or tensor.is_sparse_csr else tensor

@@ -166,7 +166,7 @@ class Updates:
 
     def _open(self, phase: Phase) -> Update:
         loop, record = self._loop, phase.record
-        record.update = Update(phase.optimizer, Origin.here())
+        record.update = Update(phase.optimizer, Origin.here(), phase.made_at)
         if not (phase.updates or loop.backwards or self.running_backward) and loop.phases.steps:
             # Made after the backward that it steps with, as Pyro does for each parameter.
             phase.last_step = min(phase.last_step, loop.phases.latest_step - 1)
@@ -183,8 +183,9 @@ class Updates:
             until = record.step + thresholds.STEPS_OF_PATIENCE
             phase.owe(1 + loop.plan.audit, thresholds.CHECKS_AFTER_A_CHANGE + 1, until)
         record.checked = loop.plan.check
-        first_checks = loop.schedule.first_audits_and_checks[1]
-        record.on_all_ranks = phase.updates < first_checks or loop.sampled(record.step).check
+        is_sampled = loop.sampled(record.step).check
+        record.on_all_ranks = loop.is_early(phase) or phase.was_refused or is_sampled
+        record.subject = list(loop.phases).index(phase)
         record.findings += loop.auditor.before_update(phase, record.step)
         record.events.extend(loop.observers.logged_sums.left_out(phase))
         return record.update
@@ -206,7 +207,7 @@ class Updates:
         loop.observers.gradient_reads.forget()
         if phase.optimizer is not None and record.update is not None:
             update = record.update
-            by_scaler = update.skipped and not update.refused
+            by_scaler, phase.was_refused = update.skipped and not update.refused, update.refused
             for backward in record.applied:
                 backward.served = True
                 backward.overflowed = by_scaler if update.found_inf is None else update.found_inf

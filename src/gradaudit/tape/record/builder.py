@@ -48,6 +48,7 @@ class TapeBuilder:
         self.on_leaf: Callable[[Tensor], None] | None = None
         self.generators: dict[torch.Generator, Tensor] = {}
         self.grad_switch: Origin | None = None
+        self.is_on_ranks = False
         self.has_inner_backward = False  # as for a gradient penalty
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
         self.originals: dict[int, StoredTensor] = {}  # of parameters, where a copy exists
@@ -184,7 +185,7 @@ class TapeBuilder:
 
     def derive(self, kind: Kind, tensor: Tensor, inputs: list[Value], passes_grad: bool) -> Value:
         """Give a tensor a new value with the contents of ``inputs[0]``."""
-        value = Value.like(tensor, inputs[0].stored)
+        value = Value.like(inputs[0], inputs[0].stored)
         self.emit(kind, identity, inputs, value, passes_grad)
         self.aliasing.bind(tensor, value)
         return value

@@ -201,7 +201,7 @@ class FunctionCallTracker:
 
     def _exit(self, call: FunctionCall, node: Node, tensor: Tensor, inner: Value) -> Value:
         builder, passes_grad = self._builder, tensor.grad_fn is node
-        value = Value.like(tensor, inner.stored)
+        value = Value.like(inner, inner.stored)
         builder.emit(Kind.EXIT, identity, [inner], value, passes_grad)
         assert value.op is not None
         value.op.function_call, value.op.origin = call, call.origin

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
 from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
 from gradaudit.tape.record.builder import TapeBuilder
-from gradaudit.torch_api import private
+from gradaudit.torch_api import distributed, private
 
 Gradients = Sequence[Tensor | None]
 
@@ -25,6 +25,8 @@ class GradientObserver:
         self._running: list[tuple[FunctionCall, list[Tensor | None]]] = []
         # Autograd hands one buffer to several branches, as to both sides of an addition.
         self._sharing: dict[StorageWeakRef, list[Value]] = {}
+        self._collectives = self._collectives_started()  # when a gradient last arrived
+        self._collectives_before: dict[FunctionCall, int] = {}
 
     @property
     def running_backward(self) -> FunctionCall | None:
@@ -68,12 +70,22 @@ class GradientObserver:
         return bool(self._running) and private.in_autograd_grad()
 
     def _arrives(self, value: Value, index: int, gradients: Gradients) -> None:
-        if not self._is_own_work_of_a_backward():
-            self._safely(self._keep, value, gradients[index])
+        if self._is_own_work_of_a_backward():
+            return
+        if self._builder.is_on_ranks:
+            earlier, self._collectives = self._collectives, self._collectives_started()
+            if value.hook is not None and earlier != self._collectives:
+                self._builder.tape.crossed.add(value)
+        self._safely(self._keep, value, gradients[index])
+
+    def _collectives_started(self) -> int:
+        return distributed.collectives_started() if self._builder.is_on_ranks else 0
 
     def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
         copies: list[Tensor | None] = []
-        self._safely(copies.extend, (g if g is None else g.clone() for g in grad_outputs))
+        parts = (g if g is None else distributed.finished_inner(g).clone() for g in grad_outputs)
+        self._safely(copies.extend, parts)
+        self._collectives_before[call] = self._collectives_started()
         self._running.append((call, copies))
 
     def _function_ends(
@@ -87,6 +99,9 @@ class GradientObserver:
         _, copies = self._running.pop(position)  # other devices' threads may have begun since
         if self._is_own_work_of_a_backward():
             return
+        if self._collectives_started() != self._collectives_before[call]:
+            self._builder.tape.crossed.update(call.inputs)
+            self._builder.tape.communicating.add(call)
         self._safely(self._note_overwrites, call, copies, grad_outputs)
         for value, gradient in zip(inputs, grad_inputs, strict=False):
             if value is not None:
@@ -102,6 +117,10 @@ class GradientObserver:
     def _keep(self, value: Value, gradient: Tensor | None) -> None:
         if gradient is None:
             return
+        if self._builder.is_on_ranks:
+            gradient = self._own_part(value, gradient)
+            if gradient is None:
+                return
         store, earlier = self._builder.tape.store, value.stored_grad
         if self._builder.function_calls.nodes and is_plain(gradient):
             self._sharing.setdefault(StorageWeakRef(gradient.untyped_storage()), []).append(value)
@@ -111,6 +130,17 @@ class GradientObserver:
         else:
             value.stored_grad = store.keep(earlier.load() + gradient)
             earlier.free()
+
+    def _own_part(self, value: Value, gradient: Tensor) -> Tensor | None:
+        """DTensor may spread a gradient over the ranks otherwise than its value."""
+        tape, part = self._builder.tape, distributed.finished_inner(gradient)
+        source = value.op.inputs[0] if value.op and value.op.kind is Kind.ENTER else value
+        if distributed.placements_of(gradient) != tape.placements.get(source):
+            tape.crossed.add(value)
+        if part.shape == value.shape:
+            return part
+        value.forget_gradient()
+        return None
 
 
 def _can_run(node: Node) -> bool:

@@ -26,6 +26,7 @@ from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api import private
+from gradaudit.torch_api.distributed import finished_inner
 from gradaudit.torch_api.function_hooks import Views, overheard_functions
 
 T = TypeVar("T")
@@ -198,9 +199,10 @@ class Recording:
             if tensor.untyped_storage().nbytes():
                 builder.read(tensor, differentiable=False)
         for root, seed in zip(roots, seeds, strict=True):
-            start = torch.ones_like(root) if seed is None else seed.detach().clone()
+            own = finished_inner(root).detach()
+            start = torch.ones_like(own) if seed is None else finished_inner(seed).detach().clone()
             self.tape.seeds[builder.read(root)] = start
-            self.tape.total += float(root.detach().real.sum())
+            self.tape.total += float(own.real.sum())
         # A parameter that only a raw pointer read has not been met yet.
         for leaf in private.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
             builder.meet_leaf(leaf)

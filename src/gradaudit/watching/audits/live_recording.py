@@ -18,6 +18,7 @@ from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.heap import without_holes_in_addresses
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.garbage_collection import young_collections_only
+from gradaudit.tape.record.on_ranks import RankBuilder
 from gradaudit.tape.record.recording import Recording
 from gradaudit.tape.replay.forward import contents
 from gradaudit.torch_api import private
@@ -28,6 +29,7 @@ from gradaudit.watching.audits.live_listeners import (
     LiveOperatorListener,
     Overhearer,
 )
+from gradaudit.watching.audits.rank_listener import RankOperatorListener
 
 REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
 
@@ -36,17 +38,18 @@ class LiveRecording(Recording):
     """Compiled code runs as it always does, with the recording paused around it."""
 
     def __init__(
-        self, name_of: NameOf, budget: MemoryBudget, sharded: bool, overhearer: Overhearer
+        self, name_of: NameOf, budget: MemoryBudget, on_ranks: bool, overhearer: Overhearer
     ) -> None:
         super().__init__(name_of, budget)
-        self._modes = LiveOperatorListener(self, overhearer), LiveCallListener(self, overhearer)
+        operators = RankOperatorListener if on_ranks else LiveOperatorListener
+        self._modes = operators(self, overhearer), LiveCallListener(self, overhearer)
         self._fast_paths = FastPaths(self._modes[1])
         self.passive = False  # then only the overhearer is told, and the tape stays as it is
         self.outlived = False  # by a graph, after as many backward calls as one tape serves
         self.holders = 1  # the last to release it frees the tape
         self.compiled_calls: list[CompiledCall] = []
         self.dropped_no_grad_work = self.left_out_no_grad_work = False
-        self._settings = name_of, budget, sharded
+        self._settings = name_of, budget, on_ranks
         self._process = os.getpid()
         self._stack: ExitStack | None = None
         self._begun = False  # whether gradients have begun to be tracked
@@ -191,6 +194,8 @@ class LiveRecording(Recording):
         self._deactivated, self._set_aside = [], {}
 
     def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
+        if isinstance(self.builder, RankBuilder):
+            self.safely_unobserved(self.builder.arrive_at, roots)
         super().end_at(roots, seeds)
         differentiated = self.tape.differentiated() if self._retired else set()
         self.tape.unrecorded.update(
@@ -231,8 +236,7 @@ class LiveRecording(Recording):
         return nullcontext()
 
     def _start_afresh(self) -> None:
-        name_of, budget, sharded = self._settings
-        self.builder = TapeBuilder(name_of, budget)
+        name_of, budget, on_ranks = self._settings
+        self.builder = (RankBuilder if on_ranks else TapeBuilder)(name_of, budget)
         self._ran_out_of_room = False
         self.builder.rebases_weights = self.builder.clears_new_memory = True
-        self.builder.aliasing.borrows = not sharded

@@ -1,7 +1,7 @@
 """The audit of one backward call of a running loop, from its tape alone."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from gradaudit.auditing.analysis import Analysis
@@ -66,6 +66,7 @@ class StepAuditor:
         phases: Sequence[Phase],
         joined_midway: bool,
         inspection: Inspection | None,
+        with_other_ranks: Callable[[Examination, TapeBuilder], None],
     ) -> None:
         """``phases`` are those that it sent gradient to."""
         tape, log, step = recording.tape, self._log, backward.step
@@ -93,6 +94,7 @@ class StepAuditor:
         if inspection is not None and _feed_empty_terms(undecided, inspection):
             backward.doubts.append(_UNDECIDED)
         self._enter(examination, backward)
+        with_other_ranks(examination, recording.builder)
         with (
             log.unchecked.guard("compiled code", step),
             closing(EagerRerun(recording, analysis, self._inventory)) as rerun,

@@ -34,12 +34,12 @@ class Guard:
         record, ranks = phase.record, self._context.ranks
         own = self._objection(record)
         self._errors_seen, self._marks_seen = self._log.errors, self._log.unchecked.marks
-        objections: dict[int | None, Objection] = {} if own is None else {None: own}
-        if ranks is not None and ranks.ballot is not None:
-            objections = {r: Objection(*each) for r, each in ranks.ballot.vote(own).items()}
-        if not objections:
+        objection: tuple[int | None, Objection] | None = None if own is None else (None, own)
+        if ranks is not None and ranks.ballot is not None and ranks.size > 1:
+            objection = ranks.ballot.vote(own, is_error=own is not None and own.is_error)
+        if objection is None:
             return True
-        rank, (reason, is_error) = max(objections.items(), key=lambda item: item[1].is_error)
+        rank, (reason, is_error) = objection
         held = self._held_in_a_row[phase] = self._held_in_a_row.get(phase, 0) + 1
         self.must_stop = is_error and self.action == "stop"
         if held >= thresholds.MOST_HELD_BACK_IN_A_ROW and not self.must_stop:

@@ -5,6 +5,7 @@ from torch import Tensor
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.observers.checkpoints import CheckpointObserver
+from gradaudit.watching.observers.deliveries import Deliveries
 from gradaudit.watching.observers.gradient_reads import GradientReads
 from gradaudit.watching.observers.gradients import GradientObserver
 from gradaudit.watching.observers.logged_sums import LoggedSums
@@ -29,6 +30,7 @@ class Observers:
         self.weights = WeightObserver(phases, self.writes, log, budget)
         self.state = StateObserver()
         self.checkpoints = CheckpointObserver()
+        self.deliveries = Deliveries(inventory)
         self.rows = RowObserver(inventory)
         self.logged_sums = LoggedSums(inventory)
         self._inventory, self._phases = inventory, phases

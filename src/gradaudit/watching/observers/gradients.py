@@ -143,6 +143,7 @@ class GradientObserver:
                     else expected * factor.to(expected.device)
                 )
         event = events.Clipped(dict.fromkeys(parameters), Origin.here(), threshold=call.threshold)
+        event.by_value = call.total_norm is None
         event.already_used = all(history.used_by is not None for history in histories)
         if call.total_norm is None:
             event.coefficient = _coefficient_of_cut(parameters, call.threshold)
@@ -247,7 +248,8 @@ class GradientObserver:
             origin = self._writes.line_of_gradient_edit(masks)
             self._phases.tell(events.GradientEdited(dict(masks), origin))
         elif factor != 1.0:
-            self._phases.tell(events.Rescaled(dict.fromkeys(pairs), factor=factor))
+            origin = self._writes.line_of_gradient_edit(changed)
+            self._phases.tell(events.Rescaled(dict.fromkeys(pairs), origin, factor=factor))
         self.accept(changed)
 
 

@@ -10,6 +10,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.distributed import inner
 from gradaudit.watching.tracked import Tracked
 
 _ACCOUNTED_FOR = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
@@ -60,6 +61,7 @@ class Writes:
 
 
 def _memory(tensor: Tensor) -> int:
+    tensor = inner(tensor)
     has_storage = not is_lazy(tensor) and is_plain(tensor)
     return private.storage_id(tensor) if has_storage else id(tensor)
 

@@ -35,7 +35,7 @@ class NeverTrained(Rule):
                 Severity.ERROR,
                 "the optimizer holds stale copies of {weights}, so the model's own never move",
                 dict.fromkeys(stale),
-                record.update.origin,
+                record.update.made_at or record.update.origin,
                 advice="build the optimizer after the model has its final parameters",
             )
         keys = {key for backward in record.applied for key in backward.reached}

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.inventory import Inventory
-from gradaudit.watching.ranks import Ranks
+from gradaudit.watching.ranks.job import Ranks
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked

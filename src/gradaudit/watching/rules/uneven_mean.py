@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.means import count_equally_though_uneven
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
 from gradaudit.watching.fault import Fault
@@ -23,9 +24,8 @@ class UnevenMean(Rule):
                     by_term.setdefault((term, *callers), []).append(mean)
         for means in by_term.values():
             counts = [mean.count for mean in means]
-            if _are_equal(counts) or not _are_equal(
-                [abs(mean.share) for mean in means], exact=True
-            ):
+            evidence = count_equally_though_uneven(counts, [mean.share for mean in means])
+            if not evidence:
                 continue
             yield Fault(
                 "uneven-mean",
@@ -35,11 +35,5 @@ class UnevenMean(Rule):
                 means[0].origin,
                 "each micro-batch takes its own mean here",
                 "sum each, and divide by the number of tokens in the whole step",
-                f"they have {min(counts):,.6g} to {max(counts):,.6g} tokens or samples, so one may "
-                f"weigh {max(counts) / min(counts):.3g} times as much as another",
+                evidence,
             )
-
-
-def _are_equal(numbers: list[float], exact: bool = False) -> bool:
-    within = 1 + thresholds.INVISIBLE_SHARE if exact else thresholds.EQUAL_WITHIN
-    return min(numbers) > 0 and max(numbers) <= within * min(numbers)

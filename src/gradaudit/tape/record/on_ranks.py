@@ -1,0 +1,204 @@
+"""Records one rank's own part of a job: the local tensors in DTensors, and collectives.
+
+A DTensor is in autograd's graph, and its local tensor holds the numbers. So the tape has the
+operators that DTensor runs on local tensors, tied to the nodes of the DTensors around them.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradaudit.numerics.tensors import flat_tensors, is_freed, is_plain
+from gradaudit.tape.collectives import EXTREMES, CollectiveCall, is_collective
+from gradaudit.tape.graph import Kind, Op, Slot, Value, with_parents
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.store import TensorStore
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.record.aliasing import AliasTracker, Emit, StorageState
+from gradaudit.tape.record.builder import NameOf, TapeBuilder
+from gradaudit.tape.record.operator_call import OperatorCall
+from gradaudit.torch_api import distributed, private
+from gradaudit.torch_api.distributed import inner
+
+_WAIT, _WRAP = "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"
+
+
+class PartTracker(AliasTracker):
+    """Looks through wrappers, and takes no snapshot of what a collective may still be writing.
+
+    To wait for a collective sooner than the user does could deadlock.
+    """
+
+    def __init__(self, emit: Emit, store: TensorStore, placements: dict[Value, Any]) -> None:
+        super().__init__(emit, store, snapshots=True)
+        self.borrows = False
+        self._placements = placements
+        # Two wrappers may share a local tensor, and yet be two places in autograd's graph.
+        self._wrappers: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._in_flight: dict[StorageState, list[tuple[Tensor, Value, Value]]] = {}
+
+    def expect(self, tensors: list[Tensor], are_new: bool, copies: list[Value]) -> list[Value]:
+        """The values that a collective is writing. ``copies`` will get the same contents."""
+        self._snapshots = False
+        values = [self.created(t, False) if are_new else self.written(t, None) for t in tensors]
+        self._snapshots = True
+        results = list(zip(tensors, values, copies, strict=True))
+        for storage in set(map(self.storage, tensors)):  # several may write parts of one buffer
+            self._in_flight[storage] = self._in_flight.get(storage, []) + results
+        return values
+
+    def arrive(self, tensors: Sequence[Tensor]) -> None:
+        """These are about to be used, so the user has waited for the collectives that made them."""
+        for used in tensors if self._in_flight else ():
+            for tensor, value, copy in self._in_flight.get(self.storage(used), ()):
+                self._in_flight.pop(self.storage(tensor), None)
+                value.stored = copy.stored = None if is_freed(tensor) else self._store.copy(tensor)
+
+    def release(self) -> None:
+        super().release()
+        self._wrappers.clear()
+        self._in_flight.clear()
+
+    def storage(self, tensor: Tensor) -> StorageState:
+        return super().storage(inner(tensor))
+
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        super().bind(inner(tensor), value)
+        self._remember(tensor, value)
+
+    def put_on_top(self, tensor: Tensor, value: Value) -> None:
+        super().put_on_top(inner(tensor), value)
+
+    def current(self, tensor: Tensor) -> Value:
+        known, value = self._wrappers.get(id(tensor), (lambda: None, None))
+        if value is not None and known() is tensor:
+            storage = self.storage(tensor)
+            if self.places[value] == (storage, storage.generation):
+                self.bind(tensor, value)
+                return value
+        return self._remember(tensor, super().current(inner(tensor)))
+
+    def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
+        part = distributed.finished_inner(tensor)
+        if is_freed(part):
+            stored = self._store.keep(part.new_zeros(()).expand(part.shape))
+        return self._remember(tensor, super().adopt(part, borrow, stored))
+
+    def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
+        return super().written(inner(tensor), unseen_by_autograd)
+
+    def snapshot_is_stale(self, tensor: Tensor, value: Value) -> bool:
+        return self._can_be_read(tensor) and super().snapshot_is_stale(inner(tensor), value)
+
+    def take_missing_snapshot(self, tensor: Tensor, value: Value) -> None:
+        if self._can_be_read(tensor):
+            super().take_missing_snapshot(inner(tensor), value)
+
+    def _can_be_read(self, tensor: Tensor) -> bool:
+        return self.storage(tensor) not in self._in_flight and not is_freed(inner(tensor))
+
+    def _remember(self, tensor: Tensor, value: Value) -> Value:
+        if distributed.is_wrapper(type(tensor)):
+            self._wrappers[id(tensor)] = weakref.ref(tensor), value
+        if distributed.is_dtensor(tensor):
+            self._placements.setdefault(value, distributed.placements_of(tensor))
+        return value
+
+
+class RankBuilder(TapeBuilder):
+    aliasing: PartTracker
+
+    def __init__(self, name_of: NameOf, budget: MemoryBudget) -> None:
+        super().__init__(name_of, budget)
+        self.aliasing = PartTracker(self.emit, self.tape.store, self.tape.placements)
+        self.is_on_ranks = True
+        self.wrappers_entered = 0  # within their operators, autograd is not at work
+
+    def before_wrapped(self, func: Any, tensors: list[Tensor]) -> bool:
+        """An operator is called on wrappers. Return whether autograd will track its results."""
+        self.settle()
+        grad_enabled = torch.is_grad_enabled()
+        for tensor in tensors:
+            value = self.read(tensor, contents=False, differentiable=grad_enabled)
+            self.aliasing.bind(tensor, value)
+        traits = traits_of(func)
+        is_cut = traits.name == "detach" or (traits.ignores_self and len(tensors) == 1)
+        return grad_enabled and not is_cut and any(tensor.requires_grad for tensor in tensors)
+
+    def after_wrapped(self, result: Any, is_tracked: bool, start: int, on_parts: bool) -> None:
+        for tensor in flat_tensors(result):
+            if is_tracked and (tensor.is_floating_point() or tensor.is_complex()):
+                value = self.derive(Kind.VIEW, tensor, [self.aliasing.current(inner(tensor))], True)
+                value.requires_grad = True
+                self._unsettled.append((tensor, value))
+        if on_parts:
+            self.tape.on_parts.update(self.tape.ops[start:])
+
+    def arrive_at(self, roots: Sequence[Tensor]) -> None:
+        """A loss may itself be the result of a collective."""
+        self.aliasing.arrive([distributed.finished_inner(root) for root in roots])
+
+    def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value:
+        return super().read(tensor, contents, differentiable and not self.wrappers_entered)
+
+    def escape(self, tensor: Tensor, exposes_memory: bool) -> None:
+        if not exposes_memory and not distributed.is_wrapper(type(tensor)):
+            self.aliasing.arrive([tensor])
+        super().escape(tensor, exposes_memory)
+
+    def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
+        traits = traits_of(func)
+        if not traits.view and not traits.ignores_self:
+            self.aliasing.arrive(flat_tensors([args, list(kwargs.values())]))
+        elif not traits.view:  # as copy_, which reads its second argument
+            self.aliasing.arrive(flat_tensors(args[1:]))
+        return super().before(func, args, kwargs)
+
+    def before_communication(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
+        """Return what to call with the result; None if it is an operator like any other."""
+        name = traits_of(func).name
+        if name == _WRAP:
+            return lambda result: None
+        if name == _WAIT:
+            return lambda result: self.aliasing.arrive([args[0]])
+        if not is_collective(name):
+            return None
+        names = (argument.name for argument in private.schema_arguments(func))
+        call = CollectiveCall(name, dict(zip(names, args, strict=False)) | kwargs, dist.get_rank())
+        is_known = call.reduction in ("sum", "avg", *EXTREMES)
+        if not is_known or not all(map(is_plain, call.inputs)):
+            return None
+        self.settle()
+        self.aliasing.arrive(call.inputs)
+        grad_enabled = torch.is_grad_enabled()
+        inputs = [self.read(tensor, False, grad_enabled) for tensor in call.inputs]
+        if any(value.depends_on_weights for value in inputs):
+            inputs = [self.read(tensor, True, grad_enabled) for tensor in call.inputs]
+        return lambda result: self._after_collective(call, inputs, result)
+
+    def _after_collective(self, call: CollectiveCall, inputs: list[Value], result: Any) -> None:
+        self.tape.communicating.update(with_parents(self.function_calls.current))
+        is_functional = call.written is None
+        tensors = flat_tensors(result) if call.written is None else call.written
+        recorded = [Value.like(tensor) for tensor in tensors]
+        outputs = self.aliasing.expect(tensors, is_functional, recorded)
+        if not any(value.depends_on_weights for value in inputs):
+            return  # its results are constants
+        operands = [*inputs, *(Value.like(value, value.stored) for value in inputs), *recorded]
+        slots = tuple(map(Slot, range(len(operands))))
+        op = Op(Kind.VIEW, call.as_linear_map(tensors), operands, outputs, Origin.here(), slots)
+        # Autograd knows nothing of what a collective writes into a buffer.
+        op.grad_enabled = is_functional and torch.is_grad_enabled()
+        self._append(op)
+        self.tape.collectives.add(op)
+
+    def _raw_write(self, tensor: Tensor, old: Value) -> Value:
+        return super()._raw_write(inner(tensor), old)

@@ -1,0 +1,61 @@
+"""Hears operators on one of several ranks: beneath DTensor, and those that communicate."""
+
+from typing import Any
+
+from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.record.on_ranks import RankBuilder
+from gradaudit.torch_api import distributed, private
+from gradaudit.watching.audits.live_listeners import LiveOperatorListener
+
+
+class RankOperatorListener(LiveOperatorListener):
+    _depth = 0  # how many operators on wrappers are under way
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if distributed.is_working_out_shapes():
+            return func(*args, **kwargs)
+        if any(map(distributed.is_wrapper, types)):
+            # The wrapper then calls operators on what it holds, and those come back here.
+            return NotImplemented if self._depth else self._on_wrappers(func, args, kwargs)
+        if traits_of(func).communicates:
+            return self._communicate(func, types, args, kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _on_wrappers(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        recording, tensors = self._recording, flat_tensors([args, list(kwargs.values())])
+        with private.no_function_modes():
+            is_admitted = recording.admits(func, args, kwargs)
+            builder, is_tracked = self._builder, None
+            if is_admitted:
+                is_tracked = recording.safely(builder.before_wrapped, func, tensors)
+            start = len(builder.tape.ops)
+            self._depth = builder.wrappers_entered = 1
+            try:
+                with self:
+                    result = func(*args, **kwargs)
+            finally:
+                self._depth = builder.wrappers_entered = 0
+            if is_tracked is not None:
+                on_parts = any(map(distributed.is_dtensor, tensors))
+                recording.safely(builder.after_wrapped, result, is_tracked, start, on_parts)
+        return result
+
+    def _communicate(
+        self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        recording, after = self._recording, None
+        with private.no_function_modes():
+            if recording.admits(func, args, kwargs):
+                after = recording.safely(self._builder.before_communication, func, args, kwargs)
+            if after is not None:
+                result = self._run(func, args, kwargs)
+                recording.safely(after, result)
+                return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @property
+    def _builder(self) -> RankBuilder:
+        assert isinstance(self._recording.builder, RankBuilder)
+        return self._recording.builder

@@ -1,0 +1,58 @@
+"""At the end of a watch, one rank gathers the others' reports, and all get the merged one."""
+
+from collections.abc import Callable
+
+from gradaudit.numerics import thresholds
+from gradaudit.report.merging import absorb
+from gradaudit.report.report import Report
+from gradaudit.watching.ranks.comparisons import Comparisons
+from gradaudit.watching.ranks.roll import Roll, wait_until
+
+_MOST_NAMED = 8
+LEFT_EARLY = "the other ranks: this one ended with an exception, and did not wait for them"
+
+
+def merged_report(
+    roll: Roll, comparisons: Comparisons, own: Callable[[], Report], is_patient: bool
+) -> Report:
+    """A rank that fails is not patient: its launcher is waiting to end the others."""
+    store, patience = roll.store, thresholds.PATIENCE_SECONDS
+    roll.sign("finished")
+    if is_patient:
+        wait_until(lambda: roll.count("finished") >= roll.count("present"), patience)
+    comparisons.finish(is_patient)
+    report = own()
+    store.set(f"report/{roll.rank}", report.to_json())
+    roll.sign("reported")
+    if not is_patient:
+        report.unchecked += [LEFT_EARLY] if roll.size > 1 else []
+        return report
+    roll.sign("readers")
+    wait_until(lambda: roll.count("reported") >= roll.count("finished"), patience)
+    if store.add("gatherers", 1) == 1:
+        store.set("merged", _gather(roll).to_json())
+    if wait_until(lambda: roll.has("merged"), patience):
+        absorb(report, Report.load(store.get("merged").decode()))
+    else:
+        report.unchecked.append("the other ranks: the one that gathers their reports has gone")
+    roll.sign("read")
+    if roll.rank == 0:  # the store may live in this process
+        wait_until(lambda: roll.count("read") >= roll.count("readers"), patience)
+    return report
+
+
+def _gather(roll: Roll) -> Report:
+    merged, reported, present = Report(), roll.signed("reported"), roll.signed("present")
+    for rank in sorted(reported):
+        absorb(merged, Report.load(roll.store.get(f"report/{rank}").decode()))
+    if absent := set(range(roll.size)) - present.keys():
+        merged.unchecked.append(f"{_ranks(absent)}: not watched")
+    if late := present.keys() - reported.keys():
+        merged.unchecked.append(f"{_ranks(late)}: dead, or too late for this report")
+    return merged
+
+
+def _ranks(ranks: set[int]) -> str:
+    named = ", ".join(map(str, sorted(ranks)[:_MOST_NAMED]))
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {named}{more}"

@@ -1,0 +1,81 @@
+"""What each rank says of a step, and what it is told in return. Neither grows with the ranks."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+import msgspec
+
+Sketch = list[float]
+
+
+class Entry(msgspec.Struct, array_like=True):
+    """One parameter on one rank. Sketches are of this rank's part."""
+
+    name: str
+    first_weight: Sketch
+    weight: Sketch
+    final: Sketch  # the gradient at the step
+    whole: int  # the same for the ranks whose parts of that add up to one tensor
+    whole_weight: int
+    began_constant: bool  # as zeros or ones, which shards and replicas alike do
+    declared: int | None = None  # the same for the ranks that DDP or DTensor keeps alike
+    is_private: bool = False  # DDP was told to leave it to each rank
+    region: int | None = None  # the same for weights with no collective between them
+    # From backward to the step:
+    delivered: Sketch | None = None  # by this rank's own backward calls
+    gross: float = 0.0  # the sum of the norms of what they delivered
+    rounding: float = 0.0  # of the coarsest dtype on the way
+    underflow: float = 0.0  # the norm of what that dtype may have lost at the bottom of its range
+    after: Sketch | None = None  # the gradient when the last of them returned
+    whole_after: int = 0
+    is_edited: bool = False
+    is_cut: bool = False  # by value clipping
+    clipped_by: float = 1.0  # torch's clipping
+    rescaled_by: float = 1.0  # by hand, together with all other gradients of this rank
+    # Of the audited backward calls alone:
+    audited: Sketch | None = None
+    true: Sketch | None = None  # the derivative of the sum of all ranks' losses
+    noise: float = 0.0
+
+
+class Statement(msgspec.Struct, array_like=True):
+    entries: list[Entry]
+    is_followed: bool = True  # else ``delivered`` is not all that went into the gradients
+    loss_scale: float = 1.0  # that a scaler has removed
+    groups: list[int] = []  # that collectives within its loss have been seen to use
+    is_model_parallel: bool = False
+    has_lossy_hook: bool = False
+    audited: list[int] = []  # which of the step's backward calls
+    crosses: bool = False  # ``true`` was derived, and not taken to be ``audited``
+    loss: float = 0.0
+    multipliers: list[float] = []  # the constants by which the loss was last multiplied
+    means: dict[str, list[tuple[float, float]]] = {}  # each term's counts and shares
+
+
+class Kind(Enum):
+    APART = auto()  # replicas step with different gradients
+    OTHER_WEIGHTS = auto()  # replicas do not hold the same weights
+    EDITED = auto()
+    NOT_THE_SUM = auto()  # of what the ranks' backward calls delivered
+    CLIPPED_APART = auto()
+    CLIPPED_BEFORE_SUM = auto()
+    NOT_THE_DERIVATIVE = auto()  # of the job's loss
+    UNEVEN_MEAN = auto()
+
+
+class Problem(msgspec.Struct, array_like=True):
+    kind: Kind
+    names: list[str]
+    evidence: str = ""
+    term: str = ""
+    right_ratio: float = 1.0  # of a gradient to ``true``, where nothing is wrong
+
+
+class Answer(msgspec.Struct, array_like=True):
+    problems: list[Problem] = []
+    shards: list[str] = []  # the parameters of which ranks hold different parts
+    unchecked: list[str] = []
+
+
+def group_id(members: Iterable[int]) -> int:
+    return hash(tuple(sorted(members)))  # of integers, so the same in every process

@@ -1,0 +1,147 @@
+"""Puts one optimizer's record into the statement that this rank sends to the others."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradaudit.numerics.noise import eps
+from gradaudit.torch_api import distributed
+from gradaudit.watching import events
+from gradaudit.watching.ranks.crossings import Crossings
+from gradaudit.watching.ranks.sketch import narrowest_dtype, sketch_of
+from gradaudit.watching.ranks.statement import Entry, Sketch, Statement, group_id
+from gradaudit.watching.rules.wrappers import Declared
+from gradaudit.watching.step_record import StepRecord
+from gradaudit.watching.tracked import Tracked
+
+_FOREIGN = (events.GradientKept, events.GradientLeftOver, events.GradientReused)
+
+
+class Statements:
+    """It remembers how the weights began, and what audits have seen of the loss."""
+
+    def __init__(self, rank: int, declared: Declared) -> None:
+        self.declared = declared
+        self.crossings: Crossings | None = None  # the latest that needed other ranks
+        self._rank = rank
+        self._beginnings: dict[str, tuple[Sketch, bool]] = {}
+        self._groups: set[int] = set()
+        self._regions: dict[str, int] = {}
+
+    def of(self, record: StepRecord) -> Statement:
+        applied = record.applied
+        audited = {n: b.crossings for n, b in enumerate(applied) if b.crossings is not None}
+        for crossings in audited.values():
+            self._groups |= crossings.groups
+            self._regions |= crossings.regions
+            self.crossings = crossings if crossings.true is not None else self.crossings
+        trainable = [p for p in record.parameters if p.tensor.requires_grad]
+        statement = Statement([self._entry(p, record, applied) for p in trainable])
+        _mark_cut_gradients(statement.entries, trainable, record)
+        statement.is_followed = all(b.deliveries is not None for b in applied) and not any(
+            isinstance(event, _FOREIGN) for event in record.events
+        )
+        if record.all(events.Unscaled) and applied and applied[-1].scale is not None:
+            statement.loss_scale = float(applied[-1].scale)
+        statement.groups = sorted(self._groups)
+        statement.is_model_parallel = bool(self._groups) or self.crossings is not None
+        statement.has_lossy_hook = self.declared.has_lossy_hook
+        statement.audited = [n for n, c in audited.items() if c.true is not None or not c.groups]
+        for crossings in audited.values():
+            statement.crosses |= crossings.true is not None
+            statement.loss, statement.multipliers = crossings.loss, crossings.multipliers
+        if all(backward.means for backward in applied):
+            for term, mean in ((t, m) for b in applied for t, m in b.means.items() if m.count):
+                statement.means.setdefault(term, []).append((mean.count, mean.share))
+        return statement
+
+    def _entry(
+        self, parameter: Tracked, record: StepRecord, applied: list[events.Backward]
+    ) -> Entry:
+        name, tensor = parameter.name, parameter.tensor
+        weight, part = sketch_of(tensor, self._rank)
+        if name not in self._beginnings:
+            numbers = parameter.weight.flatten()
+            self._beginnings[name] = weight.tolist(), bool((numbers == numbers[:1]).all())
+        first_weight, began_constant = self._beginnings[name]
+        final, final_part = torch.zeros_like(weight), part
+        if tensor.grad is not None:
+            final, final_part = sketch_of(tensor.grad, self._rank)
+        sketches = first_weight, weight.tolist(), final.tolist()
+        entry = Entry(name, *sketches, final_part.whole, part.whole, began_constant)
+        entry.declared = self.declared.groups.get(parameter.key)
+        if entry.declared is None and part.mesh:
+            entry.declared = group_id(part.mesh)
+        entry.is_private, entry.region = (
+            parameter.key in self.declared.private,
+            self._regions.get(name),
+        )
+        entry.whole_after = entry.whole
+        _add_deliveries(entry, parameter, applied)
+        _add_changes(entry, parameter, record)
+        return entry
+
+
+def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backward]) -> None:
+    gradient, dtypes = parameter.gradient, {parameter.tensor.dtype}
+    own, audited, true = [], [], []
+    for backward in applied:
+        delivery = (backward.deliveries or {}).get(entry.name) or events.Delivery()
+        own.append(delivery.own)
+        entry.gross, dtypes = entry.gross + delivery.gross, dtypes | delivery.dtypes
+        if delivery.after is not None:
+            entry.after, entry.whole_after = delivery.after.tolist(), delivery.whole_after
+        crossings = backward.crossings
+        if crossings is not None and crossings.true is not None:
+            derived, noise = crossings.true.get(entry.name, (None, 0.0))
+            audited.append(delivery.own)
+            true.append(derived)
+            entry.noise += noise
+        elif crossings is not None and not crossings.groups:
+            audited.append(delivery.own)
+            true.append(delivery.own)
+    entry.delivered, entry.audited, entry.true = map(_total, (own, audited, true))
+    dtypes |= set() if gradient is None else narrowest_dtype(gradient)
+    entry.rounding = max(map(eps, dtypes))
+    smallest = max(torch.finfo(dtype).tiny * eps(dtype) for dtype in dtypes)
+    ranks = torch.distributed.get_world_size() if distributed.is_initialized() else 1
+    entry.underflow = smallest * math.sqrt(parameter.tensor.numel()) * ranks * len(applied)
+
+
+def _add_changes(entry: Entry, parameter: Tracked, record: StepRecord) -> None:
+    for event in record.events:
+        if isinstance(event, events.Backward) or parameter not in event.parameters:
+            continue
+        if isinstance(event, events.GradientEdited):
+            entry.is_edited = True
+        elif isinstance(event, events.Rescaled):
+            entry.rescaled_by *= event.factor
+        elif isinstance(event, events.Clipped) and not (event.by_value or event.already_used):
+            entry.clipped_by *= event.coefficient or 1.0
+
+
+def _mark_cut_gradients(
+    entries: list[Entry], parameters: list[Tracked], record: StepRecord
+) -> None:
+    """Value clipping after a sum by hand leaves one height, which elements of many tensors have."""
+    if not record.all(events.GradientEdited):
+        return
+    gradients = {p.name: g for p in parameters if (g := p.gradient) is not None and g.numel()}
+    heights = {name: float(gradient.abs().max()) for name, gradient in gradients.items()}
+    top = max(heights.values(), default=0.0)
+    highest = [name for name, height in heights.items() if height == top > 0]
+    at_the_top = sum(int((gradients[name].abs() == top).sum()) for name in highest)
+    by_torch = {
+        p.name for clip in record.all(events.Clipped) if clip.by_value for p in clip.parameters
+    }
+    is_round = float(f"{top:.3g}") == float(f"{top:.7g}")  # a single element may have been cut
+    for entry in entries:
+        is_highest = entry.name in highest and (at_the_top > 2 or is_round)
+        entry.is_cut = is_highest or entry.name in by_torch
+
+
+def _total(sketches: Iterable[Tensor | None]) -> Sketch | None:
+    present = [sketch for sketch in sketches if sketch is not None]
+    return torch.stack(present).sum(0).tolist() if present else None
