@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
 from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.optimizers import fires_hooks, steps_taken, was_loaded
 from gradaudit.torch_api.patches import Patch, applied

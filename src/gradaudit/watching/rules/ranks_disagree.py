@@ -82,6 +82,7 @@ class RanksDisagree(Rule):
         super().__init__(context)
         self._statements: Statements | None = None
         self._posted = -1
+        self._first_apart: set[str] = set()  # all that was wrong when replicas began to part
 
     def before_update(self, record: StepRecord) -> Iterable[Fault]:
         ranks, update = self.context.ranks, record.update
@@ -117,11 +118,22 @@ class RanksDisagree(Rule):
             log.unchecked.mark(item, record.step)
         if not answer.unchecked:
             log.covered("ranks", record.step)
-        for problem in answer.problems:
+        for problem in self._without_consequences(answer.problems):
             for fault in _faults(problem, record, declared):
                 if crossings is not None:
                     _blame_a_site(fault, problem, answer, crossings)
                 record.findings.append(log.observe(fault, record.step))
+
+    def _without_consequences(self, problems: list[Problem]) -> list[Problem]:
+        """Once some replicas have drifted apart, all gradients are off. Name only the first."""
+        apart = {name for p in problems if p.kind is Kind.APART for name in p.names}
+        if apart.isdisjoint(self._first_apart):
+            self._first_apart = {name for p in problems for name in p.names} if apart else set()
+            return problems
+        for problem in problems:
+            if problem.kind in (Kind.APART, Kind.OTHER_WEIGHTS, Kind.NOT_THE_DERIVATIVE):
+                problem.names = [name for name in problem.names if name in self._first_apart]
+        return [problem for problem in problems if problem.names]
 
 
 def _faults(problem: Problem, record: StepRecord, declared: Declared) -> list[Fault]:
