@@ -229,6 +229,24 @@ def test_an_isolated_python_is_unchecked():
     assert len(report.unchecked) == 1 and "-I" in report.unchecked[0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    "start",
+    ["PYTHONPATH=src python", *(pytest.param(s, marks=slow) for s in ("python -I", "env -i $PY"))],
+)
+def test_a_python_that_a_shell_takes_out_of_the_job_is_unchecked(monkeypatch, start):
+    monkeypatch.setenv("PY", sys.executable)
+    _, report = run("sh", "-c", f"{start} {SCRIPT} train; true")
+    assert len(report.unchecked) == 1 and "which may have trained" in report.unchecked[0]
+
+
+@slow
+def test_a_resumed_child_carries_the_earlier_report_on():
+    run("python", SCRIPT, "resumable", "detached")
+    _, report = run("python", SCRIPT, "resumable", "honest")
+    assert report.coverage.steps == 8 and only_error(report, "detached")
+
+
 @slow
 def test_accept_entries_apply_in_a_child_that_starts_elsewhere(tmp_path_factory):
     entry = 'rule = "detached"\nparameters = ["weight"]\nreason = "on purpose"'
@@ -305,3 +323,14 @@ def test_what_ranks_have_exchanged_is_listed_once():
     assert len(merged.findings) == 1 and merged.unchecked == ["an item"]
     assert merged.coverage.scope == "2 audited of 5 steps"
     assert merged.coverage.notes.count("a note") == 1
+
+
+def test_a_dead_rank_is_listed_once():
+    items = ["ranks 1, 12: dead, or too late for this report"]
+    first = ProcessReport(Report(unchecked=items, run=Run(finished=True)), 100, 0)
+    dead = [ProcessReport(Report(run=Run()), 100 + rank, rank) for rank in (1, 2, 12)]
+    merged = merge([first, *dead], [], Run(finished=True))
+    assert [item.partition(":")[0] for item in merged.unchecked] == [
+        "ranks 1, 12",
+        "the rest of rank 2",
+    ]

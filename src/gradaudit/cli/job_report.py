@@ -1,6 +1,7 @@
 """Makes one report of those of a job's processes."""
 
 import copy
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from gradaudit.report.report import Coverage, Report, Run
 from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, now, scope_of
 
 NOTHING_TRAINED = "everything: the script has not trained anything"
+_DEAD_RANKS = re.compile(r"ranks? ([\d, ]+)[^:]*: dead")  # as the other ranks report them
 
 
 def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Report:
@@ -22,6 +24,7 @@ def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Rep
         merged.ledger += [entry for entry in each.report.ledger if entry.term not in terms]
     if len(processes) > 1:
         merged.coverage.notes.append(f"{len(processes)} processes have trained")
+    merged.unchecked += _cut_short(processes, merged.unchecked) if run.finished else []
     merged.unchecked += unwatched
     if not processes and not unwatched:
         merged.unchecked.append(NOTHING_TRAINED)
@@ -37,13 +40,19 @@ def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
     if NOTHING_AUDITED in report.unchecked and not is_alone and process.rank is None:
         report.unchecked.remove(NOTHING_AUDITED)
         report.unchecked.append(f"{process.title}: no step was audited")
-    if job.finished and not process.is_finished:
-        why = "it was killed, or was still running when the job ended"
-        report.unchecked.append(f"the rest of {process.title}: {why}")
     if report.run is not None and report.run.exception not in ("", job.exception):
         note = f"{process.title} was ended by {report.run.exception}"
         report.coverage = replace(report.coverage, notes=[*report.coverage.notes, note])
     return report
+
+
+def _cut_short(processes: list[ProcessReport], listed: list[str]) -> list[str]:
+    """An item for each process without a last report, unless its fellow ranks have given one."""
+    matches = filter(None, map(_DEAD_RANKS.match, listed))
+    known = {int(rank) for match in matches for rank in re.findall(r"\d+", match[1])}
+    titles = [each.title for each in processes if not each.is_finished and each.rank not in known]
+    why = "it was killed, or was still running when the job ended"
+    return [f"the rest of {title}: {why}" for title in dict.fromkeys(titles)]
 
 
 def _coverage(processes: list[ProcessReport]) -> Coverage:

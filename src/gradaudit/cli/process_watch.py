@@ -71,6 +71,7 @@ class ProcessWatch:
             from gradaudit.watching.session import Watch
 
             mark_audit_boundary(Script.__module__)
+            mark_audit_boundary("multiprocessing.process")
             self._pool_worker.attach()
             self._patches.enter_context(applied({Patch.AUTOGRAD_BACKWARD: self._noting_training}))
             self._files.has_trained = optimizer is None

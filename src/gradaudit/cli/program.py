@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import zipfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from gradaudit.cli.script import Ending
@@ -14,6 +16,7 @@ from gradaudit.report.errors import UsageError
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _SHELL_SCRIPT_OR_BINARY = re.compile(rb"#![^\n]*\b(ba|da|k|z)?sh\b|.*\0", re.DOTALL)
 _HEADER_BYTES = 256
+_SECONDS_BETWEEN_LOOKS = 0.5  # importing torch takes longer
 
 
 def is_program(name: str) -> bool:
@@ -35,7 +38,7 @@ class Program:
         self._early_signals: list[int] = []
         self._was_interrupted = False
 
-    def run(self) -> Ending:
+    def run(self, meanwhile: Callable[[], None]) -> Ending:
         """The handlers stay when it has ended, so that a late signal does not cost the report."""
         for name in _FORWARDED:
             number = signal.Signals[name]
@@ -47,7 +50,10 @@ class Program:
             raise UsageError(f"cannot run {self.command[0]}: {error.strerror}") from None
         for early in self._early_signals:
             self._process.send_signal(early)
-        status = self._process.wait()
+        while (status := self._process.poll()) is None:
+            meanwhile()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_BETWEEN_LOOKS)
         return Ending(signal=-status) if status < 0 else Ending(SystemExit(status))
 
     def _forward(self, number: int, _: object) -> None:

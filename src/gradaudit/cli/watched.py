@@ -19,6 +19,7 @@ from gradaudit.cli.outcome import Outputs
 from gradaudit.cli.process_watch import ProcessWatch
 from gradaudit.cli.program import Program
 from gradaudit.cli.script import Ending, Script
+from gradaudit.cli.unfollowed import Unfollowed
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.report import Report
 from gradaudit.report.sizes import parse_size
@@ -66,7 +67,10 @@ class WatchedJob:
         files.publish([], [], job.run)
         job.export()
         watch = ProcessWatch(job, files)
-        ending = self._target.run()
+        if isinstance(self._target, Program):
+            ending = self._target.run(meanwhile=Unfollowed(job.folder).look)
+        else:
+            ending = self._target.run()
         if os.getpid() != job.root:
             return None, ending
         watch.finish(ending.failure)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 JOB_VARIABLE = "GRADAUDIT_JOB"
 FOLDER_VARIABLE = "GRADAUDIT_JOB_FOLDER"
 UNWATCHED_SUFFIX = ".unwatched"
+ISOLATED = "it was started with -E, -I or -S"
 _EMPTY_PATH_VARIABLE = "GRADAUDIT_PYTHONPATH_WAS_EMPTY"
 _ENTRY_POINT = "gradaudit.cli.process_watch"  # of whichever gradaudit that Python has
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
@@ -86,8 +87,8 @@ def follow_subprocesses(job: Mapping[str, str]) -> None:
         given = os.environ if environment is None else environment
         words = [str(word) for word in command] if isinstance(command, (list, tuple)) else []
         is_python = bool(words) and words[0].rpartition(os.sep)[2].startswith("python")
-        if is_python and _skips_this_file(words[1:]):
-            _mark_unwatched(job[FOLDER_VARIABLE], words[0], "it was started with -E, -I or -S")
+        if is_python and skips_this_file(words[1:]):
+            mark_unwatched(job[FOLDER_VARIABLE], words[0], ISOLATED)
         elif is_python or JOB_VARIABLE in given:
             completed = {**job, **given, **path_variables(given)}
             environment = environment if completed == dict(given) else completed
@@ -97,7 +98,7 @@ def follow_subprocesses(job: Mapping[str, str]) -> None:
     popen._execute_child = execute_child
 
 
-def _mark_unwatched(folder: str, python: str, why: str) -> None:
+def mark_unwatched(folder: str, python: str, why: str) -> None:
     """Leave an unchecked item for the report. If the job has ended, there is none to add to."""
     path = folder + os.sep + os.urandom(8).hex() + UNWATCHED_SUFFIX
     try:
@@ -107,7 +108,7 @@ def _mark_unwatched(folder: str, python: str, why: str) -> None:
         pass
 
 
-def _skips_this_file(arguments: list[str]) -> bool:
+def skips_this_file(arguments: list[str]) -> bool:
     for argument in arguments:
         if not argument.startswith("-") or argument.startswith(("-c", "-m")):
             return False
@@ -123,7 +124,7 @@ def _follow_this_process(job: Mapping[str, str]) -> None:
         import_module(_ENTRY_POINT).follow_this_process(job[JOB_VARIABLE])
     except Exception as error:
         why = f"it imported torch, and could not load gradaudit ({error})"
-        _mark_unwatched(job[FOLDER_VARIABLE], sys.executable, why)
+        mark_unwatched(job[FOLDER_VARIABLE], sys.executable, why)
 
 
 def _main() -> None:
