@@ -96,7 +96,11 @@ def members_of(group: Any) -> tuple[int, ...]:
 
 def all_groups() -> set[tuple[int, ...]]:
     """The members of each process group that this rank is in."""
-    return set(map(members_of, _c10d()._world.pg_group_ranks))
+    return set(map(members_of, _own_groups()))
+
+
+def _own_groups() -> list[Any]:
+    return [g for g in _c10d()._world.pg_group_ranks if isinstance(g, dist.ProcessGroup)]
 
 
 def reduction_name(reduction: Any) -> str:
@@ -108,7 +112,7 @@ def reduction_name(reduction: Any) -> str:
 
 def collectives_started() -> int:
     """On all process groups of this rank. It shows communication where no mode is listening."""
-    return sum(map(_sequence_number, _c10d()._world.pg_group_ranks))
+    return sum(map(_sequence_number, _own_groups()))
 
 
 def _sequence_number(group: Any) -> int:

@@ -12,6 +12,7 @@ from gradaudit.numerics.reductions import norm, sample
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.distributed import is_dtensor
 from gradaudit.watching.audits.live_recording import LiveRecording
 from gradaudit.watching.backward_audit import BackwardAudit, BackwardCall
 from gradaudit.watching.between_steps import scale_of
@@ -87,7 +88,8 @@ class Backwards:
             leaves = graph.leaves
             backward.elements = sum(map(private.output_size, graph.nodes))
             if inventory.open_ended:  # a module that is in no optimizer shows itself only here
-                inventory.track([leaf for leaf in leaves if isinstance(leaf, nn.Parameter)])
+                parameters = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
+                inventory.track([p for p in parameters if inventory.name_of_gathered(p) is None])
             backward.feeds_inputs = any(inventory.name_of(leaf) is None for leaf in leaves)
         watched = inventory.tracked
         backward.followed = loop.observers.following
@@ -144,6 +146,9 @@ class Backwards:
         loop, by_hand = self._loop, self._loop.phases.by_hand
         if backward.served:  # optimizers have stepped inside it
             return self._updates.stepped_in_backward
+        if shards := self._shards_that_wait(call, reached):
+            backward.reached, reached[:] = frozenset(shard.key for shard in shards), []
+            return self._enter(backward, loop.phases.reached_by(backward.reached))
         if not reached and not backward.raised and loop.inventory.open_ended:
             reached += self._stray_weights(call)
         elif not reached and not backward.raised:
@@ -162,11 +167,24 @@ class Backwards:
             phases = [by_hand]
         for parameter in reached:
             parameter.ever_reached = True
+        return self._enter(backward, phases)
+
+    def _enter(self, backward: Backward, phases: list[Phase]) -> list[Phase]:
+        loop = self._loop
         for phase in loop.phases.active if backward.raised else phases:
             phase.record.events.append(backward)
         backward.phases = frozenset(map(id, phases))
         backward.step = loop.phases.earliest_step(phases or loop.phases.active)
         return phases
+
+    def _shards_that_wait(self, call: BackwardCall, reached: list[Tracked]) -> list[Tracked]:
+        """While FSDP does not synchronise, it keeps the gradient from the shards' ``.grad``."""
+        loop = self._loop
+        if loop.context.ranks is None or loop.phases.reached_by(p.key for p in reached):
+            return []
+        names = set(map(loop.inventory.name_of_gathered, call.leaves()))
+        held = (parameter for phase in loop.phases for parameter in phase.parameters)
+        return [p for p in held if p.name in names and is_dtensor(p.tensor)]
 
     def _stray_weights(self, call: BackwardCall) -> list[Tracked]:
         """Tensors that no optimizer holds. One that moves between two calls is a weight."""

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradaudit.report.errors import UsageError
+from gradaudit.torch_api.distributed import is_dtensor
 from gradaudit.torch_api.optimizers import fires_hooks, parameters_of
 from gradaudit.watching.tracked import Tracked
 from gradaudit.watching.variables import models_and_tensors
@@ -41,6 +43,7 @@ class Inventory:
         self._tracked: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
         self._models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
         self._strangers: set[int] = set()  # parameters that no model held at the last look
+        self._gathered = WeakIdKeyDictionary()  # FSDP's stand-ins for shards, with their names
         self._given_keys = {id(p) for given in self.given_optimizers for p in parameters_of(given)}
         keys = {id(given): str(key) for key, given in model.items()} if type(model) is dict else {}
         for given in self.given_models:
@@ -75,12 +78,18 @@ class Inventory:
 
     def name_of(self, tensor: Tensor) -> str | None:
         """FSDP swaps parameters in for each forward, so a new one is looked for in the models."""
+        if self._gathered and (name := self.name_of_gathered(tensor)) is not None:
+            return name
         is_new = isinstance(tensor, nn.Parameter) and id(tensor) not in self._strangers
         if is_new and self.get(tensor) is None:
             self._scan_models()
             self._strangers.add(id(tensor))
         found = self.get(tensor)
         return None if found is None else found.name
+
+    def name_of_gathered(self, tensor: Tensor) -> str | None:
+        name: str | None = self._gathered.get(tensor)
+        return name
 
     def watches(self, optimizer: Optimizer, optimizer_is_known: bool) -> bool:
         tensors = parameters_of(optimizer)
@@ -116,12 +125,20 @@ class Inventory:
                     parameter = self._tracked.setdefault(id(tensor), Tracked(tensor))
                     self._name(parameter, entry.prefix + name, entry.numbered_prefix + name)
                     parameters.append(parameter)
+            self._remember_gathered(entry.parameters, parameters)
             entry.parameters = parameters
             held += parameters
         in_models = set(held)
         for parameter in self.tracked:
             parameter.in_model = parameter in in_models
             parameter.ever_in_model |= parameter.in_model
+
+    def _remember_gathered(self, earlier: list[Tracked], now: list[Tracked]) -> None:
+        """A model holds such a tensor only while its layer runs."""
+        shards = {p.name: p for p in now if is_dtensor(p.tensor)}
+        for parameter in earlier if shards else ():
+            if shards.get(parameter.name, parameter) is not parameter:
+                self._gathered[parameter.tensor] = parameter.name
 
     def _name(self, parameter: Tracked, name: str, alias: str) -> None:
         if not parameter.name:

@@ -60,6 +60,9 @@ class PartTracker(AliasTracker):
                 self._in_flight.pop(self.storage(tensor), None)
                 value.stored = copy.stored = None if is_freed(tensor) else self._store.copy(tensor)
 
+    def is_in_flight(self, tensor: Tensor) -> bool:
+        return self.storage(tensor) in self._in_flight
+
     def release(self) -> None:
         super().release()
         self._wrappers.clear()
@@ -101,7 +104,7 @@ class PartTracker(AliasTracker):
             super().take_missing_snapshot(inner(tensor), value)
 
     def _can_be_read(self, tensor: Tensor) -> bool:
-        return self.storage(tensor) not in self._in_flight and not is_freed(inner(tensor))
+        return not self.is_in_flight(tensor) and not is_freed(inner(tensor))
 
     def _remember(self, tensor: Tensor, value: Value) -> Value:
         if distributed.is_wrapper(type(tensor)):
@@ -118,6 +121,7 @@ class RankBuilder(TapeBuilder):
         super().__init__(name_of, budget)
         self.aliasing = PartTracker(self.emit, self.tape.store, self.tape.placements)
         self.is_on_ranks = True
+        self._undelivered: set[StorageState] = set()
         self.wrappers_entered = 0  # within their operators, autograd is not at work
 
     def before_wrapped(self, func: Any, tensors: list[Tensor]) -> bool:
@@ -160,6 +164,15 @@ class RankBuilder(TapeBuilder):
             self.aliasing.arrive(flat_tensors(args[1:]))
         return super().before(func, args, kwargs)
 
+    def takes_delivery(self, func: Any, args: tuple[Any, ...]) -> bool:
+        """gloo finishes a reduce-scatter with a copy, which the tape has as the collective."""
+        if not self._undelivered or traits_of(func).name != "copy":
+            return False
+        storage = self.aliasing.storage(args[0])
+        is_awaited = storage in self._undelivered and self.aliasing.is_in_flight(args[0])
+        self._undelivered.discard(storage)
+        return is_awaited and not self.aliasing.current(args[1]).depends_on_weights
+
     def before_communication(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], None] | None:
@@ -190,6 +203,8 @@ class RankBuilder(TapeBuilder):
         tensors = flat_tensors(result) if call.written is None else call.written
         recorded = [Value.like(tensor) for tensor in tensors]
         outputs = self.aliasing.expect(tensors, is_functional, recorded)
+        if call.pattern == "reduce_scatter":
+            self._undelivered.update(map(self.aliasing.storage, tensors))
         if not any(value.depends_on_weights for value in inputs):
             return  # its results are constants
         operands = [*inputs, *(Value.like(value, value.stored) for value in inputs), *recorded]

@@ -21,6 +21,9 @@ class RankOperatorListener(LiveOperatorListener):
             return NotImplemented if self._depth else self._on_wrappers(func, args, kwargs)
         if traits_of(func).communicates:
             return self._communicate(func, types, args, kwargs)
+        with private.no_function_modes():
+            if self._recording.safely(self._builder.takes_delivery, func, args):
+                return func(*args, **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _on_wrappers(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,7 +6,6 @@ from functools import partial
 
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradaudit.numerics.reductions import norm
 from gradaudit.watching.events import Backward, Delivery
@@ -20,7 +19,6 @@ OwnWork = Callable[[], AbstractContextManager[None]]
 class Deliveries:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._names = WeakIdKeyDictionary()
         self._listen: Callable[[Node], None] | None = None
 
     def begin(self, backward: Backward, rank: int, stack: ExitStack, own_work: OwnWork) -> None:
@@ -30,7 +28,7 @@ class Deliveries:
 
         def arrives(tensor: Tensor, gradients: Sequence[Tensor | None]) -> None:
             with own_work():
-                name, gradient = self._name_of(tensor), gradients[0]
+                name, gradient = self._inventory.name_of(tensor), gradients[0]
                 if name is not None and gradient is not None:
                     _add(deliveries.setdefault(name, Delivery()), gradient, rank)
 
@@ -55,13 +53,6 @@ class Deliveries:
                 delivery.after, part = sketch_of(gradient, rank)
                 delivery.whole_after = part.whole
                 delivery.dtypes |= narrowest_dtype(local(gradient))
-
-    def _name_of(self, tensor: Tensor) -> str | None:
-        """A model holds FSDP's gathered parameter only while backward is at its layer."""
-        if tensor not in self._names:
-            self._names[tensor] = self._inventory.name_of(tensor)
-        name: str | None = self._names[tensor]
-        return name
 
 
 def _add(delivery: Delivery, gradient: Tensor, rank: int) -> None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import sample
+from gradaudit.torch_api.distributed import placements_of
 from gradaudit.watching.step_record import Update, UpdateSample
 from gradaudit.watching.tracked import Tracked, local
 
@@ -29,6 +30,8 @@ def sample_before(
         for tensor in group["params"]:
             if tensor.grad is None or id(tensor) not in by_key or not local(tensor).numel():
                 continue
+            if placements_of(tensor.grad) != placements_of(tensor):
+                continue  # the step itself gets the rest of this rank's gradient from the others
             is_ordinary = id(tensor) not in listed and not tensor.grad.is_sparse
             listed.add(id(tensor))
             gradient = _elements(tensor.grad)

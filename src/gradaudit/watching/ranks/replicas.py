@@ -65,14 +65,17 @@ class Copies:
         return self.alike(self.final, self.entries)
 
     @cached_property
+    def moving_alike(self) -> list[Group]:
+        return [group for group in self.stepping_alike if size(self.final[group[0]])]
+
+    @cached_property
     def declared(self) -> list[Group]:
         return grouped({r: e.declared for r, e in self.entries.items() if e.declared is not None})
 
     @cached_property
     def reduced(self) -> list[Group]:
         """Ranks that step with one gradient, although their backward calls gave different ones."""
-        moving = (group for group in self.stepping_alike if size(self.final[group[0]]))
-        return [group for group in moving if not self.are_alike(self.delivered, group)]
+        return [group for group in self.moving_alike if not self.are_alike(self.delivered, group)]
 
     @cached_property
     def is_sharded(self) -> bool:
@@ -119,6 +122,8 @@ def groups_in_loss(statements: Mapping[int, Statement]) -> list[Group]:
 def jobs(statements: Mapping[int, Statement], parameters: list[Copies]) -> list[Group]:
     """Ranks that nothing joins, as in a sweep, train models of their own."""
     links = {group for copies in parameters for group in (*copies.declared, *copies.reduced)}
+    if any(statement.crosses for statement in statements.values()):  # as by a sum in a hook
+        links |= {group for copies in parameters for group in copies.moving_alike}
     return grouped(connected(statements, [*links, *groups_in_loss(statements)]))
 
 
