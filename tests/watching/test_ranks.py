@@ -1,24 +1,12 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from gradaudit import Report
-from tests.support import ROOT, assert_clean, only_error
+from tests.fixtures.on_ranks.launch import torchrun
+from tests.support import assert_clean, only_error
 
 HONEST = ["ddp", "static_graph", "fsdp", "by_hand"]
-
-
-def torchrun(*arguments):
-    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    line += ["--local-addr=127.0.0.1", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    result = subprocess.run(
-        line, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture(scope="module")

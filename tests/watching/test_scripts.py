@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradaudit import Report
-from tests.fixtures.scripts import labels, run_here
+from tests.fixtures.scripts import assert_is_as_labelled, labels, run_here
 from tests.support import ROOT, command
 
 SCRIPTS = sorted((ROOT / "tests" / "runs" / "loop").glob("*.py"))
@@ -62,17 +62,4 @@ def test_script(script, fixed, tmp_path):
         report = by_command(script, arguments, tmp_path)
     else:
         report = in_this_process(script, arguments)
-    expect = "consistent" if fixed else labels(script)["EXPECT"]
-    findings = [finding for finding in report.findings if finding.severity != "intended"]
-    right = {
-        "mismatch": report.verdict == "mismatch",
-        "warning": bool(findings) and report.verdict == "consistent",
-        "consistent": report.verdict == "consistent" and not findings,
-        "not consistent": report.verdict != "consistent",
-    }
-    assert right[expect], str(report)
-    lines = enumerate(script.read_text().splitlines(), 1)
-    causes = {number for number, line in lines if line.endswith("# cause")}
-    places = [place for f in findings for place in (f.location, *f.callers) if place]
-    if causes and expect in ("mismatch", "warning"):
-        assert causes & {place.line for place in places if place.file == str(script)}, str(report)
+    assert_is_as_labelled(script, fixed, report)

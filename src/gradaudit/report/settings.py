@@ -53,4 +53,6 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
 
 def matches(name: str, pattern: str) -> bool:
     """A pattern covers a dotted name, all below it, and what its wildcards match."""
+    if name == "__mp_main__" != pattern:  # the script, as a spawned process knows it
+        name = "__main__"
     return name == pattern or name.startswith(pattern + ".") or fnmatchcase(name, pattern)

@@ -19,7 +19,15 @@ _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
 _DEFINITION, _DECORATOR = -1, -2
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_PLUMBING = {"torch", _OUR_PACKAGE, "contextlib", "functools", "runpy", "importlib"}
+_PLUMBING = {
+    "torch",
+    _OUR_PACKAGE,
+    "contextlib",
+    "functools",
+    "runpy",
+    "importlib",
+    "multiprocessing",
+}
 
 
 _audit_boundaries: set[str] = set()

@@ -24,6 +24,7 @@ from gradaudit.watching.backward_audit import BackwardCall
 from gradaudit.watching.backwards import Backwards
 from gradaudit.watching.between_steps import BetweenSteps
 from gradaudit.watching.loop import Loop
+from gradaudit.watching.partitioned_steps import PartitionedSteps
 from gradaudit.watching.step_hooks import StepHooks, uncompiled
 from gradaudit.watching.updates import Updates
 
@@ -37,7 +38,8 @@ class Attachment(ExitStack):
         super().__init__()
         self._loop, self._deliver = loop, deliver
         self._updates = Updates(loop)
-        self._backwards = Backwards(loop, self._updates)
+        partitioned = self.enter_context(PartitionedSteps(loop, self._updates, deliver))
+        self._backwards = Backwards(loop, self._updates, partitioned)
         self._between = BetweenSteps(loop)
         self._steps = StepHooks(loop, self._updates, deliver)
         self._process, self._thread = os.getpid(), threading.get_ident()

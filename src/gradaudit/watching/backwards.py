@@ -19,6 +19,7 @@ from gradaudit.watching.between_steps import scale_of
 from gradaudit.watching.events import Backward
 from gradaudit.watching.finiteness import Finiteness
 from gradaudit.watching.loop import Loop
+from gradaudit.watching.partitioned_steps import PartitionedSteps
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.tracked import Tracked, weights_sample
 from gradaudit.watching.tripwires.graph import Graph
@@ -27,8 +28,8 @@ from gradaudit.watching.updates import Updates
 
 
 class Backwards:
-    def __init__(self, loop: Loop, updates: Updates) -> None:
-        self._loop, self._updates = loop, updates
+    def __init__(self, loop: Loop, updates: Updates, partitioned: PartitionedSteps) -> None:
+        self._loop, self._updates, self._partitioned = loop, updates, partitioned
         self._inspection: Inspection | None = None  # of the backward that is running
         self._strays: dict[int, tuple[Callable[[], Tensor | None], float]] = {}
 
@@ -40,6 +41,7 @@ class Backwards:
         recorder.stop()
         backward = Backward(Origin.here(), loop.phases.next_step, retained=call.retained)
         backward.seeded = any(seed is not None for seed in call.seeds)
+        self._partitioned.before_backward(backward, call.leaves)
         audit = BackwardAudit(loop, backward, recording)
         if recorder.in_compiled_code and loop.plan.audit:
             loop.log.unchecked.mark("a backward that is called from compiled code", backward.step)
@@ -83,7 +85,9 @@ class Backwards:
 
     def _before(self, call: BackwardCall, backward: Backward, graph: Graph) -> list[Tracked]:
         loop, inventory = self._loop, self._loop.inventory
-        backward.loss, backward.scale = Finiteness(call.roots), scale_of(call.roots)
+        backward.loss = Finiteness(call.roots)
+        if backward.scale is None:
+            backward.scale = scale_of(call.roots)
         if loop.plan.check:
             leaves = graph.leaves
             backward.elements = sum(map(private.output_size, graph.nodes))
@@ -91,7 +95,7 @@ class Backwards:
                 parameters = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
                 inventory.track([p for p in parameters if inventory.name_of_gathered(p) is None])
             backward.feeds_inputs = any(inventory.name_of(leaf) is None for leaf in leaves)
-        watched = inventory.tracked
+        watched = [parameter for parameter in inventory.tracked if not parameter.is_partitioned]
         backward.followed = loop.observers.following
         loop.observers.gradients.before_backward(watched)
         loop.observers.logged_sums.before_backward(call.roots)
@@ -178,13 +182,18 @@ class Backwards:
         return phases
 
     def _shards_that_wait(self, call: BackwardCall, reached: list[Tracked]) -> list[Tracked]:
-        """While FSDP does not synchronise, it keeps the gradient from the shards' ``.grad``."""
+        """DeepSpeed keeps gradients from ``.grad``. So does FSDP, while it does not synchronise."""
         loop = self._loop
         if loop.context.ranks is None or loop.phases.reached_by(p.key for p in reached):
             return []
-        names = set(map(loop.inventory.name_of_gathered, call.leaves()))
+        leaves = call.leaves()
+        names, keys = set(map(loop.inventory.name_of_gathered, leaves)), set(map(id, leaves))
         held = (parameter for phase in loop.phases for parameter in phase.parameters)
-        return [p for p in held if p.name in names and is_dtensor(p.tensor)]
+        return [
+            p
+            for p in held
+            if (p.name in names and is_dtensor(p.tensor)) or (p.is_partitioned and p.key in keys)
+        ]
 
     def _stray_weights(self, call: BackwardCall) -> list[Tracked]:
         """Tensors that no optimizer holds. One that moves between two calls is a weight."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from gradaudit.numerics.affected_weights import AffectedWeights, whole_tensors
@@ -9,6 +10,7 @@ from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import Mark
 from gradaudit.tape.origin import Origin
+from gradaudit.torch_api.deepspeed import whole_shape
 from gradaudit.watching.events import Change
 from gradaudit.watching.tracked import Masks, Tracked
 
@@ -49,7 +51,8 @@ class Fault:
         return Fault.of(edit, "gradient-changed", summary, "this changes it")
 
     def as_finding(self) -> Finding:
-        whole = {p.name: p.tensor for p, mask in self.parameters.items() if mask is None}
+        shapes = {p.name: whole_shape(p.tensor) for p, m in self.parameters.items() if m is None}
+        whole = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         affected: AffectedWeights = whole_tensors(whole)
         for parameter, mask in self.parameters.items():
             if mask is not None:

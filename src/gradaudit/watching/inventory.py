@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradaudit.report.errors import UsageError
+from gradaudit.torch_api.deepspeed import whole_shape
 from gradaudit.torch_api.distributed import is_dtensor
 from gradaudit.torch_api.optimizers import fires_hooks, parameters_of
 from gradaudit.watching.tracked import Tracked
@@ -144,7 +145,7 @@ class Inventory:
         if not parameter.name:
             parameter.name, self.aliases[name] = name, alias
         if parameter.tensor.requires_grad and not nn.parameter.is_lazy(parameter.tensor):
-            self.sizes[parameter.name] = parameter.tensor.numel()
+            self.sizes[parameter.name] = whole_shape(parameter.tensor).numel()
 
     def _adopt(self, model: nn.Module, variable: str | None) -> None:
         """The first model keeps its own names. One whose names are taken goes by its variable."""

@@ -33,6 +33,7 @@ class Phases:
         self._inventory: Inventory = context.inventory
         self._by_optimizer: dict[int, tuple[Phase, Any]] = {}
         self._unwatched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._taken_over: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._made_at: Counter[object] = Counter()
         by_hand = [kind(context) for kind in RULES if kind.judges_updates_by_hand]
         self.by_hand = Phase(None, by_hand, self.latest_step)
@@ -75,10 +76,24 @@ class Phases:
     def meet(self, optimizer: Optimizer) -> Phase | None:
         """The optimizer's phase, which begins now if it has none; None if it is not watched."""
         phase = self.get(optimizer)
+        if optimizer in self._taken_over:
+            return None
         if phase is None and self._inventory.watches(optimizer, optimizer in self._unwatched):
             phase = self._begin(optimizer)
         elif phase is None:
             self._unwatched.add(optimizer)
+        return phase
+
+    def take_over(self, inner: Optimizer, stand_in: Optimizer) -> Phase:
+        """From now on ``inner`` steps flat partitions, and another stands for all its steps."""
+        if (earlier := self.get(inner)) is not None:
+            self.remove(earlier)
+        self._taken_over.add(inner)
+        phase = self._begin(stand_in)
+        phase.rules = [rule for rule in phase.rules if rule.judges_partitioned_steps]
+        for parameter in phase.parameters:
+            parameter.is_partitioned = True
+            parameter.memory.clear()
         return phase
 
     def are_for_unwatched(self, tensors: Iterable[Tensor]) -> bool:

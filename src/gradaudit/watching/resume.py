@@ -4,8 +4,7 @@ import copy
 
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import LedgerEntry, Report
-from gradaudit.watching.run_header import UNFINISHED
-from gradaudit.watching.run_log import NOTHING_AUDITED, scope_of
+from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, scope_of
 
 
 def continue_from(earlier: Report, report: Report, first_step: int) -> None:

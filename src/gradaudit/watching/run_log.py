@@ -11,6 +11,7 @@ from gradaudit.report.report import Coverage, LedgerEntry, Refusal, Report
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.fault import Fault
+from gradaudit.watching.run_header import NOTHING_AUDITED, scope_of
 
 CHECKS = (
     "audit",
@@ -24,7 +25,6 @@ CHECKS = (
     "lost-update",
     "wrong-update",
 )
-NOTHING_AUDITED = "everything: no step was audited"
 _MOST_NOTES = 100
 _OVERRIDDEN = {("trimmed", "skipped"), ("trimmed", "stopped"), ("skipped", "stopped")}
 
@@ -105,11 +105,6 @@ class RunLog:
         report = copy.deepcopy(Report(findings, unchecked, coverage, ledger))
         report.refused = list(self.refused.values())
         return report
-
-
-def scope_of(coverage: Coverage) -> str:
-    audited = coverage.checks.get("audit", 0)
-    return f"{audited:,} audited of {max(coverage.steps or 0, audited):,} steps"
 
 
 def _merge(first: Finding, repeat: Finding, step: int) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -29,6 +29,13 @@ class UpdateSample:
     new_weight: Tensor | None = None
 
 
+class Partition(NamedTuple):
+    """Sketches of this rank's part of a parameter, as DeepSpeed's inner optimizer got it."""
+
+    weight: Tensor
+    gradient: Tensor
+
+
 @dataclass(eq=False)
 class Update:
     """The step itself. Without an optimizer, the weights are updated by hand."""
@@ -41,6 +48,7 @@ class Update:
     found_inf: Tensor | None = None  # a fused optimizer skips by itself if this is not zero
     unscales_itself: bool = False
     samples: dict[Tracked, UpdateSample] = field(default_factory=dict)
+    partitions: dict[int, Partition] = field(default_factory=dict)  # by the keys of parameters
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import norm, sample
 from gradaudit.numerics.tensors import is_freed
+from gradaudit.torch_api.deepspeed import stored_part
 from gradaudit.torch_api.distributed import finished_inner
 
 
@@ -20,6 +21,7 @@ class Tracked:
     ever_in_model: bool = False
     ever_reached: bool = False  # by a backward
     ever_stepped: bool = False  # by an optimizer
+    is_partitioned: bool = False  # by DeepSpeed, so that its ``.grad`` says nothing
     # What each observer keeps of it. Here it is freed together with the model and the optimizer.
     memory: dict[type, Any] = field(default_factory=dict)
 
@@ -28,7 +30,7 @@ class Tracked:
 
     @property
     def weight(self) -> Tensor:
-        return local(self.tensor)
+        return local(stored_part(self.tensor))
 
     @property
     def gradient(self) -> Tensor | None:

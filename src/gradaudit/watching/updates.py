@@ -117,6 +117,25 @@ class Updates:
                     loop.observers.state.remember(part)
         self._begin_next_step()
 
+    def begin_partitioned(self, phase: Phase) -> None:
+        self._pause_recording(phase)
+        with self._loop.work.checks():
+            self._open(phase)
+
+    def end_partitioned(self, phase: Phase, skipped: bool) -> None:
+        """Only now has every partition been seen."""
+        loop, record = self._loop, phase.record
+        with loop.work.checks():
+            try:
+                assert record.update is not None
+                record.update.skipped = skipped
+                self._judge(phase, record, before=True)
+                self._judge(phase, record, before=False)
+            finally:
+                self._close(phase)
+        loop.plan_again()
+        self._begin_next_step()
+
     def skipped(self, phase: Phase) -> None:
         """A gradient scaler has not called the optimizer at all."""
         self._pause_recording(phase)
@@ -213,7 +232,8 @@ class Updates:
                 backward.overflowed = by_scaler if update.found_inf is None else update.found_inf
             phase.first_origin = phase.first_origin or record.update.origin
             for parameter in phase.parameters:
-                parameter.ever_stepped = parameter.ever_stepped or parameter.tensor.grad is not None
+                has_gradient = parameter.is_partitioned or parameter.tensor.grad is not None
+                parameter.ever_stepped |= has_gradient
         if self.running_backward is None:
             phase.pay_debts(record)
         else:

@@ -215,5 +215,17 @@ class RankBuilder(TapeBuilder):
         self._append(op)
         self.tape.collectives.add(op)
 
+    def _tie_to_autograd(self, tensor: Tensor, value: Value) -> Value:
+        """DeepSpeed gathers a parameter anew for each layer that uses it."""
+        _, weight = self.parameters.get(id(tensor), (None, value))
+        if (
+            weight is not value
+            and weight.stored is not None
+            and weight.stored.matches(inner(tensor))
+        ):
+            self.aliasing.rename(tensor, value, weight)
+            return weight
+        return super()._tie_to_autograd(tensor, value)
+
     def _raw_write(self, tensor: Tensor, old: Value) -> Value:
         return super()._raw_write(inner(tensor), old)

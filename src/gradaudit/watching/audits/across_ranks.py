@@ -67,8 +67,13 @@ class AuditAcrossRanks:
             if gradient is None or value.op is None:
                 continue
             if value.name is not None and value in tensors:
-                part = distributed.part_of(tensors[value], self._ranks.rank)
-                sketches[value.name] = sketch(gradient, part.offsets, tensors[value].shape)
+                offsets, shape = (0,) * gradient.dim(), gradient.shape
+                if distributed.is_dtensor(tensor := tensors[value]):
+                    offsets, shape = (
+                        distributed.part_of(tensor, self._ranks.rank).offsets,
+                        tensor.shape,
+                    )
+                sketches[value.name] = sketch(gradient, offsets, shape)
             call = value.op.function_call if value.op.kind is Kind.ENTER else None
             if call in self._tape.communicating and call and call not in self._ratios:
                 observed, square = value.observed_grad, float(dot(gradient, gradient).sum())

@@ -9,7 +9,6 @@ from gradaudit.watching.ranks.comparisons import Comparisons
 from gradaudit.watching.ranks.roll import Roll, wait_until
 
 _MOST_NAMED = 8
-LEFT_EARLY = "the other ranks: this one ended with an exception, and did not wait for them"
 
 
 def merged_report(
@@ -25,7 +24,11 @@ def merged_report(
     store.set(f"report/{roll.rank}", report.to_json())
     roll.sign("reported")
     if not is_patient:
-        report.unchecked += [LEFT_EARLY] if roll.size > 1 else []
+        if roll.size > 1:
+            item = (
+                f"the ranks beside rank {roll.rank}: it failed, and did not wait for their reports"
+            )
+            report.unchecked.append(item)
         return report
     roll.sign("readers")
     wait_until(lambda: roll.count("reported") >= roll.count("finished"), patience)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.means import count_equally_though_uneven
 from gradaudit.watching.ranks.derivative import against_the_derivative
-from gradaudit.watching.ranks.replicas import Copies, Group, Replicas, copies_in, jobs, size
+from gradaudit.watching.ranks.replicas import Copies, Group, Replicas, copies_in, jobs, size, vector
 from gradaudit.watching.ranks.statement import Answer, Kind, Problem, Statement
 from gradaudit.watching.ranks.sums import Sum, sum_of, usual_factor, weigh_ranks
 
@@ -75,7 +75,7 @@ class _Job:
 
     def _clipped_apart(self) -> Found:
         for copies in self._parameters:
-            entries = {r: e for r, e in copies.entries.items() if e.after and any(e.after)}
+            entries = {r: e for r, e in copies.entries.items() if size(vector(e.after))}
             factors = [entry.clipped_by * entry.rescaled_by for entry in entries.values()]
             if not factors or max(factors) - min(factors) <= copies.tolerance * max(factors):
                 continue
@@ -142,7 +142,8 @@ class _Job:
         if len({tuple(statement.audited) for statement in statements}) > 1:
             self.unchecked.append(_OTHER_AUDITS)
         elif factors:
-            yield from against_the_derivative(factors, self._statements, after_edits)
+            is_rescaled = after_edits or any(statement.is_rescaled for statement in statements)
+            yield from against_the_derivative(factors, self._statements, is_rescaled)
 
     def _uneven_means(self) -> Found:
         reduced = [p for p in self._parameters if p.reduced]

@@ -96,6 +96,8 @@ class Lockstep:
         outcome, declined = f"{topic}/outcome", f"{_name(members)}/declined"
         first = store.compare_set(f"{topic}/signature", "", signature)
         is_usable = first == signature.encode() and self._groups.get(members, True) is not None
+        # Its forward has met all the others by now, so one that is not on the roll has no watch.
+        wait *= self._roll.count("present") == self._roll.size
         if is_usable and store.add(topic, 1) == len(members):
             store.compare_set(outcome, "", _GO)
 

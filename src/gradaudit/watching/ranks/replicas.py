@@ -1,5 +1,6 @@
 """Which ranks hold the same parameter, and which ranks make up one job."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import TypeVar
@@ -16,11 +17,13 @@ T = TypeVar("T", bound=Hashable)
 
 
 def size(vector: Vector) -> float:
-    return float(np.sqrt(vector @ vector))
+    return math.sqrt(vector.dot(vector))
 
 
 def vector(sketch: Sketch | None) -> Vector:
-    return np.zeros(thresholds.SKETCH_SIZE) if sketch is None else np.array(sketch)
+    if sketch is None:
+        return np.zeros(thresholds.SKETCH_SIZE)
+    return np.frombuffer(sketch, np.float32).astype(np.float64)
 
 
 def grouped(keys: Mapping[int, Hashable]) -> list[Group]:
@@ -83,14 +86,16 @@ class Copies:
 
     def alike(self, sketches: Mapping[int, Vector], ranks: Iterable[int]) -> list[Group]:
         """The ranks in groups with equal sketches. Sorting brings those together."""
-        keys: dict[int, int] = {}
-        first = None
-        for rank in sorted(ranks, key=lambda rank: tuple(sketches[rank])):
-            own = sketches[rank]
-            if first is None or size(own - sketches[first]) > self.tolerance * size(own):
-                first = rank
-            keys[rank] = first
-        return grouped(keys)
+        ranks = list(ranks)
+        if len(ranks) < 2:
+            return [tuple(ranks)] if ranks else []
+        table = np.array([sketches[rank] for rank in ranks])
+        order = np.lexsort(table.T[::-1])
+        table = table[order]
+        gaps = np.linalg.norm(np.diff(table, axis=0), axis=1)
+        starts = np.flatnonzero(gaps > self.tolerance * np.linalg.norm(table[1:], axis=1)) + 1
+        parts = np.split(np.array(ranks)[order], starts)
+        return sorted(tuple(sorted(part.tolist())) for part in parts)
 
     def are_alike(self, sketches: Mapping[int, Vector], ranks: Iterable[int]) -> bool:
         return len(self.alike(sketches, ranks)) <= 1
@@ -99,7 +104,7 @@ class Copies:
         parts = {rank: read(entry) for rank, entry in self.entries.items()}
         wholes: dict[int, Vector] = {}
         for whole, sketch in parts.values():
-            wholes[whole] = wholes.get(whole, 0) + vector(sketch)
+            wholes[whole] = wholes[whole] + vector(sketch) if whole in wholes else vector(sketch)
         return {rank: wholes[whole] for rank, (whole, _) in parts.items()}
 
 

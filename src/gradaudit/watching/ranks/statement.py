@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
 
-Sketch = list[float]
+Sketch = bytes  # of float32 numbers
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -42,6 +44,7 @@ class Statement(msgspec.Struct, array_like=True):
     entries: list[Entry]
     is_followed: bool = True  # else ``delivered`` is not all that went into the gradients
     loss_scale: float = 1.0  # that a scaler has removed
+    is_rescaled: bool = False  # ``after`` is already clipped and unscaled, by an unknown factor
     groups: list[int] = []  # that collectives within its loss have been seen to use
     is_model_parallel: bool = False
     has_lossy_hook: bool = False
@@ -75,6 +78,10 @@ class Answer(msgspec.Struct, array_like=True):
     problems: list[Problem] = []
     shards: list[str] = []  # the parameters of which ranks hold different parts
     unchecked: list[str] = []
+
+
+def packed(sketch: ArrayLike) -> Sketch:
+    return np.asarray(sketch, dtype=np.float32).tobytes()
 
 
 def group_id(members: Iterable[int]) -> int:

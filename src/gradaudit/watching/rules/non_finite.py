@@ -13,6 +13,7 @@ from torch import Tensor, optim
 from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Severity
 from gradaudit.tape.origin import Origin
+from gradaudit.torch_api.deepspeed import stored_part
 from gradaudit.watching import events, finiteness
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.finiteness import Finiteness
@@ -53,6 +54,7 @@ class NonFinite(Rule):
     covers = "NaN and infinity"
     reads_every_step = True
     judges_updates_by_hand = True
+    judges_partitioned_steps = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -120,11 +122,9 @@ class NonFinite(Rule):
         return on_cpu and type(optimizer) in _PASS_NAN_ON and record.update.found_inf is None
 
     def _ask(self, record: StepRecord, spares_gradients: bool = False) -> _Step:
-        stepped = [
-            parameter for parameter in record.parameters if parameter.tensor.grad is not None
-        ]
+        stepped = [p for p in record.parameters if p.tensor.grad is not None or p.is_partitioned]
         if self._masked is None:
-            spoiled = Finiteness([p.tensor for p in record.parameters]).spoiled()
+            spoiled = Finiteness([stored_part(p.tensor) for p in record.parameters]).spoiled()
             self._masked = {record.parameters[n].key for n in spoiled}
         gradients = None if spares_gradients else Finiteness(_gradients(stepped))
         update = record.update or Update(None, Origin(()))
@@ -134,7 +134,8 @@ class NonFinite(Rule):
         """An infinity that a parameter began with is a mask, as among the transitions of a CRF."""
         masked = self._masked or ()
         return [
-            p.weight.nan_to_num(math.nan, 0, 0) if p.key in masked else p.tensor for p in parameters
+            p.weight.nan_to_num(math.nan, 0, 0) if p.key in masked else stored_part(p.tensor)
+            for p in parameters
         ]
 
     def _read(self) -> Iterator[Fault]:

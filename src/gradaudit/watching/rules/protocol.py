@@ -32,6 +32,7 @@ class Rule:
     covers: ClassVar[str]  # for the unchecked item, if it fails
     reads_every_step: ClassVar[bool] = False  # else only checked ones that no scaler has skipped
     judges_updates_by_hand: ClassVar[bool] = False
+    judges_partitioned_steps: ClassVar[bool] = False  # DeepSpeed's; it is asked after them
 
     def __init__(self, context: Context) -> None:
         self.context = context

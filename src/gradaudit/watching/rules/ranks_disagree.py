@@ -77,6 +77,7 @@ _CALL_THE_WRAPPER = "call the DistributedDataParallel wrapper, not the module in
 class RanksDisagree(Rule):
     covers = "gradients across ranks"
     reads_every_step = True  # to hear answers
+    judges_partitioned_steps = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

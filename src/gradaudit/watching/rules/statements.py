@@ -6,12 +6,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
-from gradaudit.torch_api import distributed
+from gradaudit.torch_api import deepspeed, distributed
 from gradaudit.watching import events
 from gradaudit.watching.ranks.crossings import Crossings
 from gradaudit.watching.ranks.sketch import narrowest_dtype, sketch_of
-from gradaudit.watching.ranks.statement import Entry, Sketch, Statement, group_id
+from gradaudit.watching.ranks.statement import Entry, Sketch, Statement, group_id, packed
 from gradaudit.watching.rules.wrappers import Declared
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked
@@ -45,6 +46,7 @@ class Statements:
         )
         if record.all(events.Unscaled) and applied and applied[-1].scale is not None:
             statement.loss_scale = float(applied[-1].scale)
+        statement.is_rescaled = any(parameter.is_partitioned for parameter in trainable)
         statement.groups = sorted(self._groups)
         statement.is_model_parallel = bool(self._groups) or self.crossings is not None
         statement.has_lossy_hook = self.declared.has_lossy_hook
@@ -61,16 +63,23 @@ class Statements:
         self, parameter: Tracked, record: StepRecord, applied: list[events.Backward]
     ) -> Entry:
         name, tensor = parameter.name, parameter.tensor
-        weight, part = sketch_of(tensor, self._rank)
+        assert record.update is not None
+        if parameter.is_partitioned:
+            part = final_part = _part_in_zero(tensor)
+            nothing = torch.zeros(thresholds.SKETCH_SIZE, dtype=torch.float64, device="cpu")
+            weight, final = record.update.partitions.get(parameter.key, (nothing, nothing))
+        else:
+            weight, part = sketch_of(tensor, self._rank)
+            final, final_part = torch.zeros_like(weight), part
+            if tensor.grad is not None:
+                final, final_part = sketch_of(tensor.grad, self._rank)
         if name not in self._beginnings:
             numbers = parameter.weight.flatten()
-            self._beginnings[name] = weight.tolist(), bool((numbers == numbers[:1]).all())
+            self._beginnings[name] = packed(weight), bool((numbers == numbers[:1]).all())
         first_weight, began_constant = self._beginnings[name]
-        final, final_part = torch.zeros_like(weight), part
-        if tensor.grad is not None:
-            final, final_part = sketch_of(tensor.grad, self._rank)
-        sketches = first_weight, weight.tolist(), final.tolist()
+        sketches = first_weight, packed(weight), packed(final)
         entry = Entry(name, *sketches, final_part.whole, part.whole, began_constant)
+        entry.after = entry.final if parameter.is_partitioned else None
         entry.declared = self.declared.groups.get(parameter.key)
         if entry.declared is None and part.mesh:
             entry.declared = group_id(part.mesh)
@@ -84,6 +93,11 @@ class Statements:
         return entry
 
 
+def _part_in_zero(tensor: Tensor) -> distributed.Part:
+    members = deepspeed.members_of(tensor)
+    return distributed.Part((), min(members), mesh=members)
+
+
 def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backward]) -> None:
     gradient, dtypes = parameter.gradient, {parameter.tensor.dtype}
     own, audited, true = [], [], []
@@ -92,7 +106,7 @@ def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backw
         own.append(delivery.own)
         entry.gross, dtypes = entry.gross + delivery.gross, dtypes | delivery.dtypes
         if delivery.after is not None:
-            entry.after, entry.whole_after = delivery.after.tolist(), delivery.whole_after
+            entry.after, entry.whole_after = packed(delivery.after), delivery.whole_after
         crossings = backward.crossings
         if crossings is not None and crossings.true is not None:
             derived, noise = crossings.true.get(entry.name, (None, 0.0))
@@ -107,7 +121,9 @@ def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backw
     entry.rounding = max(map(eps, dtypes))
     smallest = max(torch.finfo(dtype).tiny * eps(dtype) for dtype in dtypes)
     ranks = torch.distributed.get_world_size() if distributed.is_initialized() else 1
-    entry.underflow = smallest * math.sqrt(parameter.tensor.numel()) * ranks * len(applied)
+    entry.underflow = (
+        smallest * math.sqrt(deepspeed.whole_shape(parameter.tensor).numel()) * ranks * len(applied)
+    )
 
 
 def _add_changes(entry: Entry, parameter: Tracked, record: StepRecord) -> None:
@@ -144,4 +160,4 @@ def _mark_cut_gradients(
 
 def _total(sketches: Iterable[Tensor | None]) -> Sketch | None:
     present = [sketch for sketch in sketches if sketch is not None]
-    return torch.stack(present).sum(0).tolist() if present else None
+    return packed(torch.stack(present).sum(0)) if present else None

@@ -13,6 +13,7 @@ from gradaudit.watching.step_record import StepRecord
 
 class UnevenMean(Rule):
     covers = "means over micro-batches"
+    judges_partitioned_steps = True
 
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         by_term: dict[object, list[events.Mean]] = {}

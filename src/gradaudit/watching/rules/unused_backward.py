@@ -15,6 +15,7 @@ class UnusedBackward(Rule):
     covers = "backward calls that lead to no step"
     reads_every_step = True
     judges_updates_by_hand = True
+    judges_partitioned_steps = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -1,0 +1,153 @@
+"""Whole jobs on gloo: collectives, reductions, sharding, guards and ranks that fail."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from gradaudit import Report
+from tests.fixtures.on_ranks import collectives, four, reductions, sharded
+from tests.fixtures.on_ranks.launch import ENVIRONMENT, assert_as_labelled, results_in, torchrun
+from tests.fixtures.on_ranks.loop import scenarios_of
+from tests.fixtures.scripts import assert_is_as_labelled, labels
+from tests.support import ROOT, assert_clean, command
+
+SLOW = pytest.mark.slow
+SCENARIOS = [
+    pytest.param(module, name, marks=[SLOW] if module is four else [], id=name)
+    for module in (collectives, reductions, sharded, four)
+    for name in scenarios_of(module)
+]
+SCRIPTS = sorted((ROOT / "tests" / "runs" / "ranks").glob("*.py"))
+FORMS = [(script, []) for script in SCRIPTS]
+FORMS += [(script, ["--fixed"]) for script in SCRIPTS if '"--fixed"' in script.read_text()]
+UNDER_TORCHRUN = [script for script in SCRIPTS if labels(script)["RANKS"] == 2]
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """Each rank's results from a module of fixtures. A start is slow, so each is made once."""
+
+    @cache
+    def launch(module, *arguments, ranks=2, environment=()):
+        folder = tmp_path_factory.mktemp("ranks")
+        name = f"tests.fixtures.{module}"
+        torchrun("-m", name, folder, *arguments, ranks=ranks, environment=environment)
+        return results_in(folder, ranks)
+
+    return launch
+
+
+@pytest.mark.parametrize(("module", "name"), SCENARIOS)
+def test_scenario(launched, module, name):
+    if module is four:
+        results = launched("on_ranks", "four", ranks=4)
+    else:
+        results = launched("on_ranks", "collectives", "reductions", "sharded")
+    assert_as_labelled(getattr(module, name), [of_rank[name] for of_rank in results])
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [
+        pytest.param(s, a, id=s.stem + "".join(a), marks=[] if s in UNDER_TORCHRUN else [SLOW])
+        for s, a in FORMS
+    ],
+)
+def test_script(launched, script, arguments, tmp_path):
+    if script in UNDER_TORCHRUN:
+        results = launched("on_ranks.scripts", *UNDER_TORCHRUN)
+        report = Report.load(results[0][" ".join([script.stem, *arguments])])
+    else:
+        line = "run", "--json", "report.json", script, *arguments
+        result = command(*line, cwd=tmp_path, env=os.environ | ENVIRONMENT)
+        assert result.returncode == 0, result.stderr
+        report = Report.load(tmp_path / "report.json")
+    assert_is_as_labelled(script, bool(arguments), report)
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "dtensor", "by hand"])
+@pytest.mark.parametrize("action", ["honest", "stop", "skip", "drop"])
+def test_a_guard_on_a_sharded_model(launched, kind, action):
+    for of_rank in launched("on_ranks.guarded"):
+        same_bits, raised_at, text = of_rank[f"{kind}, {action}"]
+        report = Report.load(text)
+        assert same_bits and raised_at == ([13] if action == "stop" else [])
+        if action == "honest":
+            assert_clean(report)
+        assert [refusal.step for refusal in report.refused] == [12, 13] * (action != "honest")
+        assert any("skips the whole step" in note for note in report.coverage.notes) == (
+            action == "drop"
+        )
+
+
+def test_a_guard_holds_back_every_step_that_lacks_a_sum_over_ranks(launched):
+    for of_rank in launched("on_ranks.guarded"):
+        stays_untrained, _, text = of_rank["missing sum"]
+        assert stays_untrained and len(Report.load(text).refused) == 16
+
+
+def test_a_guard_with_uneven_inputs(launched):
+    for of_rank in launched("on_ranks.guarded"):
+        same_bits, _, text = of_rank["uneven"]
+        report = Report.load(text)
+        assert_clean(report)
+        assert same_bits and not report.refused and report.coverage.steps == 15
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "item"),
+    [
+        ("killed in an exchange", "RuntimeError", "the connection to another rank failed"),
+        ("fails in an exchange", None, "another rank could not derive its part"),
+        *(
+            pytest.param(*case, marks=SLOW)
+            for case in [
+                ("interrupted in an exchange", "RuntimeError", "could not derive its part"),
+                ("killed before the exchanges", "RuntimeError", "did not audit the same backward"),
+                ("fails before the exchanges", None, "did not audit the same backward"),
+                ("killed at the end", None, "rank 1: dead, or too late"),
+                ("late", None, "rank 1: dead, or too late"),
+                ("not watched", None, "rank 1: not watched"),
+            ]
+        ),
+    ],
+)
+def test_the_first_rank_fares_as_it_would_without_a_watch(how, error, item, tmp_path):
+    """Where its peer has died, its own next collective raises. Otherwise it trains to the end."""
+    line = [sys.executable, "-m", "tests.fixtures.on_ranks.failing", tmp_path]
+    options = {"cwd": ROOT, "env": os.environ | ENVIRONMENT}
+    ranks = [subprocess.Popen([*line, str(rank), how], **options) for rank in (0, 1)]
+    try:
+        statuses = [rank.wait(timeout=120) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    result = json.loads((tmp_path / "0.json").read_text())
+    report = Report.load(result["report"])
+    assert statuses[0] == 0 and result.get("error") == error
+    assert error or result["same_bits"]
+    assert report.verdict == "inconclusive" and any(item in each for each in report.unchecked)
+
+
+@SLOW
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("variant", "rule"),
+    [
+        ("honest", None),
+        ("bfloat16", None),
+        ("llama", None),
+        ("term", "phantom-gradient"),
+        ("lost", "gradient-changed"),
+    ],
+)
+def test_deepspeed(launched, stage, variant, rule):
+    for of_rank in launched("zero_stages", 1, 2, 3, environment=(("DS_ACCELERATOR", "cpu"),)):
+        same_bits, text = of_rank[f"{stage}:{variant}"]
+        report = Report.load(text)
+        assert same_bits and not report.unchecked
+        assert {finding.rule for finding in report.findings} == {rule} - {None}, str(report)
