@@ -50,6 +50,17 @@ def test_scenario(launched, module, name):
     assert_as_labelled(getattr(module, name), [of_rank[name] for of_rank in results])
 
 
+@SLOW
+@pytest.mark.parametrize(
+    "name",
+    ["reductions:float16_compression", "sharded:fully_sharded_in_bfloat16_with_accumulation"],
+)
+def test_a_job_of_one_rank(launched, name):
+    ((same_bits, text),) = launched("on_ranks", name, ranks=1)[0].values()
+    assert_clean(Report.load(text))
+    assert same_bits
+
+
 @pytest.mark.parametrize(
     ("script", "arguments"),
     [

@@ -127,7 +127,7 @@ class TapeBuilder:
                 if self.views is not None:
                     self.views.append((call.tensors[0], tensor))
             else:
-                if traits.uninitialised and self.clears_new_memory and is_plain(tensor):
+                if traits.uninitialised and self._is_cleared(tensor):
                     tensor.zero_()
                 op.outputs.append(self.aliasing.created(tensor, traits.uninitialised))
         in_autograd_graph = op.grad_enabled and op.kind is not Kind.DETACH and call.tracks_grad()
@@ -206,6 +206,9 @@ class TapeBuilder:
             if node is not None:
                 self.edges.setdefault((node, tensor.output_nr), value)
         self._unsettled.clear()
+
+    def _is_cleared(self, new: Tensor) -> bool:
+        return self.clears_new_memory and is_plain(new)
 
     def _append(self, op: Op, sources: list[Value] | None = None) -> None:
         op.function_call, op.serial = self.function_calls.current, len(self.tape.ops)

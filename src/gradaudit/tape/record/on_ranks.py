@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors, is_freed, is_plain
 from gradaudit.tape.collectives import EXTREMES, CollectiveCall, is_collective
 from gradaudit.tape.graph import Kind, Op, Slot, Value, with_parents
@@ -86,6 +87,14 @@ class PartTracker(AliasTracker):
                 self.bind(tensor, value)
                 return value
         return self._remember(tensor, super().current(inner(tensor)))
+
+    def created(self, tensor: Tensor, uninitialised: bool) -> Value:
+        usual = self._snapshots
+        self._snapshots = usual and not (uninitialised and _is_a_bucket(tensor))
+        try:
+            return super().created(tensor, uninitialised)
+        finally:
+            self._snapshots = usual
 
     def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
         part = distributed.finished_inner(tensor)
@@ -215,6 +224,9 @@ class RankBuilder(TapeBuilder):
         self._append(op)
         self.tape.collectives.add(op)
 
+    def _is_cleared(self, new: Tensor) -> bool:
+        return super()._is_cleared(new) and not _is_a_bucket(new)
+
     def _tie_to_autograd(self, tensor: Tensor, value: Value) -> Value:
         """DeepSpeed gathers a parameter anew for each layer that uses it."""
         _, weight = self.parameters.get(id(tensor), (None, value))
@@ -229,3 +241,8 @@ class RankBuilder(TapeBuilder):
 
     def _raw_write(self, tensor: Tensor, old: Value) -> Value:
         return super()._raw_write(inner(tensor), old)
+
+
+def _is_a_bucket(empty: Tensor) -> bool:
+    """Libraries set gigabytes aside for their messages, and touch little of that."""
+    return empty.dim() == 1 and empty.numel() > thresholds.LARGEST_COPIED_CONSTANT

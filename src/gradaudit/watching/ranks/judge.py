@@ -21,6 +21,9 @@ def judge(statements: Mapping[int, Statement], is_complete: bool) -> dict[int, A
     parameters = copies_in(statements)
     if not all(math.isfinite(size(final)) for p in parameters for final in p.final.values()):
         return answers  # another rule reports that
+    for copies in parameters:
+        for rank in copies.followers:
+            answers[rank].stepped_elsewhere.append(copies.name)
     for ranks in jobs(statements, parameters):
         own = {rank: statements[rank] for rank in ranks}
         job = _Job(own, parameters if len(own) == len(statements) else copies_in(own))
@@ -112,6 +115,8 @@ class _Job:
         after_edits = any(map(_is_changed_apart, self._parameters))
         by_group: dict[Group, list[Sum]] = {}
         for copies in parameters:
+            if all(entry.final is None for entry in copies.entries.values()):
+                continue  # another rule reports what no rank steps
             if any(entry.delivered is not None for entry in copies.entries.values()):
                 for group in copies.stepping_alike:
                     each = sum_of(copies, group, self._statements, after_edits)

@@ -62,6 +62,8 @@ class Copies:
         self.weight = self._wholes(lambda entry: (entry.whole_weight, entry.weight))
         self.first_weight = self._wholes(lambda entry: (entry.whole_weight, entry.first_weight))
         self.delivered = {rank: vector(entry.delivered) for rank, entry in entries.items()}
+        self.followers: list[int] = []  # the ranks that leave its step to another
+        self._follow_the_owner()
 
     @cached_property
     def stepping_alike(self) -> list[Group]:
@@ -99,6 +101,28 @@ class Copies:
 
     def are_alike(self, sketches: Mapping[int, Vector], ranks: Iterable[int]) -> bool:
         return len(self.alike(sketches, ranks)) <= 1
+
+    def _follow_the_owner(self) -> None:
+        """Where optimizer state is sharded, one rank gets the sum and steps for all."""
+        owners = [rank for rank, entry in self.entries.items() if entry.final is not None]
+        if len(owners) > 1 and all(entry.has_own_rule for entry in self.entries.values()):
+            # Such an optimizer may pass over what the other ranks are left with.
+            total = np.sum(list(self.delivered.values()), axis=0)
+            owners = [rank for rank in owners if self._is_parallel(self.final[rank], total)]
+        if len(owners) != 1 or self.is_sharded:
+            return
+        (owner,) = owners
+        for rank, entry in self.entries.items():
+            has_handed_over = rank != owner and entry.delivered is not None
+            if has_handed_over and self.are_alike(self.weight, (rank, owner)):
+                self.followers.append(rank)
+                self.final[rank] = self.final[owner]
+                if not self.entries[owner].is_edited:
+                    self.after[rank] = self.after[owner]
+
+    def _is_parallel(self, first: Vector, second: Vector) -> bool:
+        gap = size(first * size(second) - second * size(first))
+        return gap < self.tolerance * size(first) * size(second)
 
     def _wholes(self, read: Callable[[Entry], tuple[int, Sketch | None]]) -> dict[int, Vector]:
         parts = {rank: read(entry) for rank, entry in self.entries.items()}

@@ -16,12 +16,13 @@ class Entry(msgspec.Struct, array_like=True):
     name: str
     first_weight: Sketch
     weight: Sketch
-    final: Sketch  # the gradient at the step
+    final: Sketch | None  # the gradient at the step, if this rank steps it
     whole: int  # the same for the ranks whose parts of that add up to one tensor
     whole_weight: int
     began_constant: bool  # as zeros or ones, which shards and replicas alike do
     declared: int | None = None  # the same for the ranks that DDP or DTensor keeps alike
     is_private: bool = False  # DDP was told to leave it to each rank
+    has_own_rule: bool = False  # its optimizer is not one of torch's plain ones
     region: int | None = None  # the same for weights with no collective between them
     # From backward to the step:
     delivered: Sketch | None = None  # by this rank's own backward calls
@@ -78,6 +79,7 @@ class Answer(msgspec.Struct, array_like=True):
     problems: list[Problem] = []
     shards: list[str] = []  # the parameters of which ranks hold different parts
     unchecked: list[str] = []
+    stepped_elsewhere: list[str] = []  # by the rank that owns their optimizer state
 
 
 def packed(sketch: ArrayLike) -> Sketch:

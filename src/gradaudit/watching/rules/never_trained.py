@@ -1,13 +1,18 @@
 """Trainable parameters that no update reaches."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from itertools import chain
+
+from torch.nn.parameter import is_lazy
 
 from gradaudit.report.finding import Severity
 from gradaudit.watching.fault import Fault
 from gradaudit.watching.rules.protocol import Context, Rule
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Masks, Tracked
+
+_IN_NO_OPTIMIZER = "{weights} get gradient, but are in no optimizer"
 
 
 class NeverTrained(Rule):
@@ -17,6 +22,7 @@ class NeverTrained(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first_step: int | None = None
+        self._orphans: dict[Tracked, int] = {}  # each with the step at which it was one
         self._stale: set[int] = set()
         self._trainable: set[int] = set()  # at its last checked step
 
@@ -39,11 +45,14 @@ class NeverTrained(Rule):
                 advice="build the optimizer after the model has its final parameters",
             )
         keys = {key for backward in record.applied for key in backward.reached}
-        if missing := [p for p in orphans if p.key in keys and p not in stale]:
-            summary = "{weights} get gradient, but are in no optimizer"
-            yield Fault("never-trained", Severity.WARNING, summary, dict.fromkeys(missing))
+        missing = [p for p in orphans if p.key in keys and p not in stale]
+        if self.context.ranks is not None:  # another rank may step them, which shows only later
+            self._orphans = dict.fromkeys(missing, record.step) | self._orphans
+        elif missing:
+            yield Fault("never-trained", Severity.WARNING, _IN_NO_OPTIMIZER, dict.fromkeys(missing))
 
-    def after_update(self, record: StepRecord) -> Iterable[Fault]:
+    def after_update(self, record: StepRecord) -> Iterator[Fault]:
+        yield from self._orphans_of_all_ranks(before=record.step - 1)
         if (
             self._first_step is None
             and record.applied
@@ -52,12 +61,20 @@ class NeverTrained(Rule):
         ):
             self._first_step = record.step
         self._trainable = {p.key for p in record.parameters if p.tensor.requires_grad}
-        return ()
+
+    def _orphans_of_all_ranks(self, before: float) -> Iterator[Fault]:
+        due = {p: step for p, step in self._orphans.items() if step < before}
+        self._orphans = {p: step for p, step in self._orphans.items() if p not in due}
+        if missing := [p for p in due if p.name not in self.context.stepped_elsewhere]:
+            masks: Masks = dict.fromkeys(missing)
+            step = min(due.values())
+            yield Fault("never-trained", Severity.WARNING, _IN_NO_OPTIMIZER, masks, step=step)
 
     def at_end(self, record: StepRecord) -> Iterator[Fault]:
         """A later stage may yet train what this one has not, so the verdict waits for the model's
         end. What is in no optimizer may be a target network, unless it is a model of its own.
         """
+        yield from self._orphans_of_all_ranks(before=math.inf)
         context, own = self.context, self._trainable - self._stale
         if self._first_step is not None:
             given = map(context.inventory.parameters_in, context.inventory.given_models)
@@ -88,4 +105,5 @@ def _replaces(new: Tracked, old: Tracked) -> bool:
 
 def _is_unused(parameter: Tracked) -> bool:
     tensor = parameter.tensor
-    return tensor.requires_grad and not parameter.ever_reached and not parameter.ever_stepped
+    is_trainable = tensor.requires_grad and bool(is_lazy(tensor) or tensor.numel())
+    return is_trainable and not parameter.ever_reached and not parameter.ever_stepped

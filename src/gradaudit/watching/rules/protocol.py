@@ -22,6 +22,7 @@ class Context:
     ranks: Ranks | None = None
     stops_bad_steps: bool = False  # then what can be known before the update must be
     has_ended: bool = False
+    stepped_elsewhere: set[str] = field(default_factory=set)  # the names that other ranks step
     # Parameters that their optimizer never trained, with its first step.
     unused: dict[Tracked, int] = field(default_factory=dict)
 

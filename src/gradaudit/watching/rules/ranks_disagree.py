@@ -96,7 +96,8 @@ class RanksDisagree(Rule):
         if self._statements is None:
             keys = {parameter.key for parameter in record.parameters}
             self._statements = Statements(ranks.rank, declared_of(self.context.inventory, keys))
-        statement, declared = self._statements.of(record), self._statements.declared
+        declared = self._statements.declared
+        statement = self._statements.of(record, self.context.orphans())
         if declared.has_lossy_hook:
             self.context.log.note(f"the communication hook {declared.hook.__name__} was trusted")
         hear = partial(self._hear, record, declared, self._statements.crossings)
@@ -117,6 +118,7 @@ class RanksDisagree(Rule):
         log = self.context.log
         for item in answer.unchecked:
             log.unchecked.mark(item, record.step)
+        self.context.stepped_elsewhere.update(answer.stepped_elsewhere)
         if not answer.unchecked:
             log.covered("ranks", record.step)
         for problem in self._without_consequences(answer.problems):

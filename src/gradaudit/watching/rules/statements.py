@@ -9,6 +9,7 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.torch_api import deepspeed, distributed
+from gradaudit.torch_api.optimizers import has_stock_step
 from gradaudit.watching import events
 from gradaudit.watching.ranks.crossings import Crossings
 from gradaudit.watching.ranks.sketch import narrowest_dtype, sketch_of
@@ -31,7 +32,8 @@ class Statements:
         self._groups: set[int] = set()
         self._regions: dict[str, int] = {}
 
-    def of(self, record: StepRecord) -> Statement:
+    def of(self, record: StepRecord, orphans: list[Tracked]) -> Statement:
+        """``orphans`` are in no optimizer of this rank. Another rank may step them."""
         applied = record.applied
         audited = {n: b.crossings for n, b in enumerate(applied) if b.crossings is not None}
         for crossings in audited.values():
@@ -39,7 +41,9 @@ class Statements:
             self._regions |= crossings.regions
             self.crossings = crossings if crossings.true is not None else self.crossings
         trainable = [p for p in record.parameters if p.tensor.requires_grad]
-        statement = Statement([self._entry(p, record, applied) for p in trainable])
+        entries = [self._entry(p, record, applied, is_held=True) for p in trainable]
+        entries += [self._entry(p, record, applied, is_held=False) for p in orphans]
+        statement = Statement(entries)
         _mark_cut_gradients(statement.entries, trainable, record)
         statement.is_followed = all(b.deliveries is not None for b in applied) and not any(
             isinstance(event, _FOREIGN) for event in record.events
@@ -60,7 +64,7 @@ class Statements:
         return statement
 
     def _entry(
-        self, parameter: Tracked, record: StepRecord, applied: list[events.Backward]
+        self, parameter: Tracked, record: StepRecord, applied: list[events.Backward], is_held: bool
     ) -> Entry:
         name, tensor = parameter.name, parameter.tensor
         assert record.update is not None
@@ -77,9 +81,13 @@ class Statements:
             numbers = parameter.weight.flatten()
             self._beginnings[name] = packed(weight), bool((numbers == numbers[:1]).all())
         first_weight, began_constant = self._beginnings[name]
-        sketches = first_weight, packed(weight), packed(final)
+        is_stepped = parameter.is_partitioned or (tensor.grad is not None and is_held)
+        sketches = first_weight, packed(weight), packed(final) if is_stepped else None
         entry = Entry(name, *sketches, final_part.whole, part.whole, began_constant)
-        entry.after = entry.final if parameter.is_partitioned else None
+        entry.has_own_rule = not parameter.is_partitioned and not has_stock_step(
+            type(record.update.optimizer)
+        )
+        entry.after = entry.final  # unless a backward has been seen to leave another
         entry.declared = self.declared.groups.get(parameter.key)
         if entry.declared is None and part.mesh:
             entry.declared = group_id(part.mesh)
