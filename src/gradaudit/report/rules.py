@@ -41,6 +41,7 @@ RULES = {
             "detach(), .data, no_grad or inference_mode on the way to the loss.",
             "A number leaves through .item(), NumPy or torch.tensor([...]) and comes back.",
             "A reentrant checkpoint none of whose inputs requires a gradient.",
+            "A plain collective takes a value to other ranks, whose losses send no gradient back.",
             "A tensor is made inside a Function's forward or a reentrant checkpoint, and is used "
             "outside it: by a second derivative, or by a later block.",
             "By design: straight-through estimators, target networks, policy ratios.",
@@ -55,6 +56,7 @@ RULES = {
         (
             "A custom backward has a wrong formula, or ignores or misreads its upstream gradient.",
             "A hook changes a gradient.",
+            "The backward of a collective sums too often, or not at all, for the job's loss.",
             "A checkpoint recomputes other values, such as a new dropout mask.",
             "A kernel overwrites a tensor that an earlier operation saved for its backward.",
             "A backward overwrites the gradient that it is given, which another branch shares.",
@@ -129,11 +131,12 @@ RULES = {
             "zero_grad() is missing, or comes too early: gradients left from an earlier step or "
             "from another optimizer's loss join this one.",
             "The model is called beneath its DistributedDataParallel wrapper, so the ranks never "
-            "average.",
+            "average; or a reduction by hand leaves a parameter out.",
+            "A communication hook returns something else, or each rank clips its own shard.",
         ),
         (
             "Call zero_grad() just before the backward that it belongs to.",
-            "Call the wrapper.",
+            "Call the wrapper, and clip by the norm over all ranks.",
             _ACCEPT,
         ),
     ),
@@ -152,7 +155,7 @@ RULES = {
         ("Call zero_grad() once for each step, right after step().",),
     ),
     "uneven-mean": Rule(
-        "Micro-batches of different sizes count equally, so their tokens do not.",
+        "Micro-batches or ranks of different sizes count equally, so their tokens do not.",
         ("Each micro-batch takes its own mean, over a number of tokens or samples that varies.",),
         ("Sum the loss of each, and divide by the number of tokens in the whole step.", _ACCEPT),
     ),
@@ -162,6 +165,7 @@ RULES = {
             "It comes before scaler.unscale_(), so the threshold meets the scaled gradient.",
             "It comes after each micro-batch, so the early ones are shrunk again and again.",
             "It comes after step(), and has no effect.",
+            "Each rank clips before the ranks sum their gradients.",
         ),
         ("Clip once, after the last backward and unscale_(), and before step().",),
     ),

@@ -1,12 +1,13 @@
 """What gradaudit needs to know of ``torch.distributed``, and torch does not say in public."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 # By name, since importing DTensor takes longer than a small audit does.
 _INNER_TENSOR = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
@@ -78,6 +79,16 @@ def part_of(tensor: Any, rank: int) -> Part:
             share /= mesh.size(dimension)
     everyone = tuple(sorted(mesh.mesh.flatten().tolist()))
     return Part(tuple(offsets), int(siblings.min()), share, everyone)
+
+
+def frozen_in_place(models: Iterable[nn.Module]) -> WeakIdKeyDictionary:
+    """The frozen parameters whose memory no sharding will free. FSDP frees what it gathers."""
+    found = WeakIdKeyDictionary()
+    for model in models:
+        kinds = {base.__name__ for module in model.modules() for base in type(module).__mro__}
+        if kinds.isdisjoint(("FSDPModule", "FullyShardedDataParallel")):
+            found.update((p, None) for p in model.parameters() if not p.requires_grad)
+    return found
 
 
 def is_working_out_shapes() -> bool:

@@ -290,8 +290,9 @@ class Loop:
     def _new_recording(self) -> LiveRecording:
         self.observers.writes.watch(self.inventory.tracked)
         self._reserve_for_first_steps()
-        name_of, on_ranks = self.inventory.name_of, distributed.is_initialized()
-        return LiveRecording(name_of, self.budget, on_ranks, self.observers)
+        on_ranks = distributed.is_initialized()
+        frozen = distributed.frozen_in_place(self.inventory.models) if on_ranks else None
+        return LiveRecording(self.inventory.name_of, self.budget, frozen, self.observers)
 
     def _reserve_for_first_steps(self) -> None:
         """Until a parameter has stepped, the run's peak does not show what that takes."""

@@ -5,7 +5,7 @@ operators that DTensor runs on local tensors, tied to the nodes of the DTensors 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker, Emit, StorageState
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.operator_call import OperatorCall
-from gradaudit.torch_api import distributed, private
+from gradaudit.torch_api import deepspeed, distributed, private
 from gradaudit.torch_api.distributed import inner
 
 _WAIT, _WRAP = "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd"
@@ -39,6 +39,7 @@ class PartTracker(AliasTracker):
     def __init__(self, emit: Emit, store: TensorStore, placements: dict[Value, Any]) -> None:
         super().__init__(emit, store, snapshots=True)
         self.borrows = False
+        self.frozen: Container[Tensor] = ()  # these alone are safe to borrow
         self._placements = placements
         # Two wrappers may share a local tensor, and yet be two places in autograd's graph.
         self._wrappers: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
@@ -98,6 +99,13 @@ class PartTracker(AliasTracker):
 
     def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
         part = distributed.finished_inner(tensor)
+        if _is_a_bucket(part) and not isinstance(tensor, torch.nn.Parameter):
+            value = Value.like(part)  # an operator that reads it, or a part of it, takes a copy
+            self.storage(part).made_outside = True
+            self._add_layer(part, value, *self._locate(part))
+            return self._remember(tensor, value)
+        # DeepSpeed may partition a parameter later, and a borrowed one would stay gathered.
+        borrow = borrow or (tensor in self.frozen and deepspeed.stored_part(tensor) is tensor)
         if is_freed(part):
             stored = self._store.keep(part.new_zeros(()).expand(part.shape))
         return self._remember(tensor, super().adopt(part, borrow, stored))
@@ -126,10 +134,10 @@ class PartTracker(AliasTracker):
 class RankBuilder(TapeBuilder):
     aliasing: PartTracker
 
-    def __init__(self, name_of: NameOf, budget: MemoryBudget) -> None:
+    def __init__(self, name_of: NameOf, budget: MemoryBudget, frozen: Container[Tensor]) -> None:
         super().__init__(name_of, budget)
         self.aliasing = PartTracker(self.emit, self.tape.store, self.tape.placements)
-        self.is_on_ranks = True
+        self.aliasing.frozen, self.is_on_ranks = frozen, True
         self._undelivered: set[StorageState] = set()
         self.wrappers_entered = 0  # within their operators, autograd is not at work
 
@@ -200,6 +208,9 @@ class RankBuilder(TapeBuilder):
             return None
         self.settle()
         self.aliasing.arrive(call.inputs)
+        for tensor in call.written or ():
+            if self.aliasing.storage(tensor).borrowed:
+                self.aliasing.before_write(tensor)
         grad_enabled = torch.is_grad_enabled()
         inputs = [self.read(tensor, False, grad_enabled) for tensor in call.inputs]
         if any(value.depends_on_weights for value in inputs):
@@ -243,6 +254,6 @@ class RankBuilder(TapeBuilder):
         return super()._raw_write(inner(tensor), old)
 
 
-def _is_a_bucket(empty: Tensor) -> bool:
+def _is_a_bucket(tensor: Tensor) -> bool:
     """Libraries set gigabytes aside for their messages, and touch little of that."""
-    return empty.dim() == 1 and empty.numel() > thresholds.LARGEST_COPIED_CONSTANT
+    return tensor.dim() == 1 and tensor.numel() > thresholds.LARGEST_COPIED_CONSTANT

@@ -1,7 +1,7 @@
 """A recording inside someone else's loop, where nothing marks the start of the loss."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -38,10 +38,15 @@ class LiveRecording(Recording):
     """Compiled code runs as it always does, with the recording paused around it."""
 
     def __init__(
-        self, name_of: NameOf, budget: MemoryBudget, on_ranks: bool, overhearer: Overhearer
+        self,
+        name_of: NameOf,
+        budget: MemoryBudget,
+        frozen: Container[Tensor] | None,
+        overhearer: Overhearer,
     ) -> None:
+        """``frozen`` is given on one of several ranks: the parameters that may be borrowed."""
         super().__init__(name_of, budget)
-        operators = RankOperatorListener if on_ranks else LiveOperatorListener
+        operators = LiveOperatorListener if frozen is None else RankOperatorListener
         self._modes = operators(self, overhearer), LiveCallListener(self, overhearer)
         self._fast_paths = FastPaths(self._modes[1])
         self.passive = False  # then only the overhearer is told, and the tape stays as it is
@@ -49,7 +54,7 @@ class LiveRecording(Recording):
         self.holders = 1  # the last to release it frees the tape
         self.compiled_calls: list[CompiledCall] = []
         self.dropped_no_grad_work = self.left_out_no_grad_work = False
-        self._settings = name_of, budget, on_ranks
+        self._settings = name_of, budget, frozen
         self._process = os.getpid()
         self._stack: ExitStack | None = None
         self._begun = False  # whether gradients have begun to be tracked
@@ -236,7 +241,10 @@ class LiveRecording(Recording):
         return nullcontext()
 
     def _start_afresh(self) -> None:
-        name_of, budget, on_ranks = self._settings
-        self.builder = (RankBuilder if on_ranks else TapeBuilder)(name_of, budget)
+        name_of, budget, frozen = self._settings
+        if frozen is None:
+            self.builder = TapeBuilder(name_of, budget)
+        else:
+            self.builder = RankBuilder(name_of, budget, frozen)
         self._ran_out_of_room = False
         self.builder.rebases_weights = self.builder.clears_new_memory = True
