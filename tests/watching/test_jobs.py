@@ -51,6 +51,15 @@ def test_scenario(launched, module, name):
 
 
 @SLOW
+def test_a_process_group_that_is_made_after_the_optimizer(tmp_path):
+    saved = tmp_path / "report.json"
+    torchrun(
+        "-m", "gradaudit", "run", "--json", saved, "-m", "tests.fixtures.on_ranks.optimizer_first"
+    )
+    assert_clean(Report.load(saved))
+
+
+@SLOW
 @pytest.mark.parametrize(
     "name",
     ["reductions:float16_compression", "sharded:fully_sharded_in_bfloat16_with_accumulation"],

@@ -9,8 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradaudit.torch_api.self_check import resolve
+
 # By name, since importing DTensor takes longer than a small audit does.
 _INNER_TENSOR = {"DTensor": "_local_tensor", "AsyncCollectiveTensor": "elem"}
+_SHAPE_AND_OFFSETS = "torch.distributed.tensor._utils:compute_local_shape_and_global_offset"
 _REDUCTIONS = ("sum", "avg", "product", "min", "max")  # in the order of torch's codes
 
 
@@ -67,10 +70,8 @@ class Part(NamedTuple):
 def part_of(tensor: Any, rank: int) -> Part:
     if not is_dtensor(tensor):
         return Part((0,) * tensor.dim(), rank)
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     mesh, placements = tensor.device_mesh, tensor.placements
-    _, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    _, offsets = resolve(_SHAPE_AND_OFFSETS)(tensor.shape, mesh, placements)
     places = zip(mesh.get_coordinate(), placements, strict=True)
     siblings = mesh.mesh[tuple(n if p.is_replicate() else slice(None) for n, p in places)]
     share = 1.0

@@ -104,6 +104,8 @@ class Patch(Enum):
     FUNCTION_LOOKUP = Attribute("torch.autograd.function.FunctionMeta", "__getattribute__")
     # One rank runs its compiled code again, and the others are not waiting for it.
     DDP_FORWARD = Attribute("torch.nn.parallel.DistributedDataParallel", "forward")
+    # init_process_group calls this, however it was imported.
+    SET_DEFAULT_GROUP = Attribute("torch.distributed.distributed_c10d", "_update_default_pg")
     # A rank that has run out of batches goes there, and shadows the others' collectives.
     JOIN_EXIT = Attribute("torch.distributed.algorithms.join:Join", "__exit__")
     BEFORE_ANY_MODULE = GlobalHook("torch.nn.modules.module.register_module_forward_pre_hook")

@@ -61,6 +61,10 @@ class Attachment(ExitStack):
 
     def _patches(self) -> dict[Patch, Any]:
         loop, between = self._loop, self._between
+        on_ranks = {
+            Patch.SET_DEFAULT_GROUP: self._around(after=lambda *_: loop.meet_process_group()),
+            Patch.JOIN_EXIT: self._around_join,
+        }
         return {
             Patch.TENSOR_BACKWARD: self._around_method,
             Patch.AUTOGRAD_BACKWARD: self._around_backward,
@@ -74,7 +78,7 @@ class Attachment(ExitStack):
             Patch.LOAD_STATE: self._around(after=lambda loaded, _: between.state_loaded(loaded)),
             Patch.LOAD_WEIGHTS: self._around(after=lambda model, _: between.weights_loaded(model)),
             Patch.GLOBAL_HOOK_WARNING: None,
-            **({Patch.JOIN_EXIT: self._around_join} if torch.distributed.is_available() else {}),
+            **(on_ranks if torch.distributed.is_available() else {}),
             **training_hooks.clipping_patch(self._if_heard(between.clipping)),
             **training_hooks.compiled_call_patches(
                 self._outside_backward(loop.enter_compiled),

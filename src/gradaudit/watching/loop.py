@@ -99,6 +99,12 @@ class Loop:
             self.recorder.turn_off()  # its tape does not know the new parameters for weights
         self.plan_again()
 
+    def meet_process_group(self) -> None:
+        """It may be made after the optimizer, as by ``deepspeed.initialize``."""
+        if self.context.ranks is None:
+            self.recorder.turn_off()  # its tape would not follow collectives
+            self.plan_again()
+
     def _meet_new(self, optimizer: Optimizer) -> None:
         if (phase := self.phases.meet(optimizer)) is not None:
             phase.made_at = Origin.here()

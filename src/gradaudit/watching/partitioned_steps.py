@@ -53,7 +53,8 @@ class PartitionedSteps(ExitStack):
             return
         with loop.work.checks():
             if loop.plan.check and any(map(self._is_new, leaves())):
-                for zero in instances_of(kind):
+                optimizers: list[Any] = instances_of(kind)
+                for zero in optimizers:
                     self._meet(zero)
             scales = {deepspeed.loss_scale(zero) for zero in self._known}
             if len(scales) == 1 and scales != {1.0}:

@@ -60,7 +60,7 @@ class StepRecord:
     update: Update | None = None
     checked: bool = False  # the checks that are too dear for every step ran on this one
     on_all_ranks: bool = False  # the other ranks check this step too
-    subject: int = 0  # its optimizer's place among all, by which ranks pair their records
+    subject: int = -1  # its optimizer's place among all, by which ranks pair their records
     findings: list[Finding] = field(default_factory=list)
     wants_audit: bool = False  # a rule asks that the next step be audited
 

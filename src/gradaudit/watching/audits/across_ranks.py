@@ -15,7 +15,7 @@ from gradaudit.numerics.reductions import dot, norm
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Severity
 from gradaudit.report.unchecked import UncheckedError
-from gradaudit.tape.graph import FunctionCall, Kind, Op, differentiating_call
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Visibility, differentiating_call
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.jitter import points
 from gradaudit.torch_api import distributed
@@ -102,6 +102,8 @@ class AuditAcrossRanks:
                 raise UncheckedError(f"{WHAT}: it passes a change that has been {how}")
             trusted.update(filter(None, calls))
         for call in trusted:
+            if call.visibility is Visibility.COMPILED:
+                raise UncheckedError(f"{WHAT}: it passes compiled code")
             if (obstacle := why_not_called_again(call, self._tape)) is not None:
                 raise UncheckedError(f"{WHAT}: it passes {call.name}, and {obstacle}")
         return trusted

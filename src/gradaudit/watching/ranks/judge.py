@@ -13,6 +13,7 @@ from gradaudit.watching.ranks.sums import Sum, sum_of, usual_factor, weigh_ranks
 Found = Iterator[tuple[Group, Problem]]
 _INCOMPLETE = "gradients across ranks: not all ranks took part in comparing a step"
 _OTHER_AUDITS = "the derivative of the job's loss: the ranks audited different backward calls"
+_NO_SUM = "the derivative of the job's loss: the step does not hold a plain sum of gradients"
 _UNFOLLOWED = "gradients across ranks: the optimizer's tensors are not those that backward reached"
 
 
@@ -31,7 +32,7 @@ def judge(statements: Mapping[int, Statement], is_complete: bool) -> dict[int, A
             for rank in group:
                 _enter(answers[rank], problem, is_complete)
         for rank in ranks:
-            answers[rank].unchecked += job.unchecked
+            answers[rank].unchecked += dict.fromkeys(job.unchecked)
             answers[rank].shards = job.shards if answers[rank].problems else []
     return answers
 
@@ -60,7 +61,12 @@ class _Job:
 
     def problems(self) -> Found:
         """Each stage takes the earlier ones for granted, so it judges only what they have left."""
-        if any(statement.has_lossy_hook for statement in self._statements.values()):
+        statements = self._statements.values()
+        is_lossy = any(statement.has_lossy_hook for statement in statements)
+        is_followed = all(statement.is_followed for statement in statements)
+        if (is_lossy or not is_followed) and any(statement.crosses for statement in statements):
+            self.unchecked.append(_NO_SUM)
+        if is_lossy:
             return
         clipping = list(self._clipped_apart())
         yield from clipping
@@ -72,7 +78,7 @@ class _Job:
         named = {name for _, problem in edited for name in problem.names}
         yield from ((group, p) for group, p in apart if p.names[0] not in named)
         named |= {name for _, problem in apart for name in problem.names}
-        if all(statement.is_followed for statement in self._statements.values()):
+        if is_followed:
             yield from self._wrong_sums([p for p in self._parameters if p.name not in named])
             yield from self._uneven_means()
 
@@ -122,7 +128,7 @@ class _Job:
                     each = sum_of(copies, group, self._statements, after_edits)
                     by_group.setdefault(group, []).append(each)
             elif any(map(size, copies.final.values())):
-                self.unchecked = [_UNFOLLOWED]
+                self.unchecked.append(_UNFOLLOWED)
         factors: dict[Sum, float] = {}
         for sums in by_group.values():
             if after_edits and not any(each.fits(each.factor or 0.0) for each in sums):

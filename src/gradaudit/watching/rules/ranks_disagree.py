@@ -71,13 +71,17 @@ _WORDINGS = {
         Severity.WARNING,
     ),
 }
+_BY_HAND = (
+    "gradients across ranks: backward leaves them unfinished, and without an optimizer it cannot "
+    "be told what the update uses"
+)
 _CALL_THE_WRAPPER = "call the DistributedDataParallel wrapper, not the module inside it"
 
 
 class RanksDisagree(Rule):
     covers = "gradients across ranks"
     reads_every_step = True  # to hear answers
-    judges_partitioned_steps = True
+    judges_partitioned_steps = judges_updates_by_hand = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -90,7 +94,8 @@ class RanksDisagree(Rule):
         if ranks is None or update is None or update.skipped or record.step == self._posted:
             return ()
         crosses = any(b.crossings and b.crossings.true is not None for b in record.applied)
-        if not (record.on_all_ranks or crosses or (record.checked and ranks.size == 1)):
+        is_alone = record.checked and ranks.size == 1 and update.optimizer is not None
+        if not (record.on_all_ranks or crosses or is_alone):
             return ()
         self._posted = record.step
         if self._statements is None:
@@ -116,6 +121,8 @@ class RanksDisagree(Rule):
         self, record: StepRecord, declared: Declared, crossings: Crossings | None, answer: Answer
     ) -> None:
         log = self.context.log
+        if answer.problems and record.subject < 0:
+            answer.problems, answer.unchecked = [], [_BY_HAND]
         for item in answer.unchecked:
             log.unchecked.mark(item, record.step)
         self.context.stepped_elsewhere.update(answer.stepped_elsewhere)

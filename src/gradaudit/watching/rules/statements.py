@@ -84,9 +84,8 @@ class Statements:
         is_stepped = parameter.is_partitioned or (tensor.grad is not None and is_held)
         sketches = first_weight, packed(weight), packed(final) if is_stepped else None
         entry = Entry(name, *sketches, final_part.whole, part.whole, began_constant)
-        entry.has_own_rule = not parameter.is_partitioned and not has_stock_step(
-            type(record.update.optimizer)
-        )
+        if record.update.optimizer is not None and not parameter.is_partitioned:
+            entry.has_own_rule = not has_stock_step(type(record.update.optimizer))
         entry.after = entry.final  # unless a backward has been seen to leave another
         entry.declared = self.declared.groups.get(parameter.key)
         if entry.declared is None and part.mesh:
