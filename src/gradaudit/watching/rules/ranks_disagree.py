@@ -102,7 +102,8 @@ class RanksDisagree(Rule):
             keys = {parameter.key for parameter in record.parameters}
             self._statements = Statements(ranks.rank, declared_of(self.context.inventory, keys))
         declared = self._statements.declared
-        statement = self._statements.of(record, self.context.orphans())
+        orphans = [] if update.optimizer is None else self.context.orphans()
+        statement = self._statements.of(record, orphans)
         if declared.has_lossy_hook:
             self.context.log.note(f"the communication hook {declared.hook.__name__} was trusted")
         hear = partial(self._hear, record, declared, self._statements.crossings)
