@@ -71,6 +71,12 @@ class Finding:
     outputs: list[str] = field(default_factory=list)
     condition: str = ""
 
+    def __str__(self) -> str:
+        """The diagnostic, as a printed report shows it."""
+        from gradaudit.views.terminal import render_finding
+
+        return render_finding(self).plain
+
 
 def percent(share: float) -> str:
     """Two digits are enough to tell a rounding slip from a missing term."""
