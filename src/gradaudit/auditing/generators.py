@@ -2,9 +2,12 @@
 
 import gc
 import random
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from logging import Logger
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import numpy
 from torch import Tensor, nn
@@ -13,7 +16,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import HostGenerator
 
 _GENERATORS = (numpy.random.Generator, numpy.random.RandomState, random.Random)
-_DEAD_ENDS = (Tensor, type, ModuleType, CodeType, str, int, float)
+_DEAD_ENDS = (Tensor, type, ModuleType, CodeType, Logger)
 
 
 def generators_within_reach(*roots: object) -> list[HostGenerator]:
@@ -22,27 +25,40 @@ def generators_within_reach(*roots: object) -> list[HostGenerator]:
     No hook tells of such a generator's use. One that this misses makes the loss unrepeatable, and
     so the audit inconclusive.
     """
-    found: list[HostGenerator] = []
-    pending = deque(roots)
+    found: list[Any] = []
     seen: set[int] = set()
-    while pending and len(seen) < thresholds.OBJECTS_SEARCHED:
-        item = pending.popleft()
-        kind = type(item)  # isinstance would wake lazy proxies
-        if id(item) in seen or issubclass(kind, _DEAD_ENDS):
-            continue
-        seen.add(id(item))
-        if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
-            found.append(item)  # type: ignore[arg-type]
-        else:
-            pending.extend(filter(gc.is_tracked, _referents(item)))  # the others refer to nothing
+    level: Iterable[object] = roots
+    while level and len(seen) < thresholds.OBJECTS_SEARCHED:
+        items = islice(_new_among(level, seen), thresholds.OBJECTS_SEARCHED - len(seen))
+        by_kind = defaultdict(list)
+        for item in items:
+            by_kind[type(item)].append(item)  # isinstance would wake lazy proxies
+        level = []
+        for kind, alike in by_kind.items():
+            if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+                found += alike
+            else:
+                level += _referents(kind, alike)
     return found
 
 
-def _referents(item: object) -> Iterable[object]:
-    if type(item) is FunctionType:  # the globals that it names, not its whole module
-        named = [item.__globals__.get(name) for name in item.__code__.co_names]
-        return [*(item.__closure__ or ()), item.__defaults__, *named]
-    referents = gc.get_referents(item)[: thresholds.OBJECTS_SEARCHED]
-    if issubclass(type(item), nn.Module):
-        referents.append(getattr(type(item), "forward", None))
+def _new_among(items: Iterable[object], seen: set[int]) -> Iterator[object]:
+    for item in filter(gc.is_tracked, items):  # the others refer to nothing
+        if id(item) not in seen and not issubclass(type(item), _DEAD_ENDS):
+            seen.add(id(item))
+            yield item
+
+
+def _referents(kind: type, items: list[Any]) -> list[object]:
+    if kind is FunctionType:
+        return [referent for function in items for referent in _named_by(function)]
+    referents = gc.get_referents(*items)
+    if issubclass(kind, nn.Module):
+        referents.append(getattr(kind, "forward", None))
     return referents
+
+
+def _named_by(function: FunctionType) -> list[object]:
+    """With the globals that it names, not its whole module."""
+    named = map(function.__globals__.get, function.__code__.co_names)
+    return [*(function.__closure__ or ()), function.__defaults__, *named]

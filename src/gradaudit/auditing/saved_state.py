@@ -99,7 +99,7 @@ class SavedState:
     def _save_module(self, module: nn.Module) -> None:
         if module not in self._modules:
             self._modules[module] = [(t, dict(t)) for t in private.attribute_tables(module)]
-            self._buffers += [(b, b.data) for b in module.buffers(recurse=False)]
+            self._buffers += [(buffer, buffer.data) for buffer in private.own_buffers(module)]
 
     def _undo(self, recording: Recording) -> None:
         for tables in self._modules.values():

@@ -153,8 +153,9 @@ class AnyFlag:
 
 def as_small_mask(flag: Tensor) -> Tensor:
     """To copy a few elements to the host takes less than to start a reduction."""
-    if flag.dtype is torch.bool and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
-        return dense(flag)
+    is_mask = flag.dtype is torch.bool and flag.layout is torch.strided
+    if is_mask and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
+        return flag
     return dense(flag).any()
 
 

@@ -45,6 +45,8 @@ class Value:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    layout: torch.layout
+    continuous: bool  # of real or complex numbers
     stored: StoredTensor | None = None  # None for a view that no operation read
     op: "Op | None" = None  # None for a constant
     name: str | None = None  # of an audited parameter
@@ -57,14 +59,12 @@ class Value:
     overwritten: Origin | None = None  # where its memory was changed behind autograd's back
     grad_overwritten_by: "FunctionCall | None" = None  # whose backward wrote into its gradient
     consumers: list["Op"] = field(default_factory=list)
-    continuous: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.continuous = self.dtype.is_floating_point or self.dtype.is_complex
 
     @staticmethod
     def like(tensor: "Tensor | Value", stored: StoredTensor | None = None) -> "Value":
-        return Value(tensor.shape, tensor.dtype, tensor.device, stored)
+        dtype = tensor.dtype
+        continuous = dtype.is_floating_point or dtype.is_complex
+        return Value(tensor.shape, dtype, tensor.device, tensor.layout, continuous, stored)
 
     @property
     def data(self) -> Tensor | None:
@@ -72,7 +72,7 @@ class Value:
 
     @property
     def is_strided(self) -> bool:
-        return self.stored is None or self.stored.is_strided
+        return self.layout is torch.strided
 
     def is_recorded_as(self, tensor: Tensor) -> bool:
         """Whether a replay has left it alone, so that this is what the tape itself loaded."""
@@ -216,7 +216,7 @@ class Tape:
         self.live = ancestors(self.ops, [*self.seeds, *(e.value for e in self.escapes)])
         for op in self.ops:
             for value in op.inputs:
-                value.consumers = []
+                value.consumers.clear()
             if op.function_call is not None:
                 op.function_call.ops = []
         for op in self.live:
@@ -225,8 +225,9 @@ class Tape:
                     self.unrecorded.add(value.name)  # it was rewritten between two uses
             for value in dict.fromkeys(op.inputs):
                 value.consumers.append(op)
-            for call in with_parents(op.function_call):
-                call.ops.append(op)
+            if op.function_call is not None:
+                for call in with_parents(op.function_call):
+                    call.ops.append(op)
 
 
 def with_parents(call: FunctionCall | None) -> Iterator[FunctionCall]:
@@ -258,6 +259,8 @@ def differentiating_call(op: Op) -> FunctionCall | None:
 
 def lies_within(op: Op, calls: Collection[FunctionCall]) -> bool:
     """Whether an operation is part of one of these calls, at any depth."""
+    if op.function_call is None:
+        return False
     return any(call in calls for call in with_parents(op.function_call))
 
 

@@ -76,6 +76,7 @@ _DERIVATIVE_TRUSTED = (
 
 # An operator parses its arguments from its schema, which takes three times as long as these do.
 _BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten._unsafe_view.default": torch.Tensor.view,  # they differ only for autograd
     "aten.add.Tensor": torch.add,
     "aten.addmm.default": torch.addmm,
     "aten.bmm.default": torch.bmm,

@@ -280,3 +280,8 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a module keeps its attributes, buffers and parameters."""
     tables = [vars(module), module._buffers, module._parameters]
     return [table for table in tables if isinstance(table, dict)]  # a scripted module has others
+
+
+def own_buffers(module: torch.nn.Module) -> list[Tensor]:
+    """``module.buffers(recurse=False)``, without its three generators."""
+    return [buffer for _, buffer in module._buffers.items() if buffer is not None]

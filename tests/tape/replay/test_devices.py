@@ -1,5 +1,6 @@
 """What an accelerator needs, as far as a CPU can show it."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -21,7 +22,7 @@ def test_each_operator_reads_its_own_tf32_flag(conv, rnn, request):
     for settings, flag in ((torch.backends.cudnn.conv, conv), (torch.backends.cudnn.rnn, rnn)):
         request.addfinalizer(partial(setattr, settings, "fp32_precision", settings.fp32_precision))
         settings.fp32_precision = flag
-    output = Value(torch.Size([1]), torch.float32, torch.device("cuda"))
+    output = replace(Value.like(torch.zeros(1)), device=torch.device("cuda"))
     for func, flag in ((aten.convolution.default, conv), (aten._cudnn_rnn.default, rnn)):
         op = Op(Kind.COMPUTE, func, [], [output], Origin(()))
         assert rounding_of(op) == (2.0**-10 if flag == "tf32" else 2.0**-23)

@@ -21,6 +21,8 @@ from gradaudit.tape.replay.forward import ReplayError, contents, execute, precis
 from gradaudit.tape.replay.jitter import points, rounding_of
 from gradaudit.tape.replay.point import Gradients, Point
 
+_WRITE_TO_SLOTS = ("scatter", "index_put")
+
 
 def check_operators(analysis: Analysis) -> Iterator[Cause]:
     found, black_boxes = analysis.rederivation, analysis.black_boxes
@@ -42,13 +44,15 @@ def _needs_measuring(op: Op, found: Rederivation) -> bool:
     traits = op.traits
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
     doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
+    if not doubtful and traits.name not in _WRITE_TO_SLOTS:
+        return False
     carries_gradient = any(value in found.gradients for value in op.outputs)
     return carries_gradient and (doubtful or _writes_collide(op))
 
 
 def _writes_collide(op: Op) -> bool:
     """Of values written to one slot only one stays, yet all of them get that slot's gradient."""
-    if op.traits.name not in ("scatter", "index_put") or op.traits.out_names:
+    if op.traits.out_names:
         return False
     target, *indices, source = op.inputs
     if not source.depends_on_weights:

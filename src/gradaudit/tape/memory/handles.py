@@ -40,10 +40,6 @@ class StoredTensor:
     def is_spilled(self) -> bool:
         return self._tensor is None
 
-    @property
-    def is_strided(self) -> bool:
-        return self.load().layout is torch.strided
-
     def stride(self) -> tuple[int, ...]:
         return self.load().stride()
 
@@ -92,10 +88,6 @@ class _Fetched(StoredTensor):
     def __init__(self, tensor: Tensor | None, geometry: Geometry) -> None:
         self._tensor, self._geometry = tensor, geometry
         self._in_use: weakref.ref[Tensor] | None = None  # it may live on in a caller's hands
-
-    @property
-    def is_strided(self) -> bool:
-        return True
 
     def stride(self) -> tuple[int, ...]:
         return self._geometry.stride

@@ -2,12 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
@@ -16,7 +15,7 @@ from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
-from gradaudit.torch_api.private import is_view, storage_id
+from gradaudit.torch_api.private import is_view
 
 Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
 
@@ -25,7 +24,7 @@ Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
 class StorageState:
     """One storage: the values written into it, oldest first."""
 
-    guard: object  # keeps the storage's address from being reused
+    identity: object  # a weak reference to it, which no later storage can equal
     layers: list[tuple[Geometry, Value]] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     generation: int = 0
@@ -54,7 +53,7 @@ class AliasTracker:
         self._emit = emit
         self._snapshots = snapshots
         self._store = store
-        self._storages: dict[int, StorageState] = {}
+        self._storages: dict[object, StorageState] = {}
         self._bindings: dict[int, _Binding] = {}
         self.places: dict[Value, tuple[StorageState, int]] = {}
         self._originals: list[tuple[StorageState, Tensor, StoredTensor]] = []
@@ -180,7 +179,7 @@ class AliasTracker:
         if storage.uninitialised:
             return True
         stored = value.stored
-        if stored is None or not self._snapshots or storage.borrowed or storage.guard is None:
+        if stored is None or not self._snapshots or storage.borrowed or storage.identity is None:
             return False
         if self.doubts is None or stored.is_spilled:
             return not stored.matches(tensor)
@@ -198,10 +197,10 @@ class AliasTracker:
             binding = self._bindings.get(id(tensor))
             is_known = binding is not None and binding.tensor() is tensor
             return binding.storage if binding and is_known else StorageState(None), None
-        key = storage_id(tensor)
+        key = weakref.ref(tensor.untyped_storage())
         storage = self._storages.get(key)
         if storage is None:
-            storage = self._storages[key] = StorageState(StorageWeakRef(tensor.untyped_storage()))
+            storage = self._storages[key] = StorageState(key)
         return storage, Geometry.of(tensor)
 
     def _bind(
@@ -239,7 +238,7 @@ class AliasTracker:
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
         whole = Geometry((length,), (1,), 0)
         if [where for where, _ in storage.layers] != [whole]:
-            flat = Value(torch.Size([length]), tensor.dtype, tensor.device)
+            flat = replace(Value.like(tensor), shape=torch.Size([length]))
             overlay = partial(_overlay, length, [where for where, _ in storage.layers])
             self._emit(Kind.VIEW, overlay, [v for _, v in storage.layers], flat, True)
             storage.layers = [(whole, flat)]

@@ -65,7 +65,7 @@ class Follower:
 
 def without_saved_tensors() -> AbstractContextManager[object]:
     """For a forward that no backward follows. Under ``no_grad`` it would call other operators."""
-    return saved_tensors_hooks(lambda tensor: None, _refuse_backward)
+    return saved_tensors_hooks(type, _refuse_backward)  # a built-in is the quickest way to drop it
 
 
 def _before_detach(value: Value) -> Value:
@@ -74,5 +74,5 @@ def _before_detach(value: Value) -> Value:
     return value
 
 
-def _refuse_backward(_: None) -> NoReturn:
+def _refuse_backward(_: object) -> NoReturn:
     raise RuntimeError("nothing was saved for a backward")

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import RemovableHandle
 
 from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
 from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
@@ -36,24 +37,26 @@ class GradientObserver:
         self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
     ) -> None:
         builder = self._builder
+        hooks: list[RemovableHandle] = []
+        stack.callback(_remove_all, hooks)
         for (node, index), value in builder.edges.items():
             wanted = value.in_autograd_graph and not value.grad_observed and value not in skipped
             if wanted and self._receives_it_all(value) and _can_run(node):
                 value.grad_observed = True
-                stack.enter_context(node.register_prehook(partial(self._arrives, value, index)))
+                hooks.append(node.register_prehook(partial(self._arrives, value, index)))
         for tensor, value in builder.parameters.values():
             value.grad_observed = value.name not in builder.tape.unrecorded
             if hook_weights(tensor) and tensor.requires_grad:
                 accumulator = get_gradient_edge(tensor).node
                 stack.callback(lambda node: None, accumulator)  # it lives only while held
-                stack.enter_context(accumulator.register_prehook(partial(self._arrives, value, 0)))
+                hooks.append(accumulator.register_prehook(partial(self._arrives, value, 0)))
         for node, (call, inputs) in builder.function_calls.nodes.items():
             if not _can_run(node):
                 continue
             for value in call.inputs:
                 value.grad_observed = True
-            stack.enter_context(node.register_prehook(partial(self._function_begins, call)))
-            stack.enter_context(node.register_hook(partial(self._function_ends, call, inputs)))
+            hooks.append(node.register_prehook(partial(self._function_begins, call)))
+            hooks.append(node.register_hook(partial(self._function_ends, call, inputs)))
 
     def _receives_it_all(self, value: Value) -> bool:
         """Whether the gradient at a value's node stands for all of its uses on the tape."""
@@ -141,6 +144,11 @@ class GradientObserver:
             return part
         value.forget_gradient()
         return None
+
+
+def _remove_all(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
 
 
 def _can_run(node: Node) -> bool:

@@ -141,9 +141,10 @@ class Recording:
         """Free the snapshots now. The tape is full of cycles, so it would linger."""
         builder, self.follower = self.builder, None
         for op in self.tape.ops:
-            for value in (*op.inputs, *op.outputs):
+            for value in op.outputs:
                 value.op = None
-                value.consumers = []
+            for value in op.inputs:
+                value.consumers.clear()
         builder.aliasing.release()
         self.tape.store.release()
         for call in self.tape.function_calls:

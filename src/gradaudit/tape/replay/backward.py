@@ -1,6 +1,7 @@
 """Carries gradients backward along the tape."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ class BackwardPass:
         if parts is None:
             return None
         total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
-        dtype = self.point.precision.on(value.device).dtype(value.dtype)
+        dtype = self.point.dtype_of(value)
         return total if total.dtype is dtype else computable(total.to(dtype))
 
     def run(self, ops: Sequence[Op]) -> Iterator[tuple[Value, Tensor | None]]:
@@ -150,7 +151,7 @@ def observed_grad_at(value: Value, point: Point) -> Tensor | None:
 
 def local_backward(point: Point) -> BackwardPass:
     """A pass that follows autograd's graph and restarts wherever the backward was observed."""
-    return BackwardPass(point, stops=lambda op: True, anchored=lambda value: value.grad_observed)
+    return BackwardPass(point, stops=lambda op: True, anchored=attrgetter("grad_observed"))
 
 
 def up_to_observed_grads(ops: Iterable[Op]) -> list[Op]:
@@ -172,5 +173,4 @@ def grad_sources(value: Value) -> list[Op]:
 
 
 def zeros(value: Value, point: Point) -> Tensor:
-    dtype = point.precision.on(value.device).dtype(value.dtype)
-    return computable(torch.zeros(value.shape, dtype=dtype, device=value.device))
+    return computable(torch.zeros(value.shape, dtype=point.dtype_of(value), device=value.device))

@@ -166,7 +166,7 @@ def _matching(gradient: Tensor, output: Tensor) -> Tensor:
 
 
 def _placeholder(value: Value, point: Point) -> Tensor:
-    dtype = point.precision.on(value.device).dtype(value.dtype)
+    dtype = point.dtype_of(value)
     if value.stored is None:
         return torch.zeros(value.shape, dtype=dtype, device=value.device)
     if not value.is_strided or (value.dtype == dtype and not value.stored.is_spilled):
@@ -181,6 +181,6 @@ def _may_stall(op: Op) -> bool:
 
 def _is_real_and_dense(op: Op) -> bool:
     for value in (*op.inputs, op.outputs[0]):
-        if value.dtype.is_complex or not value.is_strided:
+        if value.dtype.is_complex or value.layout is not torch.strided:
             return False
     return not op.traits.out_names

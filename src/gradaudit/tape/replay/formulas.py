@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Kind, Op, Slot, Value
+from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Gradients, Point
 
@@ -88,7 +88,7 @@ def _renormalised_rows(op: Op, gradient: Tensor, point: Point) -> Gradients:
 
 
 def _product(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
-    if op.kwargs or not all(isinstance(argument, Slot) for argument in op.args):
+    if op.kwargs or len(op.args) != len(op.inputs):
         return None
     *bias, left, right = op.inputs
     gradients: Gradients = [
@@ -109,8 +109,8 @@ def _reshape(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     source = op.inputs[0]
     if op.kind is Kind.VIEW and source.dtype != op.outputs[0].dtype:
         return None  # the same bits, read as another dtype
-    gradient = gradient.reshape(source.shape)
-    dtype = point.precision.on(source.device).dtype(source.dtype)
+    gradient = torch.reshape(gradient, source.shape)  # the method parses a shape twice as slowly
+    dtype = point.dtype_of(source)
     is_alike = gradient.dtype is dtype and gradient.device == source.device
     return [gradient if is_alike else gradient.to(source.device, dtype)]
 
@@ -158,11 +158,11 @@ def _mean(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
     source, result = op.inputs[0].shape, op.outputs[0].shape
     if op.kwargs or len(source) != len(result) or not source.numel():  # only with keepdim
         return None
-    return [gradient.expand(source) / (source.numel() // result.numel())]
+    return [gradient.expand(size=source) / (source.numel() // result.numel())]
 
 
 def _slice(op: Op, gradient: Tensor, point: Point) -> Gradients:
-    whole = gradient.new_zeros(op.inputs[0].shape)
+    whole = gradient.new_zeros(size=op.inputs[0].shape)
     op.func(whole, *op.args[1:], **op.kwargs).copy_(gradient)
     return [whole]
 
@@ -177,7 +177,7 @@ def _concatenate(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
 
 
 def _summed(gradient: Tensor, value: Value) -> Tensor:
-    return gradient if gradient.shape == value.shape else gradient.sum_to_size(value.shape)
+    return gradient if gradient.shape == value.shape else gradient.sum_to_size(size=value.shape)
 
 
 def _on_one_device(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """The values at which derivatives are taken."""
 
+import torch
 from torch import Tensor
 
 from gradaudit.numerics.precision import Precision
@@ -18,6 +19,12 @@ class Point:
 
     def value(self, value: Value) -> Tensor:
         return self.precision.cast(contents(value))
+
+    def dtype_of(self, value: Value) -> torch.dtype:
+        """That of a value here, and of its gradient."""
+        if value.dtype.itemsize >= self.precision and not value.dtype.is_complex:
+            return value.dtype
+        return self.precision.on(value.device).dtype(value.dtype)
 
     def rounded(self, tensor: Tensor, like: Value) -> Tensor:
         """A tensor that the user's backward would have held in the dtype of ``like``."""

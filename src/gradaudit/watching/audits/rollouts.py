@@ -134,6 +134,6 @@ def _constants_read(tape: Tape) -> set[Value]:
 
 
 def _memory_of(values: Iterable[Value], builder: TapeBuilder) -> set[object]:
-    """Weak references to storages. While one exists, no other storage gets its address."""
+    """What stands for their storages, in this recording and in later ones."""
     places = builder.aliasing.places
-    return {places[value][0].guard for value in values if value in places} - {None}
+    return {places[value][0].identity for value in values if value in places} - {None}
