@@ -64,6 +64,7 @@ def audit(
     loss = Loss(loss_fn, *trainable(params), MemoryBudget(parse_size(max_memory)))
     report = examine_loss(loss, acceptance, "this point and batch")
     _warn_of_unused(report, loss, acceptance)
+    acceptance.note_unmatched(report)
     return report
 
 

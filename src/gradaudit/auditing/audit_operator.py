@@ -34,8 +34,10 @@ def audit_op(
     all together. Judged are the inputs that require a gradient and, if ``fn`` is a module, its
     parameters; if there are none of either, all floating-point inputs.
     """
-    trials = _Trials(Acceptance(accept))
+    acceptance = Acceptance(accept)
+    trials = _Trials(acceptance)
     trials.run_for_each_output(Trial(Operator(fn, inputs, kwargs)))
+    acceptance.note_unmatched(trials.report)
     return trials.report
 
 
@@ -60,12 +62,14 @@ def assert_op(
     _require_valid(inputs, reference, overwrites, order)
     with entry_point():
         plain = Trial(Operator(fn, inputs, {}), overwrites=tuple(overwrites))
-        trials = _Trials(Acceptance(accept, trust), reference)
+        acceptance = Acceptance(accept, trust)
+        trials = _Trials(acceptance, reference)
         trials.run_for_each_output(plain)
         trials.run_with_each_input_frozen(plain)
         trials.run_with_strided_inputs(plain)
         if order == 2:
             trials.run(replace(plain, condition="in the second derivative", second_order=True))
+        acceptance.note_unmatched(trials.report)
     if trials.report.verdict is not Verdict.CONSISTENT:
         raise InconsistentGradientError(trials.report)
     return trials.report

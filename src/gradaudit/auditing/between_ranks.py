@@ -38,7 +38,7 @@ class BetweenRanks:
     def is_accepted_break(self, op: Op) -> bool:
         origin = op.grad_switch or op.origin
         mark = op.origin.mark or origin.mark
-        return self._acceptance.reason("detached", origin.modules(), [], mark) is not None
+        return self._acceptance.reason("detached", origin.scopes(), [], mark) is not None
 
     @cached_property
     def _near_collectives(self) -> set[Op]:

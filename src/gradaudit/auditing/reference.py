@@ -70,7 +70,7 @@ def compare_with_reference(
     origin = _origin_of(trial.operator.fn)
     for finding in findings:
         finding.location = next(iter(origin.locations()), None)
-        finding.reason = acceptance.reason(_RULE, origin.modules(), finding.parameters)
+        finding.reason = acceptance.reason(_RULE, origin.scopes(), finding.parameters)
         finding.severity = Severity.INTENDED if finding.reason else Severity.ERROR
         report.findings.append(finding)
 

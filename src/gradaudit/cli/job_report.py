@@ -8,6 +8,7 @@ from dataclasses import replace
 from gradaudit.cli.process_reports import ProcessReport
 from gradaudit.report.merging import absorb
 from gradaudit.report.report import Coverage, Report, Run
+from gradaudit.report.unmatched import keep_shared_notes
 from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, now, scope_of
 
 NOTHING_TRAINED = "everything: the script has not trained anything"
@@ -30,6 +31,7 @@ def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Rep
         merged.unchecked.append(NOTHING_TRAINED)
     if not run.finished:
         merged.unchecked.append(UNFINISHED)
+    keep_shared_notes(merged, [each.report for each in processes])
     return merged
 
 

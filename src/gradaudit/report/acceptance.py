@@ -1,38 +1,19 @@
 """Accepting a deliberate mismatch from outside the code that makes it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
-from gradaudit.report.errors import UsageError
+from gradaudit.report import unmatched
+from gradaudit.report.entries import Entry, entries_of, parse_entries
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import Mark
-from gradaudit.report.rules import RULES
-from gradaudit.report.settings import matches, read_settings, unknown_name
+from gradaudit.report.report import Report
+from gradaudit.report.scope import Scope
+from gradaudit.report.settings import read_settings
 from gradaudit.report.trust import Trust, TrustedModules, advice_on_untrusted
 
 AcceptEntries = Iterable[Mapping[str, object]] | Mapping[str, object] | None
-
-
-@dataclass(frozen=True)
-class _Entry:
-    rule: str
-    reason: str
-    module: str | None
-    parameters: tuple[str, ...]
-
-    def covers(self, rule: str, modules: Collection[str], parameters: list[list[str]]) -> bool:
-        """Each of the ``parameters`` is given by all of its names."""
-        if rule != self.rule:
-            return False
-        if self.module and not any(matches(name, self.module) for name in modules):
-            return False
-        if not self.parameters:
-            return True
-        return bool(parameters) and all(
-            any(matches(name, pattern) for name in names for pattern in self.parameters)
-            for names in parameters
-        )
 
 
 class Acceptance:
@@ -45,56 +26,54 @@ class Acceptance:
         trusts_packages: bool = True,
     ) -> None:
         settings = read_settings(Path.cwd())
-        self._entries = _parse_all(accept, "accept=")
-        self._entries += _parse_all(settings.accept, f"{settings.path}, [[tool.gradaudit.accept]]")
+        self._given = parse_entries(accept, "accept=", settings.folder)
+        self._of_project = entries_of(settings)
+        self._matched: set[Entry] = set()
         self.trust = Trust(trust, settings, trusts_packages)
         self.aliases: dict[str, str] = {}  # a second name by which an entry may call a parameter
+        self.ran: set[Scope] = set()  # the functions that have taken part in an audited loss
+
+    @property
+    def needs_what_ran(self) -> bool:
+        rules = {entry.rule for entry in self._of_project if entry not in self._matched}
+        return not rules.isdisjoint(unmatched.RULES_OF_A_LOSS)
 
     def reason(
         self,
         rule: str,
-        modules: Collection[str] = (),
+        scopes: Collection[Scope] = (),
         parameters: Sequence[str] = (),
         mark: Mark | None = None,
     ) -> str | None:
-        """Why a cause is accepted, given its Python modules, all that it reaches, and its mark."""
-        names = [[name, self.aliases.get(name, name)] for name in parameters]
-        covering = (e.reason for e in self._entries if e.covers(rule, modules, names))
-        return self.trust.reason(mark) or next(covering, None)
+        """Why a cause is accepted, given its place, all that it reaches, and its mark.
 
-    def apply(self, finding: Finding, modules: Collection[str], mark: Mark | None) -> None:
+        The entries that cover it count as matched from now on.
+        """
+        names = [[name, self.aliases.get(name, name)] for name in parameters]
+        covering = [e for e in self._given + self._of_project if e.covers(rule, scopes, names)]
+        self._matched.update(covering)
+        return self.trust.reason(mark) or (covering[0].reason if covering else None)
+
+    def apply(self, finding: Finding, scopes: Collection[Scope], mark: Mark | None) -> None:
         """Make a finding intended if it is accepted. Else say whose mark has not counted."""
-        if finding.reason is None:
-            finding.reason = self.reason(finding.rule, modules, finding.parameters, mark)
+        reason = self.reason(finding.rule, scopes, finding.parameters, mark)
+        finding.reason = finding.reason or reason
         if finding.reason is not None:
             finding.severity = Severity.INTENDED
         elif mark is not None:
             finding.advice = advice_on_untrusted(mark)
 
-
-def _parse_all(entries: object, source: str) -> list[_Entry]:
-    if entries is None:
-        return []
-    if isinstance(entries, Mapping | str) or not isinstance(entries, Iterable):
-        entries = [entries]
-    return [_parse(entry, f"{source} entry {n}") for n, entry in enumerate(entries, start=1)]
-
-
-def _parse(entry: object, source: str) -> _Entry:
-    keys = ("rule", "module", "parameters", "reason")
-    if not isinstance(entry, Mapping):
-        raise UsageError(f"{source} must map rule, module or parameters, and reason; got {entry!r}")
-    for key in entry.keys() - set(keys):
-        raise UsageError(f"{source}: {unknown_name('key', key, keys)}")
-    for key in ("rule", "reason", *(["module"] if "module" in entry else [])):
-        if not isinstance(entry.get(key), str) or not entry[key].strip():
-            raise UsageError(f"{source} needs a {key}, as text")
-    if entry["rule"] not in RULES:
-        raise UsageError(f"{source}: {unknown_name('rule', entry['rule'], RULES)}")
-    patterns = entry.get("parameters", ())
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
-        raise UsageError(f"{source}: parameters must be a name or a list of names")
-    if "module" not in entry and not patterns:
-        raise UsageError(f"{source} needs a module or parameters, to say what it accepts")
-    return _Entry(entry["rule"], entry["reason"], entry.get("module"), tuple(patterns))
+    def note_unmatched(self, report: Report) -> None:
+        """Call it on a finished report. An entry may be for what that could not check."""
+        if report.unchecked or (report.run is not None and report.run.exception):
+            return
+        notes = report.coverage.notes
+        for entry in self._given:
+            if entry not in self._matched:
+                notes.append(unmatched.note(entry, "accept=", "no such finding was made"))
+        for entry in self._of_project:
+            if entry in self._matched:
+                continue
+            with suppress(OSError, ValueError):  # a name that no file can have costs no report
+                if why := unmatched.why_it_is_stale(entry, self.ran, report):
+                    notes.append(unmatched.note(entry, "pyproject.toml", why))

@@ -15,13 +15,19 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Location:
-    """A line of source. Its text is kept so that a saved report can show it anywhere."""
+    """A line of source. Its text is kept so that a saved report can show it anywhere.
+
+    ``module`` and ``qualname``, the function with its class, are what an accept entry calls it.
+    """
 
     file: str
     line: int
     function: str = ""
     source: str = ""
     columns: tuple[int, int] | None = None
+    # The same line has other module names in other processes, and none in older reports.
+    module: str = field(default="", compare=False)
+    qualname: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

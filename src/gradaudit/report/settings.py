@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from gradaudit.report.errors import UsageError
@@ -15,27 +16,45 @@ _KEYS = ("accept", "trust")
 
 @dataclass(frozen=True)
 class Settings:
-    """The values are as the file has them, or None."""
+    """The values are as the file has them, or None. Without a file, ``path`` is where one goes."""
 
-    path: Path | None = None
+    path: Path
     accept: object = None
     trust: object = None
 
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+
+def settings_path(folder: Path) -> Path:
+    candidates = [parent / "pyproject.toml" for parent in (folder, *folder.parents)]
+    return next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
+
 
 def read_settings(folder: Path) -> Settings:
-    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
-    path = next((candidate for candidate in candidates if candidate.is_file()), None)
-    if path is None:
-        return Settings()
+    path = settings_path(folder)
+    if not path.is_file():
+        return Settings(path)
+    with open_text(path) as file:
+        text = file.read()
+    return parse_settings(text, path)
+
+
+@lru_cache(maxsize=1)  # every audit reads the file, and parsing it can outlast a small one
+def parse_settings(text: str, path: Path) -> Settings:
     try:
-        with open_text(path) as file:
-            tools = tomllib.loads(file.read()).get("tool", {})
-    except tomllib.TOMLDecodeError as error:
+        tools = tomllib.loads(text).get("tool", {})
+    except ValueError as error:
         raise UsageError(f"cannot read the settings in {path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"cannot read the settings in {path}: it is nested too deeply") from None
+    if not isinstance(tools, dict):
+        raise UsageError(f"{path}: tool must be a table, as in [tool.gradaudit]")
     if "gradaudit" not in tools:
         for name in difflib.get_close_matches("gradaudit", tools, cutoff=0.85):
             raise UsageError(f"{path}: [tool.{name}] looks like a misspelling of [tool.gradaudit]")
-        return Settings()
+        return Settings(path)
     table = tools["gradaudit"]
     if not isinstance(table, dict):
         raise UsageError(f"{path}: write each entry under [[tool.gradaudit.accept]]")

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,18 @@ from gradaudit.report.report import Report, Verdict
 
 FORMAT_VERSION = 1
 # Left out while empty, so that a report without them is written back as it was read.
-_OPTIONAL_KEYS = ("relative_error", "on_operator", "outputs", "condition", "run", "refused")
+_OPTIONAL_KEYS = (
+    *("relative_error", "on_operator", "outputs", "condition", "run", "refused"),
+    *("module", "qualname"),
+)
 
 
 def encode(report: Report) -> str:
     document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
     document |= msgspec.to_builtins(report)
-    for part in (document, document["coverage"], *document["findings"]):
+    lines = [part.get("location") for part in (*document["findings"], *document["ledger"])]
+    lines += [caller for finding in document["findings"] for caller in finding.get("callers", ())]
+    for part in (document, document["coverage"], *document["findings"], *filter(None, lines)):
         for key in _OPTIONAL_KEYS:
             if not part.get(key):
                 part.pop(key, None)
@@ -88,15 +95,21 @@ def for_rank(path: Path, rank: int | None) -> Path:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     """Replace a file in one step, so that an interruption never leaves half of one."""
     target = Path(path)
     if target.exists() and not target.is_file():
-        target.write_text(text, encoding="utf-8")  # a pipe or a device
+        target.write_bytes(content)  # a pipe or a device
         return
     target = target.resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(content)
+        with suppress(OSError):  # the file is new, or its file system has no permissions
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -33,7 +33,7 @@ class Trust:
     def _counts(self, mark: Mark) -> bool:
         if self._is_named:
             return any(matches(mark.module, pattern) for pattern in self._patterns)
-        return self._packages or not _is_installed(mark.file)
+        return self._packages or not is_installed(mark.file)
 
 
 def advice_on_untrusted(mark: Mark) -> str:
@@ -44,7 +44,7 @@ def advice_on_untrusted(mark: Mark) -> str:
 
 
 @cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     """An editable install lists no module, so the user's own project is never one of these."""
     if not file:
         return False

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Location
 from gradaudit.report.intent import Mark, current_mark
+from gradaudit.report.scope import Scope, function_name
+from gradaudit.report.trust import is_installed
 
 _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
@@ -50,11 +52,12 @@ class Frame(NamedTuple):
     module: str
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Origin:
     """A call stack, innermost first, and the enclosing ``intended`` block."""
 
     # Flat triples of code, instruction and globals: one object for the collector, not sixty.
+    # After them may come one more such tuple, of callers that other origins share.
     flat: tuple[Any, ...]
     mark: Mark | None = None
 
@@ -72,8 +75,7 @@ class Origin:
 
     @property
     def frames(self) -> Iterator[tuple[CodeType, int, str]]:
-        parts = iter(self.flat)
-        for code, instruction, namespace in zip(parts, parts, parts, strict=True):
+        for code, instruction, namespace in self._triples():
             yield code, instruction, namespace.get("__name__", "")
 
     def at_definition(self, function: Callable[..., Any], decorator: bool = False) -> "Origin":
@@ -92,7 +94,8 @@ class Origin:
         """The place that called into ``module``, if this stack passes through it."""
         for depth, frame in enumerate(self.frames):
             if frame[2] == module:
-                return replace(self, flat=self.flat[3 * depth :])
+                outer = islice(self._triples(), depth, None)
+                return replace(self, flat=tuple(chain.from_iterable(outer)))
         return None
 
     def line(self) -> tuple[str, int] | None:
@@ -121,18 +124,26 @@ class Origin:
         frames = [*runs[0][:1], *runs[0][1:][-1:]] if runs else []
         if len(runs) == 1:
             frames = runs[0]
-        return [
-            _locate(frame) for frame in [*frames, *(run[0] for run in runs[1:])][:_MOST_LOCATIONS]
-        ]
+        frames = [*frames, *(run[0] for run in runs[1:])]
+        # However deep a library is, the line that called into it is kept.
+        own = next((f for f in frames if not is_installed(f.code.co_filename)), None)
+        shown = frames[:_MOST_LOCATIONS]
+        return list(map(_locate, shown if own is None or own in shown else [*shown[:-1], own]))
 
-    def modules(self) -> set[str]:
-        """The modules that hold the line itself: its callers do not count."""
+    def scopes(self) -> set[Scope]:
+        """The functions that hold the line itself: its callers do not count."""
         names = set()
-        for _, instruction, module in self.frames:
-            names.add(module)
+        for code, instruction, module in self.frames:
+            names.add(Scope(module, function_name(code), code.co_filename))
             if not _is_plumbing(module) and instruction >= 0:
                 break
         return names
+
+    def _triples(self) -> Iterator[tuple[CodeType, int, dict[str, Any]]]:
+        flat = self.flat
+        while flat:
+            yield from zip(flat[::3], flat[1::3], flat[2::3], strict=False)
+            flat = flat[-1] if len(flat) % 3 else ()
 
     def _user_frames(self) -> list[Frame]:
         frames: list[Frame] = []
@@ -151,33 +162,52 @@ class OriginsInTurn:
     """
 
     def __init__(self) -> None:
-        self._last: tuple[list[FrameType], tuple[Any, ...]] = [], ()
+        self._callers: dict[FrameType, tuple[Any, ...]] = {}  # outermost frame first
 
     def here(self, skipped: int = 0) -> Origin:
-        last_frames, last_flat = self._last
-        frames: list[FrameType] = []
-        flat: tuple[Any, ...] = ()
+        callers, new_frames = self._callers, []
         frame: FrameType | None = sys._getframe(1 + skipped)
-        while frame is not None and len(frames) < thresholds.DEEPEST_STACK:
-            frames.append(frame)
-            flat += frame.f_code, frame.f_lasti, frame.f_globals
-            # While a frame lives its callers stand still, unless others can resume it.
-            if frame in last_frames and not frame.f_code.co_flags & _RESUMABLE:
-                depth = last_frames.index(frame) + 1
-                frames += last_frames[depth:]
-                flat += last_flat[3 * depth :]
-                break
+        while frame is not None and frame not in callers:
+            new_frames.append(frame)
             frame = frame.f_back
-        self._last = frames, flat
-        return Origin(flat[: 3 * thresholds.DEEPEST_STACK], current_mark())
+        while callers and next(reversed(callers)) is not frame:
+            callers.popitem()  # it has returned
+        flat: tuple[Any, ...] = ()
+        if frame is not None:
+            flat = frame.f_code, frame.f_lasti, frame.f_globals, callers[frame]
+        for frame in reversed(new_frames):
+            # While a frame lives its callers stand still, unless others can resume it.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                callers[frame] = flat
+            flat = frame.f_code, frame.f_lasti, frame.f_globals, flat
+        return Origin(flat, current_mark())
 
     def forget(self) -> None:
-        self._last = [], ()
+        self._callers.clear()
+
+
+def scopes_of(origins: Iterable[Origin]) -> set[Scope]:
+    """Every function that is on one of these stacks."""
+    return {
+        Scope(namespace.get("__name__", ""), function_name(code), code.co_filename)
+        for flat in _distinct_parts(origins)
+        for code, namespace in zip(flat[::3], flat[2::3], strict=False)
+    }
 
 
 def any_is_compiled(origins: Iterable[Origin]) -> bool:
-    codes = chain.from_iterable(origin.flat[::3] for origin in origins)
+    codes = chain.from_iterable(flat[:-1:3] for flat in _distinct_parts(origins))
     return "compile_wrapper" in map(attrgetter("co_name"), codes)
+
+
+def _distinct_parts(origins: Iterable[Origin]) -> list[tuple[Any, ...]]:
+    """The flat tuples of these stacks, without repeating shared callers for each origin."""
+    parts: list[tuple[Any, ...]] = []
+    level = [origin.flat for origin in origins]
+    while level:
+        parts += level
+        level = list({id(flat[-1]): flat[-1] for flat in level if len(flat) % 3}.values())
+    return parts
 
 
 @cache
@@ -207,4 +237,7 @@ def _locate(frame: Frame) -> Location:
     if columns is not None:  # Python counts columns in bytes
         start, stop = (len(source.encode()[:n].decode(errors="ignore")) for n in columns)
         columns = (start, stop)
-    return Location(frame.code.co_filename, line, frame.code.co_name, source, columns)
+    code, module = frame.code, str(frame.module)
+    return Location(
+        code.co_filename, line, code.co_name, source, columns, module, function_name(code)
+    )

@@ -10,7 +10,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, percent
-from gradaudit.tape.origin import Origin
+from gradaudit.tape.origin import Origin, scopes_of
 
 
 def findings_for(
@@ -23,8 +23,10 @@ def findings_for(
     for cause, affected in affected_by.items():
         finding = _finding(cause, affected, analysis)
         finding.reason, origin = cause.reason, cause.origin or Origin(())
-        acceptance.apply(finding, origin.modules(), origin.mark)
+        acceptance.apply(finding, origin.scopes(), origin.mark)
         findings[cause] = finding
+    if acceptance.needs_what_ran:
+        acceptance.ran |= scopes_of(op.origin for op in analysis.tape.live)
     # That a term is too small to see adds nothing once its fault is named.
     explained = {f.term for f in findings.values() if f.rule != "silent-term"}
     return {c: f for c, f in findings.items() if f.rule != "silent-term" or f.term not in explained}
@@ -64,7 +66,7 @@ def _trace_with_acceptance(
 
 def _reason(cause: Cause, parameters: Sequence[str], acceptance: Acceptance) -> str | None:
     origin = cause.origin or Origin(())
-    return acceptance.reason(cause.rule, origin.modules(), parameters, origin.mark)
+    return acceptance.reason(cause.rule, origin.scopes(), parameters, origin.mark)
 
 
 def _relative_error(cause: Cause, affected: AffectedWeights) -> float | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gradaudit.numerics import thresholds
 from gradaudit.report.merging import absorb
 from gradaudit.report.report import Report
+from gradaudit.report.unmatched import keep_shared_notes
 from gradaudit.watching.ranks.comparisons import Comparisons
 from gradaudit.watching.ranks.roll import Roll, wait_until
 
@@ -35,7 +36,9 @@ def merged_report(
     if store.add("gatherers", 1) == 1:
         store.set("merged", _gather(roll).to_json())
     if wait_until(lambda: roll.has("merged"), patience):
-        absorb(report, Report.load(store.get("merged").decode()))
+        merged = Report.load(store.get("merged").decode())
+        absorb(report, merged)
+        keep_shared_notes(report, [merged])
     else:
         report.unchecked.append("the other ranks: the one that gathers their reports has gone")
     roll.sign("read")
@@ -46,8 +49,10 @@ def merged_report(
 
 def _gather(roll: Roll) -> Report:
     merged, reported, present = Report(), roll.signed("reported"), roll.signed("present")
-    for rank in sorted(reported):
-        absorb(merged, Report.load(roll.store.get(f"report/{rank}").decode()))
+    parts = [Report.load(roll.store.get(f"report/{rank}").decode()) for rank in sorted(reported)]
+    for part in parts:
+        absorb(merged, part)
+    keep_shared_notes(merged, parts)
     if absent := set(range(roll.size)) - present.keys():
         merged.unchecked.append(f"{_ranks(absent)}: not watched")
     if late := present.keys() - reported.keys():

@@ -1,0 +1,54 @@
+"""The function and the module that hold a line, by the names that accept entries use."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+SCRIPT_MODULES = ("__main__", "__mp_main__")  # the second is a spawned process's name for it
+# Python 3.12 gives most comprehensions no frame, and an entry must hold on every Python.
+_NOT_FUNCTIONS = {"<locals>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
+
+
+class Scope(NamedTuple):
+    module: str
+    function: str
+    file: str
+
+    @property
+    def is_script(self) -> bool:
+        return self.module in SCRIPT_MODULES
+
+
+def function_name(code: CodeType) -> str:
+    """With the classes and functions around it, as in ``Quantizer.forward``."""
+    parts = [part for part in code.co_qualname.split(".") if part not in _NOT_FUNCTIONS]
+    return ".".join(parts) or "<module>"
+
+
+def import_name(file: Path) -> str:
+    """The name of a file's module, going by the packages that it lies in."""
+    parts = [] if file.stem == "__init__" else [file.stem]
+    for folder in file.parents:
+        if not (folder / "__init__.py").is_file():
+            break
+        parts.insert(0, folder.name)
+    return ".".join(parts)
+
+
+def functions_in(file: Path) -> list[CodeType]:
+    """All the code of a file, outer before inner, without running it. Empty if unreadable."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = compile(file.read_bytes(), file, "exec", dont_inherit=True)
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return []
+    return list(_with_inner_code(module))
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner_code(constant)
