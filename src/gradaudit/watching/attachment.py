@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.torch_api.optimizers import found_overflow, parameters_of
 from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.watching.backward_audit import BackwardCall
+from gradaudit.watching.backward_patches import backward_patches
 from gradaudit.watching.backwards import Backwards
 from gradaudit.watching.between_steps import BetweenSteps
 from gradaudit.watching.loop import Loop
@@ -66,8 +67,7 @@ class Attachment(ExitStack):
             Patch.JOIN_EXIT: self._around_join,
         }
         return {
-            Patch.TENSOR_BACKWARD: self._around_method,
-            Patch.AUTOGRAD_BACKWARD: self._around_backward,
+            **backward_patches(self._stop_recording, self._hear_backward),
             Patch.OPTIMIZER_INIT: self._around(after=lambda optimizer, *_: loop.meet(optimizer)),
             Patch.BEFORE_ANY_STEP: uncompiled(self._step_begins),
             Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
@@ -124,50 +124,25 @@ class Attachment(ExitStack):
 
         return wrap
 
-    def _around_method(self, original: Callable[..., None]) -> Callable[..., None]:
-        @wraps(original)
-        def backward(*args: Any, **kwargs: Any) -> None:
-            # Before torch routes the call through our function mode, which would pin it there.
-            if not self._in_backward and self._is_heard():
-                self._loop.recorder.stop()
-            original(*args, **kwargs)
+    def _stop_recording(self) -> None:
+        if not self._in_backward and self._is_heard():
+            self._loop.recorder.stop()
 
-        return uncompiled(backward)
-
-    def _around_backward(self, original: Callable[..., None]) -> Callable[..., None]:
-        @wraps(original)
-        def backward(
-            tensors: Any,
-            grad_tensors: Any = None,
-            retain_graph: bool | None = None,
-            create_graph: bool = False,
-            grad_variables: Any = None,
-            inputs: Any = None,
-        ) -> None:
-            # A generator can be read only once.
-            tensors, inputs = _reusable(tensors), _reusable(inputs)
-            grad_tensors = _reusable(grad_tensors)
-            arguments = tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs
-            roots = _listed(tensors)
-            if self._in_backward and self._is_our_thread():
-                self._backwards.run_inner(roots)
-                return original(*arguments)
-            if not self._is_heard() or not all(isinstance(root, Tensor) for root in roots):
-                self._note_unheard_backward(roots)
-                return original(*arguments)
-            seeds = [None] * len(roots) if grad_tensors is None else _listed(grad_tensors)
-            restricted = None if inputs is None else _listed(inputs)
-            call = BackwardCall(roots, seeds, restricted, bool(retain_graph or create_graph))
-            if self._steps.any_running:
-                self._steps.forget_ended_steps()
-            self._in_backward = True
-            try:
-                self._backwards.run(call, partial(original, *arguments))
-            finally:
-                self._in_backward = False
-            return self._deliver()
-
-        return uncompiled(backward)
+    def _hear_backward(self, call: BackwardCall, run: Callable[[], None]) -> None:
+        if self._in_backward and self._is_our_thread():
+            self._backwards.run_inner(call.roots)
+            return run()
+        if not self._is_heard() or not all(isinstance(root, Tensor) for root in call.roots):
+            self._note_unheard_backward(list(call.roots))
+            return run()
+        if self._steps.any_running:
+            self._steps.forget_ended_steps()
+        self._in_backward = True
+        try:
+            self._backwards.run(call, run)
+        finally:
+            self._in_backward = False
+        return self._deliver()
 
     def _note_unheard_backward(self, roots: list[Any]) -> None:
         if not self._is_on():
@@ -257,13 +232,3 @@ class Attachment(ExitStack):
         for phase in phases:
             self._updates.skipped(phase)
         self._deliver()
-
-
-def _reusable(given: Any) -> Any:
-    return tuple(given) if isinstance(given, Iterator) else given
-
-
-def _listed(given: Any) -> list[Any]:
-    if isinstance(given, Mapping):
-        return list(given.values())
-    return [given] if isinstance(given, Tensor | GradientEdge) else list(given)

@@ -27,6 +27,7 @@ from gradaudit.report.trust import TrustedModules
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.attachment import Attachment
+from gradaudit.watching.each_backward import turns
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.options import Action, parse_action, require_valid_every
@@ -147,6 +148,7 @@ class Watch:
         report.run = replace(self._run, updated=now())
         if not report.run.finished:
             report.unchecked.append(UNFINISHED)
+        self._log.acceptance.note_unmatched(report)
         return report
 
     def __enter__(self) -> "Watch":
@@ -182,6 +184,7 @@ class Watch:
         loop = self._loop
         with ExitStack() as stack:  # which undoes a start that fails halfway
             with interrupts_deferred():
+                stack.enter_context(turns.taken())
                 stack.enter_context(Attachment(loop, self._deliver))
                 stack.callback(loop.detach)
             atexit.register(self._abandon)
