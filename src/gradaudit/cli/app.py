@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from gradaudit.cli.accept import accept
 from gradaudit.cli.diff import diff
 from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import (
@@ -19,6 +20,7 @@ from gradaudit.cli.outcome import (
     JsonOption,
     MemoryOption,
     Outputs,
+    SarifOption,
     StrictOption,
     TrustOption,
     clear_errors,
@@ -82,18 +84,19 @@ def check(
     trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
+    sarif: SarifOption = None,
     strict: StrictOption = False,
 ) -> None:
     """Audit the (loss_fn, params) that a function returns."""
     with clear_errors():
-        outputs, limit = Outputs(json, html), parse_size(max_memory)
+        outputs, limit = Outputs(json, html, sarif=sarif), parse_size(max_memory)
         from gradaudit.cli.target import build_target
 
-        loss_fn, params = build_target(target)
+        loss_fn, params, script = build_target(target)
         from gradaudit.auditing.audit_loss import audit
 
         report = audit(loss_fn, params, trust=trust or None, max_memory=limit)
-        outputs.deliver(report)
+        outputs.deliver(report, script)
     raise typer.Exit(exit_status(report, strict))
 
 
@@ -114,6 +117,7 @@ def run(
     trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
+    sarif: SarifOption = None,
     strict: StrictOption = False,
 ) -> None:
     """Watch an unmodified script, or a launcher such as torchrun, and every process it starts.
@@ -121,7 +125,7 @@ def run(
     Options go before the script or the launcher.
     """
     with clear_errors():
-        outputs = Outputs(json, html)
+        outputs = Outputs(json, html, sarif=sarif)
         target = Program(arguments) if is_program(arguments[0]) else Script(arguments)
         watched = WatchedJob(target, outputs, every, max_memory, guard, trust or None)
         report, ending = watched.run()
@@ -144,13 +148,17 @@ app.command()(diff)
 def report(
     file: Annotated[Path, typer.Argument(help="A report saved as JSON.")],
     html: HtmlOption = None,
+    sarif: SarifOption = None,
     strict: StrictOption = False,
 ) -> None:
-    """Show a saved report, or write it as a web page."""
+    """Show a saved report, or write it as a web page or as SARIF."""
     with clear_errors():
-        outputs, saved = Outputs(None, html, [file]), Report.load(file)
-        outputs.deliver(saved)
+        outputs, saved = Outputs(None, html, [file], sarif), Report.load(file)
+        outputs.deliver(saved, saved_as=file)
     raise typer.Exit(exit_status(saved, strict))
+
+
+app.command()(accept)
 
 
 @app.command()

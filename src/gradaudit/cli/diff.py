@@ -9,6 +9,7 @@ from gradaudit.cli.outcome import (
     HtmlOption,
     JsonOption,
     Outputs,
+    SarifOption,
     StrictOption,
     clear_errors,
     exit_status,
@@ -30,6 +31,7 @@ def diff(
     ] = None,
     json: JsonOption = None,
     html: HtmlOption = None,
+    sarif: SarifOption = None,
     strict: StrictOption = False,
 ) -> None:
     """Show what moved between two checkpoints, and flag rows that moved without data."""
@@ -38,7 +40,7 @@ def diff(
             file for folder in (before, after) if folder.is_dir() for file in folder.iterdir()
         ]
         models = [file for file in inside if "config" in file.name or "index" in file.name]
-        outputs = Outputs(json, html, [before, after, used_tokens, *models, *(data or ())])
+        outputs = Outputs(json, html, [before, after, used_tokens, *models, *(data or ())], sarif)
         from gradaudit.diffing.comparison import compare
         from gradaudit.diffing.tokens import gather_tokens
 

@@ -1,5 +1,6 @@
 """How a command ends: its files, its messages and its exit status."""
 
+import shlex
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -12,8 +13,13 @@ from rich.console import Console
 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
+from gradaudit.report.new_entries import can_be_accepted
+from gradaudit.report.project_files import repository_root
 from gradaudit.report.report import Report, Verdict
-from gradaudit.report.storage import require_writable, write_text
+from gradaudit.report.settings import settings_path
+from gradaudit.report.standard_error import tell
+from gradaudit.report.storage import for_rank, require_writable, write_text
+from gradaudit.views.sarif import sarif
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
 
@@ -22,6 +28,10 @@ JsonOption = Annotated[
 ]
 HtmlOption = Annotated[
     Path | None, typer.Option("--html", metavar="FILE", help="Write the report as a web page.")
+]
+SarifOption = Annotated[
+    Path | None,
+    typer.Option("--sarif", metavar="FILE", help="Write the findings as SARIF, for code scanning."),
 ]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
 TrustOption = Annotated[
@@ -45,26 +55,53 @@ class Outputs:
     """Where a report goes. Paths are checked, and fixed, before user code can change folder."""
 
     def __init__(
-        self, json: Path | None, html: Path | None = None, inputs: Iterable[Path | None] = ()
+        self,
+        json: Path | None,
+        html: Path | None = None,
+        inputs: Iterable[Path | None] = (),
+        sarif: Path | None = None,
     ) -> None:
-        self.json, self.html = output_path(json), output_path(html)
-        taken = {path.resolve() for path in inputs if path is not None}
-        for path in filter(None, (self.json, self.html)):
+        self.json, self.html, self.sarif = map(output_path, (json, html, sarif))
+        self._folder, self._saved_as = Path.cwd(), json
+        self._inputs = [path.resolve() for path in inputs if path is not None]
+        taken = set(self._inputs)
+        for path in filter(None, (self.json, self.html, self.sarif)):
             if path.resolve() in taken:
                 raise UsageError(f"refusing to write over {path}, which this command also uses")
             taken.add(path.resolve())
 
-    def deliver(self, report: Report) -> None:
+    def deliver(self, report: Report, script: str = "", saved_as: Path | None = None) -> None:
+        """``script`` is the file that was audited, and ``saved_as`` the one that has the report."""
         try:
             show(report, Console(highlight=False))
         finally:  # even if a pipe was closed
-            self.save(report)
+            self.save(report, script)
+        tell(self.advice(report, saved_as))
 
-    def save(self, report: Report) -> None:
+    def save(self, report: Report, script: str = "") -> None:
         if self.json is not None:
             write_text(self.json, report.to_json())
         if self.html is not None:
             write_text(self.html, report.to_html())
+        self.save_sarif(report, script)
+
+    def save_sarif(self, report: Report, script: str = "", rank: int | None = None) -> None:
+        if self.sarif is None:
+            return
+        command = [] if report.run is None else report.run.command
+        scripts = [self._folder / name for name in (script, *command) if name.endswith(".py")]
+        subjects = [*scripts, settings_path(self._folder), *self._inputs]
+        text = sarif(report, repository_root(self._folder), subjects)
+        write_text(for_rank(self.sarif, rank), text)
+
+    def advice(self, report: Report, saved_as: Path | None = None) -> str:
+        """A line on how to accept the report's errors, if it has any."""
+        if not any(f.severity is Severity.ERROR and can_be_accepted(f) for f in report.findings):
+            return ""
+        file = saved_as or self._saved_as
+        command = f'gradaudit accept {shlex.quote(str(file or "report.json"))} --reason "why"'
+        first = "" if file else "add --json report.json, then "
+        return printable(f"if all of this is deliberate, {first}run: {command}") + "\n"
 
 
 def output_path(path: Path | None) -> Path | None:

@@ -12,8 +12,8 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.settings import unknown_name
 
 
-def build_target(target: str) -> tuple[Any, Any]:
-    """Call ``file.py:build`` or ``module:build`` and return its ``(loss_fn, params)``."""
+def build_target(target: str) -> tuple[Any, Any, str]:
+    """Call ``file.py:build`` or ``module:build``. Return its loss, its parameters and its file."""
     source, colon, name = target.rpartition(":")
     if not colon or not name.isidentifier():
         source, name = target, "build"
@@ -28,7 +28,7 @@ def build_target(target: str) -> tuple[Any, Any]:
     result = build()
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise UsageError(f"{name}() must return (loss_fn, params), not {type(result).__name__}")
-    return result[0], result[1]
+    return result[0], result[1], getattr(module, "__file__", None) or ""
 
 
 def _defined_in(item: object, module: ModuleType) -> bool:

@@ -21,10 +21,12 @@ from gradaudit.cli.program import Program
 from gradaudit.cli.script import Ending, Script
 from gradaudit.cli.unfollowed import Unfollowed
 from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.views import terminal
+from gradaudit.views.wording import printable
 from gradaudit.watching.options import parse_action, require_valid_every
 from gradaudit.watching.run_header import launched_rank, new_run
 
@@ -44,7 +46,7 @@ class WatchedJob:
         options, outer = Options(every, parse_size(max_memory), action, trust), outer_job()
         if outer is not None:
             options = options.within(outer.options)
-        self._target = target
+        self._target, self._outputs = target, outputs
         self._job = Job(
             options,
             Acceptance(None, options.trust, trusts_packages=options.action is None),
@@ -64,7 +66,9 @@ class WatchedJob:
         """There is no report in a process that the script has forked."""
         job, files = self._job, self.files
         files.begin(job.rank)
-        files.publish([], [], job.run)
+        unfinished = files.publish([], [], job.run)
+        if not str(self._outputs.sarif).startswith("/dev/"):
+            self._save_sarif(unfinished)  # a run that is killed must not leave a clean one behind
         job.export()
         watch = ProcessWatch(job, files)
         if isinstance(self._target, Program):
@@ -80,6 +84,7 @@ class WatchedJob:
         self.was_stopped = any(each.was_stopped for each in processes)
         run = replace(job.run, finished=True, exception=ending.cause)
         report = files.publish(processes, unwatched, run)
+        self._save_sarif(report)
         if not files.rank:
             self._show(report)
         return report, ending
@@ -91,7 +96,15 @@ class WatchedJob:
             atexit._run_exitfuncs()
             self.files.folder.wait_a_moment()
 
+    def _save_sarif(self, report: Report) -> None:
+        """A full disk or a deleted folder must not change how the script ends."""
+        try:
+            self._outputs.save_sarif(report, rank=self.files.rank)
+        except (UsageError, OSError) as error:
+            self.files.failure = str(error)
+            tell(f"gradaudit: {printable(str(error))}\n")
+
     def _show(self, report: Report) -> None:
         text, colours = StringIO(), self._console.color_system is not None
         terminal.show(report, Console(file=text, force_terminal=colours, highlight=False))
-        tell(text.getvalue())
+        tell(text.getvalue() + self._outputs.advice(report))

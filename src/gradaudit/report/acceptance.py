@@ -1,7 +1,6 @@
 """Accepting a deliberate mismatch from outside the code that makes it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from gradaudit.report import unmatched
@@ -31,12 +30,6 @@ class Acceptance:
         self._matched: set[Entry] = set()
         self.trust = Trust(trust, settings, trusts_packages)
         self.aliases: dict[str, str] = {}  # a second name by which an entry may call a parameter
-        self.ran: set[Scope] = set()  # the functions that have taken part in an audited loss
-
-    @property
-    def needs_what_ran(self) -> bool:
-        rules = {entry.rule for entry in self._of_project if entry not in self._matched}
-        return not rules.isdisjoint(unmatched.RULES_OF_A_LOSS)
 
     def reason(
         self,
@@ -64,16 +57,13 @@ class Acceptance:
             finding.advice = advice_on_untrusted(mark)
 
     def note_unmatched(self, report: Report) -> None:
-        """Call it on a finished report. An entry may be for what that could not check."""
+        """Call it on a finished report. An entry may be for something that was not checked."""
         if report.unchecked or (report.run is not None and report.run.exception):
             return
-        notes = report.coverage.notes
-        for entry in self._given:
-            if entry not in self._matched:
-                notes.append(unmatched.note(entry, "accept=", "no such finding was made"))
-        for entry in self._of_project:
-            if entry in self._matched:
-                continue
-            with suppress(OSError, ValueError):  # a name that no file can have costs no report
-                if why := unmatched.why_it_is_stale(entry, self.ran, report):
-                    notes.append(unmatched.note(entry, "pyproject.toml", why))
+        notes = [unmatched.note(e, "accept=") for e in self._given if e not in self._matched]
+        notes += [
+            unmatched.note(entry, "pyproject.toml")
+            for entry in self._of_project
+            if entry not in self._matched and not unmatched.is_for_other_code(entry)
+        ]
+        report.coverage.notes += dict.fromkeys(notes)

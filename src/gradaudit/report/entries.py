@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.rules import RULES
-from gradaudit.report.scope import Scope, import_name
+from gradaudit.report.scope import Scope, full_names, import_name
 from gradaudit.report.settings import Settings, matches, unknown_name
 
 _KEYS = ("rule", "module", "function", "parameters", "reason")
@@ -37,18 +37,21 @@ class Entry:
         )
 
     def names(self, scope: Scope) -> bool:
-        return self.names_function(scope.function) and self.names_module(scope)
+        return self.names_module(scope) and self.names_function(scope.function, scope.file)
 
-    def names_function(self, name: str) -> bool:
-        """A function does not cover those that are defined inside it."""
-        return self.function is None or fnmatchcase(name, self.function)
+    def names_function(self, name: str, file: str | Path) -> bool:
+        """A function does not cover those inside it. Its class may be left out if it is clear."""
+        if self.function is None or fnmatchcase(name, self.function):
+            return True
+        is_short_form = name.endswith(f".{self.function}")
+        return is_short_form and full_names(self.function, Path(file)) == [name]
 
     def names_module(self, scope: Scope) -> bool:
         if self.module is None or matches(scope.module, self.module):
             return True
         file = Path(scope.file)
-        if file.name == Path(self.module).name:
-            return file.resolve() == (self.folder / self.module).resolve()
+        if self.module.endswith(".py") and file.resolve() == (self.folder / self.module).resolve():
+            return True
         if scope.is_script:
             return any(matches(name, self.module) for name in (file.stem, import_name(file)))
         return False
@@ -83,6 +86,8 @@ def _parse(entry: object, source: str, folder: Path) -> Entry:
     for key in ("rule", "reason", *code_keys):
         if not isinstance(entry.get(key), str) or not entry[key].strip():
             raise UsageError(f"{source} needs a {key}, as text")
+    if "\0" in entry.get("module", ""):
+        raise UsageError(f"{source}: no module has a null character in its name")
     if entry["rule"] not in RULES:
         raise UsageError(f"{source}: {unknown_name('rule', entry['rule'], RULES)}")
     patterns = entry.get("parameters", ())

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -40,11 +41,21 @@ def import_name(file: Path) -> str:
 def functions_in(file: Path) -> list[CodeType]:
     """All the code of a file, outer before inner, without running it. Empty if unreadable."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            module = compile(file.read_bytes(), file, "exec", dont_inherit=True)
+        return _compiled(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return []
-    return list(_with_inner_code(module))
+
+
+def full_names(name: str, file: Path) -> list[str]:
+    """The functions of a file that are called ``name``, in whichever class or function."""
+    names = dict.fromkeys(map(function_name, functions_in(file)))
+    return [full for full in names if f".{full}".endswith(f".{name}")]
+
+
+@lru_cache
+def _compiled(source: bytes) -> list[CodeType]:
+    with warnings.catch_warnings(action="ignore"):
+        return list(_with_inner_code(compile(source, "", "exec", dont_inherit=True)))
 
 
 def _with_inner_code(code: CodeType) -> Iterator[CodeType]:

@@ -11,7 +11,7 @@ from gradaudit.report.intent import Mark
 from gradaudit.report.settings import Settings, matches
 
 TrustedModules = Iterable[str] | str | None
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Trust:
@@ -49,7 +49,7 @@ def is_installed(file: str) -> bool:
     if not file:
         return False
     path = Path(file).absolute()
-    if not _PACKAGE_FOLDERS.isdisjoint(path.parts):
+    if not PACKAGE_FOLDERS.isdisjoint(path.parts):
         return True
     # pip install --target puts packages in a folder of any name.
     return any(

@@ -1,42 +1,32 @@
-"""Notes on accept entries that have matched nothing.
-
-The entries of a project serve all of its audits, so one that this audit has no use for is not
-stale. It gets a note only if the code that it names is gone, or ran here without the finding.
-"""
+"""Notes on accept entries that have matched nothing."""
 
 import difflib
+import os
 import sys
-from collections.abc import Collection, Iterable
-from functools import cache
-from glob import escape
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from gradaudit.report.entries import Entry
-from gradaudit.report.finding import Severity
 from gradaudit.report.report import Report
-from gradaudit.report.scope import SCRIPT_MODULES, Scope, function_name, functions_in, import_name
+from gradaudit.report.scope import Scope, full_names, function_name, functions_in
 
 _OPENING = "an accept entry matches nothing"
-# Every audit of a loss judges these, so their absence from code that ran means something.
-RULES_OF_A_LOSS = ("detached", "wrong-backward", "phantom-gradient", "precision-loss")
-_SCRIPT_FOLDERS = ("", "*/", "*/*/")  # no deeper, since a project may hold its data too
 
 
-def note(entry: Entry, source: str, why: str) -> str:
+def note(entry: Entry, source: str) -> str:
+    why = _missing_function(entry) or "no such finding was made here"
     return f"{_OPENING} ({entry}, in {source}): {why}"
 
 
-def why_it_is_stale(entry: Entry, ran: Collection[Scope], report: Report) -> str | None:
-    """For an entry of the project that has matched nothing. None if it may be another audit's."""
-    if (missing := _missing_code(entry)) is not None:
-        return missing
-    if entry.rule in RULES_OF_A_LOSS and any(_singles_out(entry, scope) for scope in ran):
-        return "that code ran here without such a finding; remove it, unless another audit needs it"
-    open_rules = {f.rule for f in report.findings if f.severity is not Severity.INTENDED}
-    if entry.rule in open_rules and not (entry.module or entry.function):
-        return "to cover a finding of this report, it must name all of that finding's weights"
-    return None
+def is_for_other_code(entry: Entry) -> bool:
+    """A project's entries serve all of its audits. This one names code that was not loaded."""
+    if entry.module is None or _missing_function(entry):
+        return False
+    if (file := _file_of(entry)) is not None:
+        return str(file) not in map(_file_name, list(sys.modules.values()))
+    return entry.module not in sys.modules and _could_be_imported(entry.module)
 
 
 def keep_shared_notes(merged: Report, parts: Iterable[Report]) -> None:
@@ -47,70 +37,46 @@ def keep_shared_notes(merged: Report, parts: Iterable[Report]) -> None:
     merged.coverage.notes = [n for n in notes if n in shared or not n.startswith(_OPENING)]
 
 
-def _singles_out(entry: Entry, scope: Scope) -> bool:
-    """Many audits pass through a module without reaching the line that its entry is for."""
-    is_this_script = scope.is_script and entry.module not in (None, *SCRIPT_MODULES)
-    return (entry.function is not None or is_this_script) and entry.names(scope)
-
-
-def _missing_code(entry: Entry) -> str | None:
-    module = entry.module
-    if module is None or module in SCRIPT_MODULES:
+def _missing_function(entry: Entry) -> str | None:
+    file = _file_of(entry)
+    # The entry of a package also covers the modules in it.
+    if entry.function is None or file is None or file.stem == "__init__":
         return None
-    if (entry.folder / module).is_file():
-        return _missing_function(entry, entry.folder / module)
-    if escape(module) != module:  # a pattern
+    names = list(map(function_name, functions_in(file)))
+    if not names or any(entry.names_function(name, file) for name in names):
         return None
-    if (file := _file_of_loaded(module)) is not None:
-        # The entry of a package also covers the modules in it.
-        return None if file.stem == "__init__" else _missing_function(entry, file)
-    if module.endswith(".py"):
-        return f"there is no file {module}"
-    return None if _may_exist(module, entry.folder) else f"no module {module} was found"
-
-
-def _missing_function(entry: Entry, file: Path) -> str | None:
-    if entry.function is None:
-        return None
-    names = _function_names(file, file.stat().st_mtime_ns)
-    if not names or any(map(entry.names_function, names)):
-        return None
-    methods = [name for name in names if name.endswith(f".{entry.function}")]
-    close = methods or difflib.get_close_matches(entry.function, names, n=1)
+    close = full_names(entry.function, file) or difflib.get_close_matches(entry.function, names, 1)
     hint = f"; did you mean {' or '.join(close)}?" if close else ""
     return f"{entry.module} has no function {entry.function}{hint}"
 
 
-@cache
-def _function_names(file: Path, _changed: int) -> list[str]:
-    return list(dict.fromkeys(map(function_name, functions_in(file))))
+def _file_of(entry: Entry) -> Path | None:
+    """That of the imported module, of the running script, or in the project."""
+    if entry.module is None:
+        return None
+    script = _file_name(sys.modules.get("__main__"))
+    candidates = [
+        _file_name(sys.modules.get(entry.module)),
+        script if entry.names_module(Scope("__main__", "", script)) else "",
+        entry.folder / entry.module,
+        entry.folder / f"{entry.module}.py",
+    ]
+    return next(map(Path, filter(os.path.isfile, candidates)), None)
 
 
-def _file_of_loaded(module: str) -> Path | None:
-    """That of the imported module, or of the running script if it has this name."""
-    for name in (module, "__main__"):
-        file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-        if file.is_file() and (name == module or module in (file.stem, import_name(file))):
-            return file
-    return None
+def _file_name(module: object) -> str:
+    """A lazy module would load itself if it were asked."""
+    if not issubclass(type(module), ModuleType):
+        return ""
+    return str(object.__getattribute__(module, "__dict__").get("__file__") or "")
 
 
-def _may_exist(module: str, project: Path) -> bool:
+def _could_be_imported(module: str) -> bool:
     """Nothing is imported to find out."""
-    package, _, inner = module.partition(".")
-    if not package:
+    package, *inner = module.split(".")
+    if not all(part.isidentifier() for part in (package, *inner)):
         return False
-    loaded = sys.modules.get(package)
-    if loaded is None:
-        return find_spec(package) is not None or _is_in_project(package, project)
-    folders = [Path(folder, *inner.split(".")) for folder in getattr(loaded, "__path__", ())]
-    return module in sys.modules or any(
-        path.is_dir() or any(path.parent.glob(f"{path.name}.*")) for path in folders
-    )
-
-
-@cache
-def _is_in_project(name: str, project: Path) -> bool:
-    """Another audit may run a script of this name, or import it from beside its script."""
-    patterns = [f"{folder}{name}{end}" for folder in _SCRIPT_FOLDERS for end in (".py", "")]
-    return any(any(project.glob(pattern)) for pattern in patterns)
+    if package not in sys.modules:
+        return find_spec(package) is not None
+    paths = [Path(folder, *inner) for folder in getattr(sys.modules[package], "__path__", ())]
+    return any(os.path.isdir(path) or os.path.isfile(f"{path}.py") for path in paths)  # noqa: PTH112, PTH113

@@ -186,15 +186,6 @@ class OriginsInTurn:
         self._callers.clear()
 
 
-def scopes_of(origins: Iterable[Origin]) -> set[Scope]:
-    """Every function that is on one of these stacks."""
-    return {
-        Scope(namespace.get("__name__", ""), function_name(code), code.co_filename)
-        for flat in _distinct_parts(origins)
-        for code, namespace in zip(flat[::3], flat[2::3], strict=False)
-    }
-
-
 def any_is_compiled(origins: Iterable[Origin]) -> bool:
     codes = chain.from_iterable(flat[:-1:3] for flat in _distinct_parts(origins))
     return "compile_wrapper" in map(attrgetter("co_name"), codes)

@@ -10,7 +10,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, percent
-from gradaudit.tape.origin import Origin, scopes_of
+from gradaudit.tape.origin import Origin
 
 
 def findings_for(
@@ -25,8 +25,6 @@ def findings_for(
         finding.reason, origin = cause.reason, cause.origin or Origin(())
         acceptance.apply(finding, origin.scopes(), origin.mark)
         findings[cause] = finding
-    if acceptance.needs_what_ran:
-        acceptance.ran |= scopes_of(op.origin for op in analysis.tape.live)
     # That a term is too small to see adds nothing once its fault is named.
     explained = {f.term for f in findings.values() if f.rule != "silent-term"}
     return {c: f for c, f in findings.items() if f.rule != "silent-term" or f.term not in explained}

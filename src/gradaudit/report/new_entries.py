@@ -1,0 +1,75 @@
+"""The narrowest accept entry for a finding: its function, or if it has no line, its weights."""
+
+import glob
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+from gradaudit.report.entries import Entry
+from gradaudit.report.finding import Finding, Location
+from gradaudit.report.project_files import file_in_project, has_line, path_parts
+from gradaudit.report.scope import SCRIPT_MODULES, Scope, function_name, functions_in, import_name
+from gradaudit.report.trust import PACKAGE_FOLDERS
+
+
+def can_be_accepted(finding: Finding) -> bool:
+    return finding.location is not None or bool(finding.parameters)
+
+
+def entry_for(finding: Finding, reason: str, folder: Path) -> Entry:
+    """``folder`` holds the pyproject.toml."""
+    entry = Entry(finding.rule, reason, folder=folder)
+    if finding.location is None:
+        return replace(entry, parameters=tuple(map(_literal, finding.parameters)))
+    scope = _scope(finding.location, folder)
+    return replace(entry, module=_module(finding.location, folder), function=scope.function)
+
+
+def is_covered(finding: Finding, entry: Entry) -> bool:
+    scopes = [] if finding.location is None else [_scope(finding.location, entry.folder)]
+    return entry.covers(finding.rule, scopes, [[name] for name in finding.parameters])
+
+
+def _scope(location: Location, folder: Path) -> Scope:
+    """Reports of release 0.1 name neither the module nor the class, so the file is asked."""
+    own = file_in_project(location, folder.resolve())
+    file = Path(location.file) if own is None else folder / own
+    function = location.qualname or _function_at(location, file)
+    return Scope(location.module or _module_of(location, file), function, str(file))
+
+
+def _module(location: Location, folder: Path) -> str:
+    """A name that holds however the code is started."""
+    scope, own = _scope(location, folder), file_in_project(location, folder.resolve())
+    if own is not None:
+        # A file outside a package is __main__ in one run, and has some other name in the next.
+        is_in_package = "." in scope.module and scope.module == import_name(folder / own)
+        return scope.module if is_in_package else own.as_posix()
+    stem = Path(*path_parts(location)).stem
+    # A notebook's cell has a new file, named by a number, in each session.
+    return stem if scope.is_script and stem.isidentifier() else scope.module
+
+
+def _module_of(location: Location, file: Path) -> str:
+    *folders, name = path_parts(location) or [""]
+    if not name.endswith(".py"):
+        return SCRIPT_MODULES[0]
+    if PACKAGE_FOLDERS.isdisjoint(folders):
+        return import_name(file.with_name(name)) or name
+    packages = list(takewhile(lambda part: part not in PACKAGE_FOLDERS, reversed(folders)))
+    return ".".join([*reversed(packages), name.removesuffix(".py")]).removesuffix(".__init__")
+
+
+def _function_at(location: Location, file: Path) -> str:
+    """The last function of its name that begins before the line, or the bare name."""
+    functions = functions_in(file) if has_line(file, location) else []
+    named = [code for code in functions if code.co_name == location.function]
+    begun = [code for code in named if code.co_firstlineno <= location.line]
+    if not begun:
+        return location.function or "<module>"
+    return function_name(max(begun, key=lambda code: code.co_firstlineno))
+
+
+def _literal(name: str) -> str:
+    """A name matches itself, so only one that would match many others is escaped."""
+    return glob.escape(name) if "*" in name or "?" in name else name
