@@ -127,7 +127,8 @@ def test_a_guard_with_uneven_inputs(launched):
             pytest.param(*case, marks=SLOW)
             for case in [
                 ("interrupted in an exchange", "RuntimeError", "could not derive its part"),
-                ("killed before the exchanges", "RuntimeError", "did not audit the same backward"),
+                ("killed before the exchanges", "RuntimeError", "stopped in the middle of its"),
+                ("killed as the audit begins", "RuntimeError", "stopped in the middle of its"),
                 ("fails before the exchanges", None, "did not audit the same backward"),
                 ("killed at the end", None, "rank 1: dead, or too late"),
                 ("late", None, "rank 1: dead, or too late"),
@@ -138,6 +139,19 @@ def test_a_guard_with_uneven_inputs(launched):
 )
 def test_the_first_rank_fares_as_it_would_without_a_watch(how, error, item, tmp_path):
     """Where its peer has died, its own next collective raises. Otherwise it trains to the end."""
+    result, report = first_of_two_ranks(how, tmp_path)
+    assert result.get("error") == error and (error or result["same_bits"])
+    assert report.verdict == "inconclusive" and any(item in each for each in report.unchecked)
+
+
+@SLOW
+def test_a_rank_that_is_only_slow_is_waited_for(tmp_path):
+    result, report = first_of_two_ranks("slow before the exchanges", tmp_path)
+    assert result["same_bits"]
+    assert_clean(report)
+
+
+def first_of_two_ranks(how, tmp_path):
     line = [sys.executable, "-m", "tests.fixtures.on_ranks.failing", tmp_path]
     options = {"cwd": ROOT, "env": os.environ | ENVIRONMENT}
     ranks = [subprocess.Popen([*line, str(rank), how], **options) for rank in (0, 1)]
@@ -147,10 +161,8 @@ def test_the_first_rank_fares_as_it_would_without_a_watch(how, error, item, tmp_
         for rank in ranks:
             rank.kill()
     result = json.loads((tmp_path / "0.json").read_text())
-    report = Report.load(result["report"])
-    assert statuses[0] == 0 and result.get("error") == error
-    assert error or result["same_bits"]
-    assert report.verdict == "inconclusive" and any(item in each for each in report.unchecked)
+    assert statuses[0] == 0
+    return result, Report.load(result["report"])
 
 
 @SLOW

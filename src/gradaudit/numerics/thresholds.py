@@ -204,6 +204,8 @@ MOST_REFUSALS_LISTED = 10_000
 
 PATIENCE_SECONDS = 30.0  # how long a rank waits for the others, in an audit or at the end
 POLL_SECONDS = 0.02
+HEARTBEAT_SECONDS = 0.25
+SILENCE_SECONDS = 3.0  # after which a rank counts as dead; a garbage collection is over sooner
 FIRST_POLL_SECONDS = 5e-5  # ranks reach a step together, so a vote is seldom waited for
 MOST_WAITING_COMPARISONS = 64
 SHORT_PATIENCE_SECONDS = 2.0  # for ranks that may not be auditing this backward at all

@@ -21,6 +21,7 @@ from gradaudit.watching.audits.step_audit import restrict_to_its_optimizers
 from gradaudit.watching.events import Backward
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
+from gradaudit.watching.ranks.heartbeat import beating
 from gradaudit.watching.ranks.lockstep import WHAT
 from gradaudit.watching.tripwires.inspection import Inspection
 
@@ -73,6 +74,13 @@ class BackwardAudit:
                 stack.enter_context(recording.backward())
                 for compiled in recording.compiled_calls:
                     recording.safely(compiled.observe_backward, stack, recording.safely_unobserved)
+
+    def beat_while_awaited(self, stack: ExitStack) -> None:
+        """Other ranks wait for this audit if the loss holds collectives."""
+        ranks, recording = self._loop.context.ranks, self.recording
+        if ranks is not None and recording is not None and recording.tape.collectives:
+            with self._loop.work.checks():
+                stack.enter_context(beating(ranks.roll))
 
     def run_if_due(self, phases: list[Phase]) -> None:
         """The user's backward has run."""

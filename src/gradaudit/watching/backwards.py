@@ -54,7 +54,9 @@ class Backwards:
             watched = self._before(call, backward, graph)
             audit.inspection = loop.tripwires.inspect(graph, backward.scale)
         backward.raised = True
+        heartbeat = ExitStack()
         try:
+            audit.beat_while_awaited(heartbeat)
             with ExitStack() as stack:
                 audit.prepare(call, stack)
                 self._listen_for_deliveries(backward, nodes, stack)
@@ -63,7 +65,8 @@ class Backwards:
             backward.raised = False
         finally:
             self._updates.running_backward = self._inspection = None
-            self._after(call, backward, watched, audit)
+            with heartbeat:
+                self._after(call, backward, watched, audit)
 
     def run_inner(self, roots: Sequence[object]) -> None:
         """A backward is about to run inside the user's, as that of a reentrant checkpoint."""

@@ -18,10 +18,10 @@ _UNFOLLOWED = "gradients across ranks: the optimizer's tensors are not those tha
 
 
 def judge(statements: Mapping[int, Statement], is_complete: bool) -> dict[int, Answer]:
-    answers = {rank: Answer() for rank in statements}
     parameters = copies_in(statements)
     if not all(math.isfinite(size(final)) for p in parameters for final in p.final.values()):
-        return answers  # another rule reports that
+        return {rank: Answer(is_compared=False) for rank in statements}  # another rule reports it
+    answers = {rank: Answer() for rank in statements}
     for copies in parameters:
         for rank in copies.followers:
             answers[rank].stepped_elsewhere.append(copies.name)

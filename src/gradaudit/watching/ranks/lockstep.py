@@ -15,12 +15,16 @@ from torch import Tensor
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.collectives import Collective
 from gradaudit.torch_api import distributed
+from gradaudit.watching.ranks.heartbeat import HeartbeatMonitor
 from gradaudit.watching.ranks.roll import Roll, wait_until
 
 Members = tuple[int, ...]
 Exchange = tuple[Collective, int]  # with the number of elements in this rank's inputs
 WHAT = "the gradient through collectives"
-_GO, _OFF = b"go", b"off"
+_GO = "go"
+# Any other outcome is the reason why there is no exchange.
+_ABSENT = "another rank did not audit the same backward"
+_DEAD = "another rank stopped in the middle of its audit"
 
 
 class Lockstep:
@@ -41,14 +45,15 @@ class Lockstep:
         signatures: dict[Members, list[str]] = {}
         for collective, _ in exchanges:
             signatures.setdefault(collective.members, []).append(collective.pattern)
-        agreed: set[Members] = set()
         try:
-            for members in sorted(signatures):
-                if self._agree(members, occasion, ",".join(signatures[members]), wait):
-                    agreed.add(members)
-            self._to_come = deque(each for each in exchanges if each[0].members in agreed)
-            if agreed != signatures.keys():
-                raise UncheckedError(f"{WHAT}: another rank did not audit the same backward")
+            outcomes = {
+                members: self._agree(members, occasion, ",".join(signatures[members]), wait)
+                for members in sorted(signatures)
+            }
+            self._to_come = deque(each for each in exchanges if outcomes[each[0].members] == _GO)
+            for outcome in outcomes.values():
+                if outcome != _GO:
+                    raise UncheckedError(f"{WHAT}: {outcome}")
             yield
         finally:
             while self._to_come:
@@ -90,7 +95,7 @@ class Lockstep:
             raise RuntimeError("it has failed before")
         return self._groups[members]
 
-    def _agree(self, members: Members, occasion: str, signature: str, wait: float) -> bool:
+    def _agree(self, members: Members, occasion: str, signature: str, wait: float) -> str:
         """The outcome is written once, so all members read the same, however late they come."""
         store, topic = self._store, f"{_name(members)}/{occasion}"
         outcome, declined = f"{topic}/outcome", f"{_name(members)}/declined"
@@ -100,19 +105,26 @@ class Lockstep:
         wait *= self._roll.count("present") == self._roll.size
         if is_usable and store.add(topic, 1) == len(members):
             store.compare_set(outcome, "", _GO)
+        # Each listens to the next alone, so that the messages grow linearly with the members.
+        following = members[(members.index(self._roll.rank) + 1) % len(members)]
+        neighbour = HeartbeatMonitor(self._roll, following)
 
         def is_settled() -> bool:
+            neighbour.listen()
+            if neighbour.has_stopped:
+                return True
             has_declined = self._roll.has(declined) and store.get(declined) == occasion.encode()
             return self._roll.has(outcome) or has_declined or bool(self._roll.count("finished"))
 
         if is_usable:
             wait_until(is_settled, wait)
-        is_agreed: bool = store.compare_set(outcome, "", _OFF) == _GO
-        if is_agreed and self._roll.rank == members[0]:  # all have left the last one behind
+        otherwise = _DEAD if neighbour.has_stopped else _ABSENT
+        result: str = store.compare_set(outcome, "", otherwise).decode()
+        if result == _GO and self._roll.rank == members[0]:  # all have left the last one behind
             for key in self._keys_to_delete.get(members, ()):
                 store.delete_key(key)
             self._keys_to_delete[members] = [topic, outcome, f"{topic}/signature"]
-        return is_agreed
+        return result
 
 
 def _send_back(

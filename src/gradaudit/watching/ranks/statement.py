@@ -76,6 +76,7 @@ class Problem(msgspec.Struct, array_like=True):
 
 
 class Answer(msgspec.Struct, array_like=True):
+    is_compared: bool = True
     problems: list[Problem] = []
     shards: list[str] = []  # the parameters of which ranks hold different parts
     unchecked: list[str] = []

@@ -75,6 +75,10 @@ _BY_HAND = (
     "gradients across ranks: backward leaves them unfinished, and without an optimizer it cannot "
     "be told what the update uses"
 )
+_CUT = (
+    "gradients that were clipped by value after a sum by hand were compared between the ranks, "
+    "but the sum itself was trusted"
+)
 _CALL_THE_WRAPPER = "call the DistributedDataParallel wrapper, not the module inside it"
 
 
@@ -106,6 +110,8 @@ class RanksDisagree(Rule):
         statement = self._statements.of(record, orphans)
         if declared.has_lossy_hook:
             self.context.log.note(f"the communication hook {declared.hook.__name__} was trusted")
+        if any(entry.is_cut for entry in statement.entries):
+            self.context.log.note(_CUT)
         hear = partial(self._hear, record, declared, self._statements.crossings)
         ranks.comparisons.post(record.step, str(record.subject), statement, hear)
         if ranks.ballot is not None and record.on_all_ranks:
@@ -127,7 +133,7 @@ class RanksDisagree(Rule):
         for item in answer.unchecked:
             log.unchecked.mark(item, record.step)
         self.context.stepped_elsewhere.update(answer.stepped_elsewhere)
-        if not answer.unchecked:
+        if answer.is_compared and not answer.unchecked:
             log.covered("ranks", record.step)
         for problem in self._without_consequences(answer.problems):
             for fault in _faults(problem, record, declared):
