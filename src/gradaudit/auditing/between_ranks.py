@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from gradaudit.auditing.blame.cause import Cause
+from gradaudit.auditing.checks.breaks import place_of_break
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.tape.graph import Kind, Op, Tape
 from gradaudit.tape.operators import LINEAR, PRODUCTS
@@ -36,9 +37,8 @@ class BetweenRanks:
         )
 
     def is_accepted_break(self, op: Op) -> bool:
-        origin = op.grad_switch or op.origin
-        mark = op.origin.mark or origin.mark
-        return self._acceptance.reason("detached", origin.scopes(), [], mark) is not None
+        origin, _ = place_of_break(op)
+        return self._acceptance.reason("detached", origin.scopes(), [], origin.mark) is not None
 
     @cached_property
     def _near_collectives(self) -> set[Op]:

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
 
-import torch
 from torch import Tensor, nn
 
 from gradaudit.auditing.first_non_finite import first_non_finite
@@ -21,7 +20,7 @@ from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary
 from gradaudit.tape.record.follower import Follower, without_saved_tensors
 from gradaudit.tape.record.recording import Recording, RecordingError
-from gradaudit.torch_api import private
+from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 mark_audit_boundary(__name__)
@@ -189,16 +188,16 @@ class Loss:
 
     def _backward(self, recording: Recording, loss: Tensor) -> None:
         builder = recording.builder
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        on_ranks = distributed.is_initialized()
         if recording.failure is not None:
             return
         with (
-            recording.backward(hook_weights=lambda _: distributed),
+            recording.backward(hook_weights=lambda _: on_ranks),
             _no_accumulation_hooks(recording),
         ):
             if loss.requires_grad:
                 call_interruptibly(loss.backward, retain_graph=bool(builder.older_nodes))
-        if not distributed:  # else .grad holds the mean of all ranks
+        if not on_ranks:  # else .grad holds the mean of all ranks
             for tensor, value in builder.parameters.values():
                 if tensor.grad is not None:
                     value.stored_grad = recording.tape.store.keep(dense(tensor.grad.detach()))

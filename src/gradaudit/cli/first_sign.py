@@ -3,7 +3,6 @@
 A script may set variables that torch reads when it is imported, or when it first compiles.
 """
 
-import gc
 import multiprocessing
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -59,11 +58,10 @@ class FirstSign(ExitStack):
         self._forward_hook.close()
         if _is_loader_worker():
             return
-        # By type(), since isinstance would wake lazy proxies.
-        found = (item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer))
-        optimizer = next(found, None)
-        if optimizer is not None:
-            self._start_once(optimizer)
+        from gradaudit.watching.inventory import instances_of
+
+        if optimizers := instances_of(torch.optim.Optimizer):
+            self._start_once(optimizers[0])
 
     def _start_once(self, optimizer: Any) -> None:
         from gradaudit.torch_api import private

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from gradaudit.numerics.regions import boxes, heat_map
@@ -60,5 +61,9 @@ class AffectedWeights:
 
 
 def whole_tensors(tensors: Mapping[str, Tensor]) -> AffectedWeights:
-    regions = {name: [tuple((0, size) for size in t.shape)] for name, t in tensors.items()}
-    return AffectedWeights(regions, weights=sum(tensor.numel() for tensor in tensors.values()))
+    return whole_shapes({name: tensor.shape for name, tensor in tensors.items()})
+
+
+def whole_shapes(shapes: Mapping[str, torch.Size]) -> AffectedWeights:
+    regions = {name: [tuple((0, size) for size in shape)] for name, shape in shapes.items()}
+    return AffectedWeights(regions, weights=sum(shape.numel() for shape in shapes.values()))

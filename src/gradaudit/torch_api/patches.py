@@ -124,6 +124,20 @@ def step_of_class(optimizer_class: type) -> Attribute:
     return Attribute(optimizer_class, "step")
 
 
+class StepPatches:
+    """Patches each class that defines ``step`` once. Lightning subclasses every optimizer."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._patched: set[type] = set()
+
+    def add(self, optimizer_class: type, wrap: Callable[..., Any]) -> None:
+        owner = next(base for base in optimizer_class.__mro__ if "step" in vars(base))
+        if owner not in self._patched:
+            self._patched.add(owner)
+            self._stack.enter_context(applied({step_of_class(owner): wrap}))
+
+
 @contextmanager
 def applied(changes: Mapping[Any, Any]) -> Iterator[None]:
     """Apply each ``Patch``, or result of ``step_of_class``, with what it is given."""

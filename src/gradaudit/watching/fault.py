@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from gradaudit.numerics.affected_weights import AffectedWeights, whole_tensors
+from gradaudit.numerics.affected_weights import whole_shapes
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import Mark
@@ -52,8 +51,7 @@ class Fault:
 
     def as_finding(self) -> Finding:
         shapes = {p.name: whole_shape(p.tensor) for p, m in self.parameters.items() if m is None}
-        whole = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        affected: AffectedWeights = whole_tensors(whole)
+        affected = whole_shapes(shapes)
         for parameter, mask in self.parameters.items():
             if mask is not None:
                 magnitude = self.magnitudes.get(parameter)

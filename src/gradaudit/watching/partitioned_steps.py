@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from gradaudit.report.errors import UsageError
 from gradaudit.torch_api import deepspeed
 from gradaudit.torch_api.optimizers import parameters_of
-from gradaudit.torch_api.patches import applied, step_of_class
+from gradaudit.torch_api.patches import StepPatches
 from gradaudit.watching.events import Backward
 from gradaudit.watching.inventory import instances_of
 from gradaudit.watching.loop import Loop
@@ -45,7 +45,7 @@ class PartitionedSteps(ExitStack):
         super().__init__()
         self._loop, self._updates, self._deliver = loop, updates, deliver
         self._known: weakref.WeakKeyDictionary[Any, tuple[Any, Phase]] = weakref.WeakKeyDictionary()
-        self._patched_classes: set[type] = set()
+        self._step_patches = StepPatches(self)
 
     def before_backward(self, backward: Backward, leaves: Callable[[], Sequence[Tensor]]) -> None:
         loop, kind = self._loop, deepspeed.optimizer_class()
@@ -74,10 +74,7 @@ class PartitionedSteps(ExitStack):
         self._known[zero] = stand_in, loop.phases.take_over(zero.optimizer, stand_in)
         hook = partial(self._before_inner_step, weakref.ref(zero))
         self.callback(zero.optimizer.register_step_pre_hook(hook).remove)
-        owner = next(base for base in type(zero).__mro__ if "step" in vars(base))
-        if owner not in self._patched_classes:
-            self._patched_classes.add(owner)
-            self.enter_context(applied({step_of_class(owner): self._around_step}))
+        self._step_patches.add(type(zero), self._around_step)
         loop.log.note(_NOTE)
 
     def _around_step(self, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,6 +52,11 @@ class Phase:
         self.awake_until = max(self.awake_until, until)
         self._audits_tried = 0
 
+    def shift_steps(self, shift: int) -> None:
+        """The run's count of steps has jumped by this much."""
+        self.last_step += shift
+        self.awake_until += shift
+
     def close_record(self) -> StepRecord:
         record, self.record = self.record, StepRecord(self.parameters)
         return record

@@ -152,16 +152,14 @@ class Phases:
             return
         shift, self.first_step, self.latest_step = step - self.first_step, step, step - 1
         for phase in (*self, self.by_hand):
-            phase.last_step += shift
-            phase.awake_until += shift
+            phase.shift_steps(shift)
 
     def catch_up(self, steps: int) -> None:
         """Other ranks have stepped on to this count. All must choose the same steps to check."""
         missed = steps - 1 - self.latest_step
         self.latest_step += missed
         for phase in (*self, self.by_hand):
-            phase.last_step += missed
-            phase.awake_until += missed
+            phase.shift_steps(missed)
             phase.steps_missed += missed
 
     def wishes(self, phases: Iterable[Phase] | None = None) -> Plan:

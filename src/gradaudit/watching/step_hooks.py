@@ -17,7 +17,7 @@ from gradaudit.torch_api.optimizers import (
     has_stock_step,
     stock_class,
 )
-from gradaudit.torch_api.patches import applied, step_of_class
+from gradaudit.torch_api.patches import StepPatches
 from gradaudit.watching.loop import Loop
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.step_call import Arguments, StepCall
@@ -62,7 +62,7 @@ class StepHooks(ExitStack):
         self._hooks = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakKeyDictionary[Any, _Wrapper] = weakref.WeakKeyDictionary()
         self._patched_instances: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._patched_classes: set[type] = set()
+        self._step_patches = StepPatches(self)
         self.callback(self._remove_hooks)
 
     def step_begins(self, optimizer: Optimizer) -> None:
@@ -150,7 +150,7 @@ class StepHooks(ExitStack):
     def _hear_inherited_step(self, optimizer: Optimizer) -> None:
         stock = stock_class(optimizer)
         if stock is not None and not has_stock_step(type(optimizer)):
-            self._patch_class(stock, self._around_inherited_step)
+            self._step_patches.add(stock, self._around_inherited_step)
 
     def _around_inherited_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @uncompiled
@@ -190,7 +190,7 @@ class StepHooks(ExitStack):
                 "reference that cannot be observed"
             )
         elif "step" not in vars(wrapper):
-            self._patch_class(type(wrapper), self._around_wrapper_step)
+            self._step_patches.add(type(wrapper), self._around_wrapper_step)
         elif wrapper not in self._patched_instances:  # a scheduler has put its own there
             self._patched_instances.add(wrapper)
             wrapper.step = self._around_wrapper_step(wrapper.step, weakref.ref(wrapper))
@@ -235,13 +235,6 @@ class StepHooks(ExitStack):
                 for phase in stepped:
                     loop.observers.weights.trust(phase, wrapper)
                     loop.observers.state.forget_what_changed(phase)
-
-    def _patch_class(self, kind: type, wrap: Callable[..., Any]) -> None:
-        """The class that defines ``step``. Lightning makes a subclass for every optimizer."""
-        owner = next(base for base in kind.__mro__ if "step" in vars(base))
-        if owner not in self._patched_classes:
-            self._patched_classes.add(owner)
-            self.enter_context(applied({step_of_class(owner): wrap}))
 
     def _remove_hooks(self) -> None:
         for hooks in list(self._hooks.values()):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gradaudit.numerics import thresholds
+from gradaudit.torch_api import distributed
 
 _KIBI = 1024
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -45,7 +46,7 @@ def resident_memory() -> int:
 
 def ranks_on_host() -> int:
     counts = [int(text) for name in _RANKS_ON_HOST if (text := os.getenv(name, "")).isdigit()]
-    if not counts and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if not counts and distributed.is_initialized():
         # Spawned without a launcher: at most one for each GPU, if there are any.
         ranks = torch.distributed.get_world_size()
         return min(ranks, torch.cuda.device_count() or ranks)

@@ -135,9 +135,9 @@ class AliasTracker:
         self._add_layer(tensor, value, storage, geometry)
         return value
 
-    def created(self, tensor: Tensor, uninitialised: bool) -> Value:
+    def created(self, tensor: Tensor, uninitialised: bool, copy: bool = True) -> Value:
         storage, geometry = self._locate(tensor)
-        value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
+        value = Value.like(tensor, self._store.copy(tensor) if copy and self._snapshots else None)
         storage.uninitialised = uninitialised
         self._add_layer(tensor, value, storage, geometry)
         return value
@@ -161,7 +161,9 @@ class AliasTracker:
         if storage.made_outside:
             self._originals.append((storage, tensor.detach(), self._store.copy(tensor)))
 
-    def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
+    def written(
+        self, tensor: Tensor, unseen_by_autograd: Origin | None, copy: bool = True
+    ) -> Value:
         storage, geometry = self._locate(tensor)
         if unseen_by_autograd is not None:
             for value in storage.values:
@@ -169,7 +171,7 @@ class AliasTracker:
         storage.generation += 1
         storage.uninitialised = False
         storage.written_through_view = storage.written_through_view or is_view(tensor)
-        value = Value.like(tensor, self._store.copy(tensor) if self._snapshots else None)
+        value = Value.like(tensor, self._store.copy(tensor) if copy and self._snapshots else None)
         self._add_layer(tensor, value, storage, geometry)
         return value
 

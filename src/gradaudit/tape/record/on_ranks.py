@@ -47,9 +47,12 @@ class PartTracker(AliasTracker):
 
     def expect(self, tensors: list[Tensor], are_new: bool, copies: list[Value]) -> list[Value]:
         """The values that a collective is writing. ``copies`` will get the same contents."""
-        self._snapshots = False
-        values = [self.created(t, False) if are_new else self.written(t, None) for t in tensors]
-        self._snapshots = True
+        values = [
+            self.created(tensor, False, copy=False)
+            if are_new
+            else self.written(tensor, None, copy=False)
+            for tensor in tensors
+        ]
         results = list(zip(tensors, values, copies, strict=True))
         for storage in set(map(self.storage, tensors)):  # several may write parts of one buffer
             self._in_flight[storage] = self._in_flight.get(storage, []) + results
@@ -89,13 +92,9 @@ class PartTracker(AliasTracker):
                 return value
         return self._remember(tensor, super().current(inner(tensor)))
 
-    def created(self, tensor: Tensor, uninitialised: bool) -> Value:
-        usual = self._snapshots
-        self._snapshots = usual and not (uninitialised and _is_a_bucket(tensor))
-        try:
-            return super().created(tensor, uninitialised)
-        finally:
-            self._snapshots = usual
+    def created(self, tensor: Tensor, uninitialised: bool, copy: bool = True) -> Value:
+        is_empty_bucket = uninitialised and _is_a_bucket(tensor)
+        return super().created(tensor, uninitialised, copy and not is_empty_bucket)
 
     def adopt(self, tensor: Tensor, borrow: bool, stored: StoredTensor | None = None) -> Value:
         part = distributed.finished_inner(tensor)
@@ -106,12 +105,14 @@ class PartTracker(AliasTracker):
             return self._remember(tensor, value)
         # DeepSpeed may partition a parameter later, and a borrowed one would stay gathered.
         borrow = borrow or (tensor in self.frozen and deepspeed.stored_part(tensor) is tensor)
-        if is_freed(part):
+        if is_freed(part):  # no operator can read it, and filling it again makes a new value
             stored = self._store.keep(part.new_zeros(()).expand(part.shape))
         return self._remember(tensor, super().adopt(part, borrow, stored))
 
-    def written(self, tensor: Tensor, unseen_by_autograd: Origin | None) -> Value:
-        return super().written(inner(tensor), unseen_by_autograd)
+    def written(
+        self, tensor: Tensor, unseen_by_autograd: Origin | None, copy: bool = True
+    ) -> Value:
+        return super().written(inner(tensor), unseen_by_autograd, copy)
 
     def snapshot_is_stale(self, tensor: Tensor, value: Value) -> bool:
         return self._can_be_read(tensor) and super().snapshot_is_stale(inner(tensor), value)
@@ -139,7 +140,7 @@ class RankBuilder(TapeBuilder):
         self.aliasing = PartTracker(self.emit, self.tape.store, self.tape.placements)
         self.aliasing.frozen, self.is_on_ranks = frozen, True
         self._undelivered: set[StorageState] = set()
-        self.wrappers_entered = 0  # within their operators, autograd is not at work
+        self.is_within_wrapper = False  # within a wrapper's operator, autograd is not at work
 
     def before_wrapped(self, func: Any, tensors: list[Tensor]) -> bool:
         """An operator is called on wrappers. Return whether autograd will track its results."""
@@ -166,7 +167,7 @@ class RankBuilder(TapeBuilder):
         self.aliasing.arrive([distributed.finished_inner(root) for root in roots])
 
     def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value:
-        return super().read(tensor, contents, differentiable and not self.wrappers_entered)
+        return super().read(tensor, contents, differentiable and not self.is_within_wrapper)
 
     def escape(self, tensor: Tensor, exposes_memory: bool) -> None:
         if not exposes_memory and not distributed.is_wrapper(type(tensor)):

@@ -10,7 +10,8 @@ from gradaudit.watching.audits.live_listeners import LiveOperatorListener
 
 
 class RankOperatorListener(LiveOperatorListener):
-    _depth = 0  # how many operators on wrappers are under way
+    # The builder is told too, but cannot be asked: a long prelude may replace it midway.
+    _is_within_wrapper = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -18,7 +19,9 @@ class RankOperatorListener(LiveOperatorListener):
             return func(*args, **kwargs)
         if any(map(distributed.is_wrapper, types)):
             # The wrapper then calls operators on what it holds, and those come back here.
-            return NotImplemented if self._depth else self._on_wrappers(func, args, kwargs)
+            if self._is_within_wrapper:
+                return NotImplemented
+            return self._on_wrappers(func, args, kwargs)
         if traits_of(func).communicates:
             return self._communicate(func, types, args, kwargs)
         with private.no_function_modes():
@@ -34,12 +37,12 @@ class RankOperatorListener(LiveOperatorListener):
             if is_admitted:
                 is_tracked = recording.safely(builder.before_wrapped, func, tensors)
             start = len(builder.tape.ops)
-            self._depth = builder.wrappers_entered = 1
+            self._is_within_wrapper = builder.is_within_wrapper = True
             try:
                 with self:
                     result = func(*args, **kwargs)
             finally:
-                self._depth = builder.wrappers_entered = 0
+                self._is_within_wrapper = builder.is_within_wrapper = False
             if is_tracked is not None:
                 on_parts = any(map(distributed.is_dtensor, tensors))
                 recording.safely(builder.after_wrapped, result, is_tracked, start, on_parts)
