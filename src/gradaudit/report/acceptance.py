@@ -34,7 +34,7 @@ class Acceptance:
     def reason(
         self,
         rule: str,
-        scopes: Collection[Scope] = (),
+        scopes: Collection[Scope] | None = (),
         parameters: Sequence[str] = (),
         mark: Mark | None = None,
     ) -> str | None:
@@ -47,7 +47,7 @@ class Acceptance:
         self._matched.update(covering)
         return self.trust.reason(mark) or (covering[0].reason if covering else None)
 
-    def apply(self, finding: Finding, scopes: Collection[Scope], mark: Mark | None) -> None:
+    def apply(self, finding: Finding, scopes: Collection[Scope] | None, mark: Mark | None) -> None:
         """Make a finding intended if it is accepted. Else say whose mark has not counted."""
         reason = self.reason(finding.rule, scopes, finding.parameters, mark)
         finding.reason = finding.reason or reason

@@ -23,18 +23,28 @@ class Entry:
     parameters: tuple[str, ...] = ()
     folder: Path = field(default_factory=Path)  # where a path that is given as ``module`` begins
 
-    def covers(self, rule: str, scopes: Collection[Scope], parameters: list[list[str]]) -> bool:
-        """Each of the ``parameters`` is given by all of its names."""
+    def covers(
+        self, rule: str, scopes: Collection[Scope] | None, parameters: list[list[str]]
+    ) -> bool:
+        """Each of the ``parameters`` is given by all of its names.
+
+        ``scopes`` is None for a line that was not seen. A function's entry then goes by its
+        parameters, if it has any.
+        """
         if rule != self.rule:
             return False
-        if (self.module or self.function) and not any(map(self.names, scopes)):
+        goes_by_parameters = scopes is None and self.function and self.parameters
+        needs_place = (self.module or self.function) and not goes_by_parameters
+        if needs_place and not any(map(self.names, scopes or ())):
             return False
         if not self.parameters:
             return True
-        return bool(parameters) and all(
-            any(matches(name, pattern) for name in names for pattern in self.parameters)
-            for names in parameters
-        )
+        return bool(parameters) and all(map(self._names_parameter, parameters))
+
+    def _names_parameter(self, names: list[str]) -> bool:
+        if any(name in self.parameters for name in names):  # an entry may list a thousand
+            return True
+        return any(matches(name, pattern) for name in names for pattern in self.parameters)
 
     def names(self, scope: Scope) -> bool:
         return self.names_module(scope) and self.names_function(scope.function, scope.file)

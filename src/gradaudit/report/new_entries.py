@@ -11,6 +11,9 @@ from gradaudit.report.project_files import file_in_project, has_line, path_parts
 from gradaudit.report.scope import SCRIPT_MODULES, Scope, function_name, functions_in, import_name
 from gradaudit.report.trust import PACKAGE_FOLDERS
 
+# A watch sees the line of a write only on audited steps. On the others it has just the weights.
+_RULES_OF_WRITES = ("gradient-changed", "weights-changed")
+
 
 def can_be_accepted(finding: Finding) -> bool:
     return finding.location is not None or bool(finding.parameters)
@@ -18,11 +21,13 @@ def can_be_accepted(finding: Finding) -> bool:
 
 def entry_for(finding: Finding, reason: str, folder: Path) -> Entry:
     """``folder`` holds the pyproject.toml."""
-    entry = Entry(finding.rule, reason, folder=folder)
-    if finding.location is None:
-        return replace(entry, parameters=tuple(map(_literal, finding.parameters)))
-    scope = _scope(finding.location, folder)
-    return replace(entry, module=_module(finding.location, folder), function=scope.function)
+    entry, location = Entry(finding.rule, reason, folder=folder), finding.location
+    if location is None or finding.rule in _RULES_OF_WRITES:
+        entry = replace(entry, parameters=tuple(map(_literal, finding.parameters)))
+    if location is None:
+        return entry
+    function = _scope(location, folder).function
+    return replace(entry, module=_module(location, folder), function=function)
 
 
 def is_covered(finding: Finding, entry: Entry) -> bool:

@@ -142,7 +142,6 @@ def _rule(name: str) -> Json:
         sections += ["\n- ".join([f"{heading}:", *items])] if items else []
     return {
         "id": name,
-        "name": name,
         "shortDescription": _message(rule.meaning),
         "fullDescription": _message(rule.meaning),
         "help": _message(*"\n\n".join(sections).split("\n")),

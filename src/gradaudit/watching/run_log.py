@@ -51,7 +51,8 @@ class RunLog:
         """Add what a rule has found, as intended if a mark or an accept entry excuses it."""
         finding, origin = fault.as_finding(), fault.origin or Origin(())
         mark = fault.mark or origin.mark or current_mark()
-        self.acceptance.apply(finding, origin.scopes(), mark)
+        is_line_unseen = fault.origin is None and fault.label  # a label stands under a line
+        self.acceptance.apply(finding, None if is_line_unseen else origin.scopes(), mark)
         self.add(finding, step if fault.step is None else fault.step, fault.summary)
         return finding
 
