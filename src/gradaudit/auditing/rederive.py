@@ -55,7 +55,7 @@ class Rederivation:
 class _Literal(Point):
     """As close to autograd's own arithmetic as can be, so that most comparisons are exact."""
 
-    renormalises = False
+    is_literal = True
 
 
 def rederive(tape: Tape) -> Rederivation:

@@ -6,6 +6,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.tape.replay import forward
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.derivatives import jvp, vjp
+from gradaudit.tape.replay.formulas import RULES
 from gradaudit.tape.replay.forward import ReplayError, contents, replayed_values, run
 from gradaudit.tape.replay.point import Point
 from tests.fixtures.tapes import op_named, tape_of
@@ -58,6 +59,23 @@ def test_a_backward_pass_gives_autograds_gradient(w, loss):
     tape = tape_of(loss, w=w)
     gradients = dict(BackwardPass(Point(), tape.seeds).weights(tape.live))
     torch.testing.assert_close(gradients["w"], w.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True}, {"scale": 0.3}, {"attn_mask": torch.eye(4, device="cpu")}],
+    ids=str,
+)
+def test_attention_is_derived_from_its_recorded_output_as_autograd_does_it(w, options):
+    def loss(w):
+        heads = w.cpu()[None, None]
+        return F.scaled_dot_product_attention(heads, heads.sin(), heads.exp(), **options).sum()
+
+    op = op_named(tape_of(loss, w=w), "_scaled_dot_product_flash_attention_for_cpu")
+    literal, gradient = Point(), torch.randn(1, 1, 4, 4, device="cpu")
+    literal.is_literal = True
+    found = RULES[op.traits.name](op, gradient, literal)
+    torch.testing.assert_close(found, vjp(op, [gradient, None], Point()), rtol=0, atol=0)
 
 
 def test_a_break_is_crossed_or_respected_on_request(w):

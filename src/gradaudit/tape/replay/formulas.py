@@ -26,7 +26,8 @@ def _sigmoid(op: Op, gradient: Tensor, point: Point) -> Gradients:
 
 def _softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
     output = point.value(op.outputs[0])
-    if point.renormalises:
+    # A rounded softmax does not sum to 1, and so seems to care about a shift of its input.
+    if not point.is_literal:
         total = output.sum(op.args[1], keepdim=True)
         output = point.rounded(output / total.where(total > 0, 1), op.outputs[0])
     return [aten._softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
@@ -34,7 +35,7 @@ def _softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
 
 def _log_softmax(op: Op, gradient: Tensor, point: Point) -> Gradients:
     output = point.value(op.outputs[0])
-    if not point.renormalises:
+    if point.is_literal:
         return [aten._log_softmax_backward_data(gradient, output, op.args[1], gradient.dtype)]
     shares = point.rounded(output.softmax(op.args[1]), op.outputs[0])
     return [gradient - shares * gradient.sum(op.args[1], keepdim=True)]
@@ -184,6 +185,25 @@ def _on_one_device(op: Op) -> bool:
     return op.inputs[0].device == op.inputs[-1].device
 
 
+def _attention_on_cpu(op: Op, gradient: Tensor, point: Point) -> Gradients | None:
+    """From the recorded output, which spares a second forward."""
+    query, key, value, *mask = op.inputs
+    is_widened = point.dtype_of(query) is not query.dtype
+    if not point.is_literal or is_widened or any(each.depends_on_weights for each in mask):
+        return None
+    dropout = op.args[3] if len(op.args) > 3 else 0.0
+    is_causal = op.args[4] if len(op.args) > 4 else False
+    found = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient,
+        *map(contents, (query, key, value, *op.outputs)),
+        dropout,
+        is_causal,
+        attn_mask=contents(mask[0]) if mask else None,
+        scale=op.kwargs.get("scale"),
+    )
+    return [*found, *[None] * len(mask)]
+
+
 RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
     **dict.fromkeys(
         ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "_to_copy"), _reshape
@@ -207,6 +227,7 @@ RULES: dict[str, Callable[[Op, Tensor, Point], Gradients | None]] = {
     "native_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
     "native_dropout": _dropout,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention_on_cpu,
     "embedding_renorm": _renormalised_rows,
     "mm": _product,
     "bmm": _product,

@@ -14,8 +14,8 @@ class Point:
     """Where derivatives are taken: at the recorded values, unless a subclass says otherwise."""
 
     precision = Precision.SINGLE
-    # A rounded softmax does not sum to 1, and so seems to care about a shift of its input.
-    renormalises = True
+    # Whether to take recorded outputs as they are, as autograd does, though they are rounded.
+    is_literal = False
 
     def value(self, value: Value) -> Tensor:
         return self.precision.cast(contents(value))
