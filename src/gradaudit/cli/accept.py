@@ -31,7 +31,7 @@ def accept(
         for finding in findings:
             lines += _heading(finding)
             if not can_be_accepted(finding):
-                lines.append("  not accepted: it has no line and no weights for an entry to name")
+                lines.append("  not accepted: an entry needs a known rule, and a line or weights")
             elif any(is_covered(finding, entry) for entry in old):
                 lines.append("  already accepted")
             else:

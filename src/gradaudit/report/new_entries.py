@@ -8,7 +8,15 @@ from pathlib import Path
 from gradaudit.report.entries import Entry
 from gradaudit.report.finding import Finding, Location
 from gradaudit.report.project_files import file_in_project, has_line, path_parts
-from gradaudit.report.scope import SCRIPT_MODULES, Scope, function_name, functions_in, import_name
+from gradaudit.report.rules import RULES
+from gradaudit.report.scope import (
+    NOT_FUNCTIONS,
+    SCRIPT_MODULES,
+    Scope,
+    function_name,
+    functions_in,
+    import_name,
+)
 from gradaudit.report.trust import PACKAGE_FOLDERS
 
 # A watch sees the line of a write only on audited steps. On the others it has just the weights.
@@ -16,7 +24,7 @@ _RULES_OF_WRITES = ("gradient-changed", "weights-changed")
 
 
 def can_be_accepted(finding: Finding) -> bool:
-    return finding.location is not None or bool(finding.parameters)
+    return finding.rule in RULES and bool(finding.location or finding.parameters)
 
 
 def entry_for(finding: Finding, reason: str, folder: Path) -> Entry:
@@ -71,7 +79,7 @@ def _function_at(location: Location, file: Path) -> str:
     named = [code for code in functions if code.co_name == location.function]
     begun = [code for code in named if code.co_firstlineno <= location.line]
     if not begun:
-        return location.function or "<module>"
+        return "*" if location.function in ("", *NOT_FUNCTIONS) else location.function
     return function_name(max(begun, key=lambda code: code.co_firstlineno))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 SCRIPT_MODULES = ("__main__", "__mp_main__")  # the second is a spawned process's name for it
 # Python 3.12 gives most comprehensions no frame, and an entry must hold on every Python.
-_NOT_FUNCTIONS = {"<locals>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
+NOT_FUNCTIONS = {"<locals>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
 class Scope(NamedTuple):
@@ -24,7 +24,7 @@ class Scope(NamedTuple):
 
 def function_name(code: CodeType) -> str:
     """With the classes and functions around it, as in ``Quantizer.forward``."""
-    parts = [part for part in code.co_qualname.split(".") if part not in _NOT_FUNCTIONS]
+    parts = [part for part in code.co_qualname.split(".") if part not in NOT_FUNCTIONS]
     return ".".join(parts) or "<module>"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import AoT, Array
+from tomlkit.items import Array, InlineTable
 
 from gradaudit.report.entries import Entry
 from gradaudit.report.errors import UsageError
@@ -48,7 +48,8 @@ def as_table(entry: Entry) -> str:
 
 
 def _with_tables_at_the_end(old: str, entries: list[Entry], newline: str) -> str:
-    """No byte that was there changes, and no comment parts from its table."""
+    """At the end, no comment is parted from its table."""
+    old = re.sub(r"(?m)^([ \t]*)(\[tool\.gradaudit\.accept\])", r"\1[\2]", old)  # a lone entry
     line_ends = old[len(old.rstrip("\r\n")) :].count("\n")
     gap = "\n" * (2 - line_ends) if old else ""
     return old + (gap + "\n".join(map(as_table, entries))).replace("\n", newline)
@@ -61,8 +62,11 @@ def _with_longer_list(old: str, entries: list[Entry], newline: str) -> str:
     if "gradaudit" not in tools:
         tools["gradaudit"] = tomlkit.inline_table()
     table = tools["gradaudit"]
-    if not isinstance(listed := table.get("accept"), Array | AoT):
-        table["accept"] = tomlkit.value("[]" if listed is None else f"[{_toml(listed.unwrap())}]")
+    listed = table.get("accept")
+    if listed is None or isinstance(listed, InlineTable):
+        table["accept"] = tomlkit.value("[]" if listed is None else f"[{listed.as_string()}]")
+    elif not isinstance(listed, Array):
+        return old
     for entry in entries:
         table["accept"].append(tomlkit.value(_toml(_fields(entry))))
     return tomlkit.dumps(document).replace("\n", newline)
