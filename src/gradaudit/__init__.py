@@ -1,4 +1,7 @@
-"""Is what moves my weights really the derivative of the loss I log?"""
+"""Is what moves my weights really the derivative of the loss I log?
+
+PYTEST_DONT_REWRITE: else pytest warns whenever a package with a plugin is imported before it.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

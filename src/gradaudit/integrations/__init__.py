@@ -1,1 +1,1 @@
-"""Callbacks that put a watch on a training framework."""
+"""Callbacks that put a watch on a training framework, and the plugin for pytest."""

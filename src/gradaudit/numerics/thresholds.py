@@ -181,6 +181,8 @@ MOST_SKIPS_IN_A_ROW = 100  # for a scale that falls slowly or not at all
 # Work without gradients may be a target network. Past this it is an evaluation, and is dropped.
 MOST_OPS_WITHOUT_GRAD, MOST_BYTES_WITHOUT_GRAD = 5000, 8 * 2**30
 MOST_REOPENINGS = 6  # backward calls through one recorded forward, as in a GAN
+MOST_OPS_OF_A_REUSED_TAPE = 5000  # in a test, more of them walk only a tape that is this short
+MOST_OPS_OF_A_TEST = 200_000  # between two backward calls; their records take some 500 MB
 OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
 TYPED_NUMBER_ERROR = 2e-7  # a constant typed with four digits is this close to them in float32
 SAVE_TIME_SHARE, SECONDS_BETWEEN_SAVES = 0.001, 30.0  # the report on disk is never older
@@ -221,3 +223,26 @@ MOST_DRIFT_16_BITS, MOST_DRIFT = 0.1, 0.02  # more than this is training, not ro
 UNRELATED_COSINE = 0.1  # random rows of a hundred elements or more stay below it
 FEWEST_IDLE_ROWS_TO_GENERALISE = 4  # "most of them moved" says nothing of fewer
 ROWS_COMPARED_FOR_TYING = 16  # trained tables that agree on these are one table
+TOP_ROWS, BANDS_OF_ROWS = 8, 64  # what a report keeps of each tensor's movement
+ELEMENTS_READ_AT_ONCE = 2**20
+BYTES_PER_MAPPING = 2**26  # pages of a file count as ours until it is mapped afresh
+PREFIXES_TRIED = 8  # a wrapper's prefix is among the commonest
+CHARACTERS_READ_AT_ONCE = 2**16  # a tokenizer needs some 200 bytes for each
+CHARACTERS_READ_TWICE = 2**10  # where a text is cut; longer than any token
+CSV_ROWS_SAMPLED = 50
+
+# ---- What the diff refuses. docs/diff.md states these
+
+DEEPEST_NESTING = 100  # a tool's JSON schema has about ten levels
+MOST_TENSORS = 1_000_000  # the largest mixtures of experts have 200,000
+LONGEST_NAME = 1000  # of a tensor; a LoRA deep in a model of images and text has 150
+# Shared layers, sparse and expanded tensors describe more than they store, but not this much more.
+ELEMENTS_PER_STORED_BYTE, ELEMENTS_NOT_STORED = 64, 2**28
+WIDEST_ROW = 2**28  # one expert of Mixtral 8x22B has 201 million elements
+MOST_TOKENS = 2**24  # rows of a table, and different ids; a large vocabulary has 262,144
+LONGEST_RECORD = 2**27  # characters in a line, a cell or a JSON value; a book has a million
+MOST_TEMPLATE_GROWTH, MOST_TEMPLATE_TEXT = 16, 2**17  # times the chat, and characters beyond that
+WORKER_BYTES = 2**31
+SECONDS_FOR_A_TEMPLATE = SECONDS_FOR_A_PATTERN = 3.0  # either takes milliseconds
+SECONDS_FOR_A_PICKLE = 10.0  # 200,000 tensors take under a second
+SECONDS_FOR_AN_ARCHITECTURE = 20.0  # a model without weights is built in a few

@@ -29,6 +29,9 @@ _PLUMBING = {
     "runpy",
     "importlib",
     "multiprocessing",
+    "_pytest",
+    "pluggy",
+    "unittest",
 }
 
 
@@ -117,6 +120,10 @@ class Origin:
     def calls(self) -> list[tuple[str, int]]:
         """The user's lines on the stack."""
         return [(frame.code.co_filename, _position(frame)[0]) for frame in self._user_frames()]
+
+    def functions(self) -> set[CodeType]:
+        """The user's functions on the stack."""
+        return {frame.code for frame in self._user_frames()}
 
     def locations(self) -> list[Location]:
         """The user's line, then the way there: where each file was entered, or left."""

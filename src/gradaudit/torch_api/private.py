@@ -219,6 +219,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_view_of_tracked(tensor: Tensor) -> bool:
+    """Made without gradients, such a view looks like a leaf that requires one, and gets none."""
+    return tensor._base is not None and tensor._base.requires_grad
+
+
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 

@@ -158,11 +158,11 @@ class Inventory:
             if variable is None:
                 variable = _variable_names(models_and_tensors()).get(id(model))
             taken = {other.prefix.removesuffix(".") for other in self._models.values()}
-            entry.prefix = _unique(variable or type(model).__name__, taken) + "."
+            entry.prefix = unique_name(variable or type(model).__name__, taken) + "."
             entry.numbered_prefix = f"{type(model).__name__}{len(self._models)}."
         for other in others:  # its model is gone, as after a fold of a cross-validation
             if not other.in_model and other.name.removeprefix(entry.prefix) in own:
-                other.name = _unique(other.name, {p.name for p in others})
+                other.name = unique_name(other.name, {p.name for p in others})
         self._models[model] = entry
         self._scan_models()
 
@@ -172,7 +172,8 @@ class Inventory:
         modules = [item for _, item in variables if isinstance(item, nn.Module)]
         if self.open_ended:
             self._adopt_owners(tracked, modules, names)
-            if any(not p.name and p.key not in names for p in tracked):
+            nameless = (p.tensor for p in tracked if not p.name and p.key not in names)
+            if any(isinstance(tensor, nn.Parameter) for tensor in nameless):
                 self._adopt_owners(tracked, instances_of(nn.Module), names)
         for module in modules:
             for name, tensor in _named_parameters(module).items():
@@ -181,7 +182,7 @@ class Inventory:
         for index, parameter in enumerate(tracked):
             if not parameter.name:
                 alias = f"{numbered}.params[{index}]" if numbered else f"tensor[{index}]"
-                self._name(parameter, _unique(names.get(parameter.key, alias), taken), alias)
+                self._name(parameter, unique_name(names.get(parameter.key, alias), taken), alias)
                 taken.add(parameter.name)
 
     def _adopt_owners(
@@ -209,7 +210,7 @@ def _variable_names(variables: Iterable[tuple[str, object]]) -> dict[int, str]:
     return names
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique_name(name: str, taken: set[str]) -> str:
     candidates = (name if number == 1 else f"{name}#{number}" for number in count(1))
     return next(candidate for candidate in candidates if candidate not in taken)
 

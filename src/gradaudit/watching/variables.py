@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
 
-_NOT_THE_USERS = ("torch.", __name__.partition(".")[0] + ".")
+_NOT_THE_USERS = ("torch.", "_pytest.", "pluggy.", "unittest.", __name__.partition(".")[0] + ".")
 # The frame, our variable and getrefcount's argument.
 _REFERENCES_TO_A_PRIVATE_SNAPSHOT = 3
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradaudit.numerics.random_state import RandomState
@@ -145,11 +145,7 @@ class TapeBuilder:
         if tensor.requires_grad and _is_leaf(tensor):
             self.meet_leaf(tensor)
         value = self.aliasing.current(tensor)
-        if (
-            self.rebases_weights
-            and value.depends_on_weights
-            and _is_updated_parameter(tensor, value)
-        ):
+        if self.rebases_weights and value.name is None and self._was_updated(tensor, value):
             value = self._rebase(tensor)
         if contents and self.aliasing.snapshot_is_stale(tensor, value):
             value = self._raw_write(tensor, value)
@@ -220,6 +216,13 @@ class TapeBuilder:
             value.op, value.depends_on_weights = op, depends_on_weights and value.continuous
         self.tape.ops.append(op)
 
+    def _was_updated(self, tensor: Tensor, value: Value) -> bool:
+        """Whether it is a weight that has been written to, if only with fresh random numbers."""
+        known = self.parameters.get(id(tensor))
+        if known is not None and tensor.requires_grad:
+            return value is not known[1] and _is_leaf(tensor)
+        return value.depends_on_weights and isinstance(tensor, nn.Parameter) and tensor.is_leaf
+
     def _rebase(self, parameter: Tensor) -> Value:
         """A moving average or a target network holds state, however it was last computed."""
         if self.name_of(parameter) is None or not parameter.requires_grad:
@@ -266,7 +269,7 @@ class TapeBuilder:
             ):
                 return self.derive(Kind.DETACH, tensor, [value], passes_grad=False)  # a new leaf
             known = self.parameters.get(id(tensor), (None, value))[1]
-            if known is not value and self.rebases_weights:
+            if known is not value and self.rebases_weights:  # by a write that torch did not see
                 del self.leaves[id(tensor)]
                 return self.read(tensor)
         elif (at_edge := self.edges.get((node, tensor.output_nr))) is not None:
@@ -317,10 +320,6 @@ class TapeBuilder:
                 value = value.op.inputs[0]  # autograd's own, from saving an output
         self.edges[node, tensor.output_nr] = value
         return value
-
-
-def _is_updated_parameter(tensor: Tensor, value: Value) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) and tensor.is_leaf and value.name is None
 
 
 def _is_leaf(tensor: Tensor) -> bool:

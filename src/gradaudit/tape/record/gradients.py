@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -47,7 +48,7 @@ class GradientObserver:
         for tensor, value in builder.parameters.values():
             value.grad_observed = value.name not in builder.tape.unrecorded
             if hook_weights(tensor) and tensor.requires_grad:
-                accumulator = get_gradient_edge(tensor).node
+                accumulator = _accumulator_of(tensor)
                 stack.callback(lambda node: None, accumulator)  # it lives only while held
                 hooks.append(accumulator.register_prehook(partial(self._arrives, value, 0)))
         for node, (call, inputs) in builder.function_calls.nodes.items():
@@ -144,6 +145,16 @@ class GradientObserver:
             return part
         value.forget_gradient()
         return None
+
+
+def _accumulator_of(leaf: Tensor) -> Node:
+    """torch finds it through a view, and a sparse tensor has none."""
+    if leaf.layout is torch.strided:
+        return get_gradient_edge(leaf).node
+    with private.unobserved(), private.with_gradients():
+        node, _ = get_gradient_edge(leaf.clone()).node.next_functions[0]
+    assert node is not None
+    return node
 
 
 def _remove_all(hooks: list[RemovableHandle]) -> None:

@@ -30,7 +30,7 @@ def returned_numbers(analysis: Analysis) -> Iterator[str]:
     for op in tape.live:
         if lies_within(op, analysis.black_boxes) or op.serial < escapes[0].serial:
             continue
-        for number in _ragged_constants(op):
+        for number in ragged_constants(op):
             source = sources.get(number)
             if source is None and _adds_to_a_scalar(op):
                 source = [escape for escape in escapes if escape.serial <= op.serial][-1]
@@ -66,7 +66,7 @@ def _cancel(ops: list[Op], analysis: Analysis) -> bool:
     return sum(slopes) == 0
 
 
-def _ragged_constants(op: Op) -> list[float]:
+def ragged_constants(op: Op) -> list[float]:
     """An operation's constants, less those that look typed by hand."""
     numbers = [argument for argument in op.args if isinstance(argument, float)]
     if op.traits.name == "lift_fresh" and op.inputs[0].dtype.is_floating_point:

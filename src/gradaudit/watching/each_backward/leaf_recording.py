@@ -4,27 +4,42 @@ Every leaf that requires a gradient is one. The tape also holds the code that se
 so what that code left behind must not pass for a part of the loss.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradaudit.numerics import thresholds
+from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.replay.forward import contents
+from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.watching.audits.live_recording import LiveRecording
+from gradaudit.watching.audits.returned_numbers import ragged_constants
 from gradaudit.watching.inventory import Inventory, unique_name
 from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.variables import models_and_tensors
 
 _COPIES = frozenset({"clone", "_to_copy", "copy"})
+_ON_RANKS = "a backward with a process group: only a watch follows collectives"
+_TOO_LONG = f"a backward that follows more than {thresholds.MOST_OPS_OF_A_TEST:,} operations"
 
 
 class LeafRecording(LiveRecording):
     def __init__(self, budget: MemoryBudget) -> None:
-        self._names: dict[int, str] = {}  # of the leaves, which the builder keeps alive
-        self._tracked: dict[str, Tracked] = {}
-        self.met_module_state = False
+        self.notes: dict[str, None] = {}
+        self._leaves: dict[int, Tracked] = {}  # with provisional names, until a backward uses them
+        self._named: set[Tracked] = set()
+        self._sources: dict[Tracked, Value] = {}  # of the leaves that were computed from weights
         super().__init__(self._name_of, budget, None, _Deaf())
+
+    @property
+    def holds_a_graph(self) -> bool:
+        """Whether a tensor exists from which a backward could run through recorded operations."""
+        return any(value.requires_grad for value in self._held())
 
     def start(self) -> None:
         if self._stack is None:
@@ -32,77 +47,143 @@ class LeafRecording(LiveRecording):
             assert self._stack is not None
             self._stack.enter_context(applied({Patch.BEFORE_ANY_MODULE: self._entering_module}))
 
+    def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.failure is None and distributed.is_initialized():
+            self._fail(UncheckedError(_ON_RANKS))
+        elif self.failure is None and len(self.tape.ops) > thresholds.MOST_OPS_OF_A_TEST:
+            self._fail(UncheckedError(_TOO_LONG))
+        return super().admits(func, args, kwargs)
+
     def end_for(
         self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None], inputs: Sequence[Tensor]
     ) -> None:
         """Keep as weights the present values of ``inputs``, or else of all leaves not frozen."""
-        for value in self._weight_values():
-            if value.name is not None and value is not self.tape.weights[value.name]:
+        self.safely_unobserved(self._choose_weights, roots, inputs)
+        self.end_at(roots, seeds)
+
+    def name_weights(self, inventory: Inventory) -> list[Tracked]:
+        """Name those that the loss depends on. When they were met, most had no variable yet."""
+        used = {op.outputs[0].name for op in self.tape.live if op.kind is Kind.WEIGHT}
+        leaves = [p for p in self._leaves.values() if p.name in used | self.tape.unrecorded]
+        weights = inventory.track([leaf.tensor for leaf in leaves])
+        for leaf, weight in zip(leaves, weights, strict=True):
+            if leaf not in self._named:
+                weight.name = unique_name(weight.name, {other.name for other in self._named})
+                self._rename(leaf.name, weight.name)
+                self._leaves[weight.key] = weight
+                self._named.add(weight)
+        return weights
+
+    def reopen_if_needed(self, retained: bool) -> bool:
+        """A Jacobian takes one backward for each row, and a short tape can serve them all."""
+        if len(self.tape.ops) < thresholds.MOST_OPS_OF_A_REUSED_TAPE:
+            self._reopened = 0
+        return super().reopen_if_needed(retained)
+
+    def release(self) -> None:
+        super().release()
+        for held in (self._leaves, self._named, self._sources):
+            held.clear()
+
+    def _choose_weights(self, roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        for root in roots:
+            self.builder.read(root)  # it may be a leaf itself
+        self._restore_cuts()
+        for op in self.tape.ops:
+            value = op.outputs[0] if op.kind is Kind.WEIGHT else None
+            if value and value.name is not None and value is not self.tape.weights[value.name]:
                 self._retired[value] = value.name
                 value.depends_on_weights, value.name = False, None
         leaves = inputs or [t for t, _ in self.builder.parameters.values() if t.requires_grad]
-        self.restrict_to(self._names.get(id(leaf)) for leaf in leaves)
-        self.end_at(roots, seeds)
+        self.restrict_to(map(self._name_of, leaves))
 
-    def name_weights(self, inventory: Inventory) -> dict[str, Tracked]:
-        """Name those that the loss depends on. When they were met, most had no variable yet."""
-        tape = self.tape
-        used = {op.outputs[0].name for op in ancestors(tape.live, tape.seeds) if op.outputs}
-        used |= tape.unrecorded
-        parameters = self.builder.parameters.values()
-        tensors = [tensor for tensor, value in parameters if value.name in used - {None}]
-        for parameter in inventory.track(tensors):
-            provisional = self._names[parameter.key]
-            if provisional not in self._tracked:
-                name = unique_name(parameter.name, set(self._tracked))
-                self._rename(provisional, name)
-                self._names[parameter.key], self._tracked[name] = name, parameter
-                parameter.name = name
-        return {
-            name: self._tracked[name] for name in map(self._names.__getitem__, map(id, tensors))
-        }
+    def _restore_cuts(self) -> None:
+        """A leaf that is computed from weights cuts their graph. It stays a weight of its own only
+        if the caller keeps it, to read its gradient. A scalar is a loss that was wrapped anew.
+        """
+        kept = {id(item) for _, item in models_and_tensors()} if self._sources else set()
+        while self._sources:
+            leaf, source = self._sources.popitem()
+            if leaf.key in kept and leaf.tensor.numel() > 1:
+                self.notes["a detached tensor that requires a gradient was taken for an input"] = (
+                    None
+                )
+            else:
+                self._restore_cut(leaf, source)
+
+    def _restore_cut(self, leaf: Tracked, source: Value) -> None:
+        tape, builder = self.tape, self.builder
+        _, weight = builder.parameters.pop(leaf.key)
+        del tape.weights[leaf.name], self._leaves[leaf.key]
+        weight.depends_on_weights, weight.name = False, None
+        source.stored = source.stored or weight.stored
+        for op in tape.ops:
+            op.inputs = [source if value is weight else value for value in op.inputs]
+        builder.aliasing.rename(leaf.tensor, weight, source)
 
     def _rename(self, old: str, new: str) -> None:
         tape = self.tape
-        tape.weights[new] = tape.weights.pop(old)
-        tape.weights[new].name = new
+        if old in tape.weights:  # else only a graph that is older than the tape leads to it
+            tape.weights[new] = tape.weights.pop(old)
+            tape.weights[new].name = new
         tape.unrecorded = {new if name == old else name for name in tape.unrecorded}
         self._retired = {v: new if name == old else name for v, name in self._retired.items()}
 
-    def _weight_values(self) -> list[Value]:
-        return [op.outputs[0] for op in self.tape.ops if op.kind is Kind.WEIGHT]
+    def _name_of(self, tensor: Tensor) -> str | None:
+        if private.is_view_of_tracked(tensor):
+            return None
+        if id(tensor) not in self._leaves:
+            leaf = self._leaves[id(tensor)] = Tracked(tensor, f"<leaf {id(tensor)}>")
+            if not isinstance(tensor, nn.Parameter) and (source := self._cut_by(tensor)):
+                self._sources[leaf] = source
+        return self._leaves[id(tensor)].name
 
-    def _name_of(self, leaf: Tensor) -> str | None:
-        if id(leaf) not in self._names and leaf.requires_grad and self._is_a_weight(leaf):
-            self._names[id(leaf)] = f"<leaf {len(self._names)}>"
-        return self._names.get(id(leaf))
+    def _cut_by(self, leaf: Tensor) -> Value | None:
+        """The value of a new leaf, if that carries on a computation from other weights."""
+        source = self._dependent_value(leaf)
+        if source is None:
+            return self._returned_from_python(leaf)
+        if self._is_a_fresh_start(source):
+            return None
+        if source.requires_grad:  # detach_() is no operator
+            return self.builder.derive(Kind.DETACH, leaf, [source], passes_grad=False)
+        return source
 
-    def _is_a_weight(self, leaf: Tensor) -> bool:
-        """A leaf that is computed from weights cuts their graph, unless it is a copy of them or
-        an update by hand, which follows their backward.
-        """
-        if isinstance(leaf, nn.Parameter):
-            return True
-        value = self.builder.aliasing.known(leaf)
-        if value is None or not value.depends_on_weights:
-            return True
+    def _returned_from_python(self, leaf: Tensor) -> Value | None:
+        """As from ``torch.tensor(terms, requires_grad=True)``."""
+        made = self.builder.aliasing.storage(leaf).values[-1:]
+        if not made or made[0].op is None or not (numbers := set(ragged_constants(made[0].op))):
+            return None
+        escaped = (contents(escape.value).flatten() for escape in self.tape.escapes)
+        firsts = (values[: thresholds.NUMBERS_COMPARED].tolist() for values in escaped)
+        return None if all(map(numbers.isdisjoint, firsts)) else made[0]
+
+    def _dependent_value(self, tensor: Tensor) -> Value | None:
+        """The tensor's value, if the recorded code has computed it from weights."""
+        aliasing = self.builder.aliasing
+        if not any(value.depends_on_weights for value in aliasing.storage(tensor).values):
+            return None
+        value = aliasing.current(tensor)
+        return value if value.depends_on_weights else None
+
+    def _is_a_fresh_start(self, value: Value) -> bool:
+        """Whether it is a copy of weights, or an update by hand, which follows their backward."""
         ops = [op for op in ancestors(self.tape.ops, [value]) if _depends_on_weights(op)]
         sources = {op.outputs[0].name for op in ops if op.kind is Kind.WEIGHT}
         tensors = (t for t, weight in self.builder.parameters.values() if weight.name in sources)
         return all(map(_only_copies, ops)) or all(tensor.grad is not None for tensor in tensors)
 
     def _entering_module(self, module: nn.Module, _: Any) -> None:
-        if self.listening and self.builder.function_calls.current is None:
+        is_heard = self.listening and threading.get_ident() == self._thread
+        if is_heard and self.builder.function_calls.current is None:
             self.safely_unobserved(self._take_buffers_for_constants, module)
 
     def _take_buffers_for_constants(self, module: nn.Module) -> None:
         """Running statistics and memory banks are state, however an earlier call computed them."""
-        aliasing = self.builder.aliasing
         for buffer in module.buffers(recurse=False):
-            value = None if buffer.requires_grad else aliasing.known(buffer)
-            if value is not None and value.depends_on_weights:
-                aliasing.adopt(buffer, borrow=False)
-                self.met_module_state = True
+            if not buffer.requires_grad and self._dependent_value(buffer) is not None:
+                self.builder.aliasing.adopt(buffer, borrow=False)
+                self.notes["what a module's earlier call left in buffers was taken for data"] = None
 
 
 def _depends_on_weights(op: Op) -> bool:
