@@ -4,19 +4,30 @@ A shell script can start such a Python, as by ``PYTHONPATH=src python train.py``
 """
 
 import os
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 from gradaudit.cli.startup import sitecustomize
 
+_TIME_SHARE = 0.01  # of one core; a large host has thousands of processes to read
+
 
 class Unfollowed:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._marked: set[Path] = set()
+        self._next_look = 0.0
 
     def look(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        start = time.thread_time()
+        self._mark_new_ones()
+        self._next_look = time.monotonic() + (time.thread_time() - start) / _TIME_SHARE
+
+    def _mark_new_ones(self) -> None:
         for process in _descendants() - self._marked:
             with suppress(OSError):  # it has ended, or is another user's
                 program, *arguments = _words(process / "cmdline")
