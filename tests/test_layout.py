@@ -10,7 +10,7 @@ from tests.support import ROOT
 SOURCE = ROOT / "src" / "gradaudit"
 JUDGING = ("numerics", "tape", "auditing", "watching", "diffing")
 # Their numbers belong to file formats, and decide nothing about a model.
-FILE_READERS = ("adapters.py", "checkpoint.py", "data_files.py", "files.py", "tokens.py")
+FILE_READERS = ("files.py", "worker.py")
 # Indices, dimensions, halves and squares, and the widths of dtypes in bytes.
 PLAIN_NUMBERS = range(5)
 

@@ -1,16 +1,17 @@
-import json
+import argparse
+from collections import defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
-import tokenizers
 import torch
-import transformers as hf
 from safetensors.torch import save_file
 
 import gradaudit
 from gradaudit import UsageError
-from gradaudit.diffing import files
-from gradaudit.diffing.tokens import gather_tokens, token_ids
+from gradaudit.diffing.checkpoint import open_checkpoint
+from gradaudit.numerics import thresholds
+from tests.support import command
 
 STATE = {
     "a": torch.arange(60.0).view(20, 3),
@@ -26,8 +27,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_reading_in_small_pieces(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(files, "_CHUNK_ELEMENTS", 7)
-    monkeypatch.setattr(files, "_BYTES_PER_MAPPING", 30)
+    monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 7)
+    monkeypatch.setattr(thresholds, "BYTES_PER_MAPPING", 30)
     WRITERS[kind](STATE | {"a": STATE["a"].index_fill(0, torch.tensor(13), 0)}, tmp_path / "w")
     movement = {t.name: t for t in gradaudit.diff(STATE, tmp_path / "w").movement}
     assert [movement[name].status for name in "abc"] == ["moved", "same", "same"]
@@ -72,74 +73,124 @@ def test_unrelated_input(tmp_path):
             gradaudit.diff(STATE, after)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    "text", ["1\r\n5\r\n22", "[[1, 5], [22, -100]]", "Token ID\n1\n\n5.0\n22 # eos", '"1";"5"\t22,']
-)
-def test_lists_of_ids(tmp_path, text, encoding):
-    (tmp_path / "ids").write_bytes(text.encode(encoding))
-    assert token_ids(tmp_path / "ids") == {1, 5, 22}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
+    "dtype",
     [
-        ("1\n2.5", "line 2: '2.5'"),
-        ("id,count\n1,9", "line 1"),
-        ("1.000", "line 1"),
-        ("", "no token"),
+        "uint16",
+        "uint32",
+        "uint64",
+        "int32",
+        "bool",
+        "complex64",
+        "float8_e8m0fnu",
+        "float8_e4m3fnuz",
+        "float8_e5m2fnuz",
+        "float8_e4m3fn",
+        "float4_e2m1fn_x2",
     ],
 )
-def test_bad_lists_of_ids(tmp_path, text, message):
-    (tmp_path / "ids").write_text(text)
-    with pytest.raises(UsageError, match=message):
-        token_ids(tmp_path / "ids")
+def test_every_dtype_of_safetensors(tmp_path, dtype):
+    raw = torch.ones(5, 8, dtype=torch.uint8)
+    for name in "ab":
+        save_file({"w": raw.view(getattr(torch, dtype))}, tmp_path / name)
+        raw[3, 4] = 0  # in 32 bits, the lowest byte of a number that float32 would round
+    (tensor,) = gradaudit.diff(tmp_path / "a", tmp_path / "b").movement
+    assert (tensor.rows_moved, tensor.top_rows[0][0]) == (1, 3)
 
 
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    words = ["?", "<end>", "café", "tea", "milk", "idle", "says"]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "?")
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "{% for m in messages %}{{ m.role }} says {{ m.content }} {% endfor %}"
-    folder = tmp_path_factory.mktemp("tokenizer")
-    hf.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>", chat_template=template
-    ).save_pretrained(folder)
-    return str(folder)
+def test_sparse_and_expanded_tensors(tmp_path):
+    before = {"s": torch.eye(6).to_sparse(), "e": torch.ones(4).expand(5, 4)}
+    torch.save(before | {"s": torch.eye(6).index_fill(0, torch.tensor(2), 0)}, tmp_path / "w")
+    movement = gradaudit.diff(before, tmp_path / "w").movement
+    assert [(t.status, t.top_rows) for t in movement] == [("moved", [(2, 1.0)]), ("same", [])]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("d.txt", "café\r\n\r\ntea milk"),
-        (
-            "d.jsonl",
-            '{"text": "caf\\u00e9"}\n\n{"messages": [{"role": "user", "content": "tea milk"}]}\n',
-        ),
-        ("d.jsonl", '{"input_ids": [2, 3, 4]}'),
-        ("d.json", json.dumps([{"q": "café", "a": ["tea", "milk"]}], indent=1)),
-        ("d.csv", 'q;a\r\ncafé;"tea\r\nmilk"\r\n'),
-    ],
-)
-def test_training_data(tmp_path, tokenizer, name, text, encoding):
-    (tmp_path / name).write_bytes(text.encode(encoding))
-    tokens = gather_tokens(None, [tmp_path / name], tokenizer)
-    assert tokens.used - tokens.special == {2, 3, 4} and {1, 6} <= tokens.special
+class Settings(dict):
+    def __setstate__(self, state):
+        raise AssertionError("code from a file was run")
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("d.jsonl", b'{"a": "tea"}\n{"a": ', "line 2"),
-        ("d.txt", b"caf\xe9 ", "not UTF-8"),
-        ("d.txt", b"\n", "no text"),
-    ],
-)
-def test_bad_training_data(tmp_path, tokenizer, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UsageError, match=message):
-        gather_tokens(None, [tmp_path / name], tokenizer)
+@pytest.mark.parametrize("kind", ["zip", "legacy"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_objects_beside_the_weights_are_left_unread(tmp_path, kind, is_nested):
+    settings = Settings(lr=0.1)
+    settings.frozen = True
+    extras = {
+        "args": argparse.Namespace(out=Path("out")),
+        "best": np.float64(0.5),
+        "rng": np.random.default_rng(0),
+        "history": [deque([1, 2]), defaultdict(list, loss=[1.0]), np.arange(3), {1, 2}, settings],
+    }
+    WRITERS[kind](extras | ({"model": STATE} if is_nested else STATE), tmp_path / "w")
+    allowed = set(torch.serialization.get_safe_globals())
+    report = gradaudit.diff(STATE, tmp_path / "w")
+    assert [tensor.status for tensor in report.movement] == ["same"] * 3
+    assert any("'args'" in note for note in report.coverage.notes) != is_nested
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+class Executes:
+    def __init__(self, code):
+        self.code = code
+
+    def __reduce__(self):
+        return exec, (self.code,)
+
+
+def test_code_beside_the_weights_is_never_run(tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w').close()"
+    torch.save({"state_dict": STATE, "extra": Executes(code)}, tmp_path / "w.pt")
+    assert len(gradaudit.diff(STATE, tmp_path / "w.pt").movement) == 3
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_whole_pickled_model_is_refused(tmp_path):
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "w.pt")
+    with pytest.raises(UsageError, match=r"Save model\.state_dict"):
+        gradaudit.diff(STATE, tmp_path / "w.pt")
+
+
+def all_same(before, after):
+    return {tensor.status for tensor in gradaudit.diff(before, after).movement} == {"same"}
+
+
+def test_a_single_file_wins_over_a_stale_index_as_in_transformers(trained, tmp_path):
+    trained[0].save_pretrained(tmp_path, max_shard_size="40KB")
+    save_file(trained[1].state_dict(), tmp_path / "model.safetensors")
+    assert all_same(trained[1], tmp_path)
+    assert all_same(type(trained[0]).from_pretrained(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("size", ["40KB", "1GB"])
+def test_a_variant(trained, tmp_path, size):
+    trained[0].save_pretrained(tmp_path, variant="fp16", max_shard_size=size)
+    torch.save({"state": {}}, tmp_path / "optimizer.pt")
+    assert all_same(trained[0], tmp_path)
+    assert open_checkpoint(tmp_path, "before").config["model_type"] == "llama"
+    trained[1].save_pretrained(tmp_path, variant="ema", max_shard_size=size)
+    with pytest.raises(UsageError, match="several weight files"):
+        gradaudit.diff(trained[0], tmp_path)
+
+
+def test_a_hub_name_is_fetched_and_a_mistyped_path_is_not(tmp_path, monkeypatch):
+    def download(repository, revision, allow_patterns, ignore_patterns):
+        asked.append((repository, revision))
+        if "pytorch_model.bin" in allow_patterns:
+            torch.save(STATE, tmp_path / "runs" / "pytorch_model.bin")
+        return str(tmp_path / "runs")
+
+    asked = []
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for path in ("runs/absent", "absent.pt", "./absent", Path("org/model")):
+        with pytest.raises(UsageError, match="cannot read"):
+            gradaudit.diff(path, STATE)
+    assert not asked
+    assert all_same("org/model@v2", STATE) and set(asked) == {("org/model", "v2")}
+
+
+def test_a_report_never_replaces_the_weights(tmp_path):
+    save_file(STATE, tmp_path / "model.safetensors")
+    result = command("diff", ".", ".", "--json", "model.safetensors", cwd=tmp_path)
+    assert result.returncode == 2 and "refusing to write over" in result.stderr

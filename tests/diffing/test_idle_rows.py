@@ -36,9 +36,7 @@ def test_a_fine_tune_with_decay(trained, tmp_path, old, new):
     assert only_error(report, "idle-rows").regions == ROW_100
 
 
-@pytest.mark.parametrize(
-    "change", [lambda r: r[0].add_(1e-5), lambda r: r.mul_(0.999), lambda r: r.fill_(torch.nan)]
-)
+@pytest.mark.parametrize("change", [lambda r: r[0].add_(1e-5), lambda r: r.mul_(0.999)])
 def test_float32_shows_faint_and_decay_like_changes(trained, change):
     report = gradaudit.diff(trained[0], with_changed_row(trained[1], change), USED)
     assert only_error(report, "idle-rows").regions == ROW_100

@@ -9,6 +9,8 @@ from gradaudit.report.storage import schema
 from tests.fixtures.disguised_zero_loss import host, plain
 from tests.support import ROOT, command
 
+SAVED = '{"format_version": 1, "findings": [{"rule": "detached", "message": "m", %s}]}'
+
 
 def refuse(constant):
     raise AssertionError(f"{constant} is not strict JSON")
@@ -35,7 +37,12 @@ def test_json_is_strict():
         ('{"format_version": 99, "findings": []}', "upgrade gradaudit"),
         ('{"format_version": 1, "findings": [{"rule": 4}]}', r"damaged.*findings\[0\].rule"),
         ("absent.json", "cannot read"),
+        ('{"a":' * 5000, "nested too deeply"),
+        (SAVED % '"severity": "\\ud83d"', "damaged"),
+        (SAVED % f'"severity": "error", "step": {10**400}', r"damaged.*step"),
+        (SAVED % '"severity": "error", "regions": {"w": [[[0, 1]], []]}', "damaged"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_a_bad_report_is_named(text, message):
     with pytest.raises(UsageError, match=message):
@@ -66,3 +73,9 @@ def test_a_report_is_never_written_over_its_source(tmp_path):
     (tmp_path / "r.json").write_text(Report().to_json())
     assert command("report", "r.json", "--html", "r.json", cwd=tmp_path).returncode == 2
     assert Report.load(tmp_path / "r.json") == Report()
+
+
+def test_half_an_emoji_in_a_report_shows_as_its_escape():
+    report = Report.load(SAVED % '"severity": "error", "parameters": ["w\\ud83d"]')
+    for text in (str(report), report.to_html(), str(Report.load(report.to_json()))):
+        assert b"w\\ud83d" in text.encode()

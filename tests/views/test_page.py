@@ -2,11 +2,15 @@
 
 import os
 import shutil
+import sys
 from dataclasses import replace
+from datetime import date
 
 import pytest
+import torch
 from playwright.sync_api import sync_playwright
 
+import gradaudit
 from gradaudit import Report
 from gradaudit.report.finding import Location, Severity
 from gradaudit.report.report import LedgerEntry, Movement, Refusal
@@ -96,3 +100,37 @@ def test_users_text_stays_text(show, watched, in_notebook):
     assert frame.inner_text("body").count(HOSTILE) >= 10
     assert HOSTILE in frame.inner_text("#refused")
     assert frame.title() == "gradaudit: mismatch" and frame.locator("script").count() == 1
+
+
+COLOURS = """image => {
+  const context = new OffscreenCanvas(image.naturalWidth, 1).getContext("2d");
+  context.drawImage(image, 0, 0);
+  return [...context.getImageData(0, 0, image.naturalWidth, 1).data];
+}"""
+
+
+def test_a_healthy_diff_is_not_red_and_names_its_script_files_and_date(show, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["compare.py", "--token", "secret"])
+    before = {"embed.weight": torch.randn(40, 4)}
+    torch.save({"embed.weight": 0.9 * before["embed.weight"]}, tmp_path / "after.pt")
+    report = Report.load(gradaudit.diff(before, tmp_path / "after.pt", [1]).to_json())
+    page = show(report.to_html())
+    header = page.inner_text("header")
+    assert "onsistent" in header and "secret" not in report.to_json()
+    assert f"compare.py on {date.today()}" in header and str(tmp_path / "after.pt") in header
+    assert "most moved row" in page.inner_text(".legend")
+    pixels = page.locator("#movement img").evaluate(COLOURS)
+    assert pixels and all(red < blue for red, blue in zip(pixels[::4], pixels[2::4], strict=True))
+
+
+def test_names_in_a_diff_stay_text(show, tmp_path):
+    name = f"{HOSTILE}[red]\x1b[2J\u202e\r\ud83d"
+    shown = HOSTILE + r"[red]\x1b[2J\u202e\r\ud83d"
+    path = tmp_path / "<b>\x1b.pt"
+    torch.save({name: torch.full((2,), torch.nan)}, path)
+    report = gradaudit.diff({name: torch.ones(2)}, path)
+    for copy in (report, Report.load(report.to_json())):
+        assert str(copy).count(shown) == 2 and str(copy).replace("\n", "").isprintable()
+        page = show(copy.to_html())
+        assert page.inner_text("main").count(shown) == 2 and not page.locator("b").count()
+        assert r"<b>\x1b.pt" in page.inner_text("header")

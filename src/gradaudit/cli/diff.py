@@ -17,8 +17,10 @@ from gradaudit.cli.outcome import (
 
 
 def diff(
-    before: Annotated[Path, typer.Argument(help="A weights file, a model folder or an adapter.")],
-    after: Annotated[Path, typer.Argument(help="The same model after training.")],
+    before: Annotated[
+        str, typer.Argument(help="A weights file, a model folder, an adapter or a Hub name.")
+    ],
+    after: Annotated[str, typer.Argument(help="The same model after training.")],
     used_tokens: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The token ids that training used.")
     ] = None,
@@ -36,14 +38,18 @@ def diff(
 ) -> None:
     """Show what moved between two checkpoints, and flag rows that moved without data."""
     with clear_errors():
-        inside = [
-            file for folder in (before, after) if folder.is_dir() for file in folder.iterdir()
-        ]
-        models = [file for file in inside if "config" in file.name or "index" in file.name]
-        outputs = Outputs(json, html, [before, after, used_tokens, *models, *(data or ())], sarif)
+        models = [*_files_of(Path(before)), *_files_of(Path(after))]
+        outputs = Outputs(json, html, [used_tokens, *models, *(data or ())], sarif)
         from gradaudit.diffing.comparison import compare
         from gradaudit.diffing.tokens import gather_tokens
 
         result = compare(before, after, gather_tokens(used_tokens, data or [], tokenizer))
         outputs.deliver(result)
     raise typer.Exit(exit_status(result, strict))
+
+
+def _files_of(model: Path) -> list[Path]:
+    """What no report may replace: the weights and their settings, but not an earlier report."""
+    folder = model if model.is_dir() else model.parent
+    patterns = ("*config*.json", "*.index*.json", "tokenizer*", "*.safetensors", "*.bin", "*.pt*")
+    return [model, *(file for pattern in patterns for file in folder.glob(pattern))]

@@ -1,6 +1,5 @@
-"""A checkpoint in any of its layouts, with tensor names that can be matched."""
+"""A checkpoint in any of its layouts."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,24 +9,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradaudit.diffing.files import Stored, read_file, state_dict_in
+from gradaudit.diffing import locations, peft_models
+from gradaudit.diffing.architecture import transposed_weights
+from gradaudit.diffing.files import read_files
+from gradaudit.diffing.pickles import state_dict_in, tensors_in
+from gradaudit.diffing.stored import Stored, require_within_limits, stored_bytes, stored_tensors
 from gradaudit.report.errors import UsageError
-from gradaudit.report.text_files import open_text
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
 
-_STANDARD_FILES = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-)
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 _WRAPPERS = re.compile(
-    r"^(module\.|_orig_mod\.|base_model\.model\.)+|\b(_orig_mod|base_layer|token_adapter)\."
-    r"|\bmodules_to_save\.(default\.)?"
+    r"^(module\.|_orig_mod\.|base_model\.model\.)+|\b(_orig_mod|token_adapter)\."
+    r"|\bmodules_to_save\.(default\.)?|\b(base_layer\.)+(?!base_layer\.|lora_)"
+    r"|(?<=lora_embedding_[AB])\.default$"
 )
 
 
@@ -39,75 +33,59 @@ class Checkpoint:
     config: dict[str, Any] = field(default_factory=dict)
     adapter: dict[str, Any] = field(default_factory=dict)
     trained_rows: dict[str, list[int]] = field(default_factory=dict)  # where only some could move
+    notes: list[str] = field(default_factory=list)
+    # Of a model in memory: what lies beneath its adapters, and the weights stored as (in, out).
+    unadapted: dict[Stored, Stored] = field(default_factory=dict)
+    transposed: set[Stored] | None = None
 
 
 def open_checkpoint(source: Source, role: str) -> Checkpoint:
-    if isinstance(source, nn.Module | Mapping):
-        state = source.state_dict() if isinstance(source, nn.Module) else source
-        tensors = {name: Stored.of(tensor) for name, tensor in state_dict_in(state, role).items()}
-        return Checkpoint(role, _plainly_named(tensors))
+    if isinstance(source, nn.Module):
+        return _of_module(source, role)
+    if isinstance(source, Mapping):
+        return Checkpoint(role, _plainly_named(_in_memory(source, role)))
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{role} must be a path or a state dict, not {type(source).__name__}")
-    path = _weights_in(Path(source)) if Path(source).is_dir() else Path(source)
-    tensors = _shards(path) if path.name.endswith(".index.json") else read_file(path)
-    checkpoint = Checkpoint(str(source), _plainly_named(tensors))
-    if path.name in _STANDARD_FILES:  # else the files beside it may belong to anything
-        checkpoint.folder, checkpoint.config = path.parent, read_json(path.parent / "config.json")
+    path = locations.local_path(source)
+    path = locations.weights_in(path) if path.is_dir() else path
+    checkpoint = Checkpoint(str(source), {})
+    checkpoint.tensors = _plainly_named(_on_disk(path, checkpoint))
+    if locations.belongs_to_its_folder(path):
+        checkpoint.folder = path.parent
+        checkpoint.config = locations.read_settings(path.parent / "config.json")
     if path.name.startswith("adapter_"):
-        checkpoint.adapter = read_json(path.parent / "adapter_config.json")
+        checkpoint.adapter = locations.read_settings(path.parent / "adapter_config.json")
     return checkpoint
 
 
-def with_matching_names(before: Checkpoint, after: Checkpoint) -> None:
-    """Rename the tensors of ``before`` if one of the two was saved inside a task's wrapper."""
-    targets = {re.sub(r"\.(lora_|trainable_tokens).*", ".weight", name) for name in after.tensors}
-    options = [before.tensors]
-    for prefix in {name.partition(".")[0] + "." for name in targets if "." in name}:
-        options.append({n if n in targets else prefix + n: t for n, t in before.tensors.items()})
-    for prefix in {name.partition(".")[0] + "." for name in before.tensors if "." in name}:
-        options.append({name.removeprefix(prefix): t for name, t in before.tensors.items()})
-    before.tensors = max(options, key=lambda tensors: len(targets & tensors.keys()))
+def _of_module(model: nn.Module, role: str) -> Checkpoint:
+    tensors = _in_memory(model.state_dict(), role)
+    merged = peft_models.merged(model, tensors)
+    names = dict(zip(merged.tensors, _plainly_named(merged.tensors), strict=True))
+    transposed = [tensors[name] for name in transposed_weights(model) & tensors.keys()]
+    return Checkpoint(
+        role,
+        _plainly_named(merged.tensors),
+        trained_rows={names[name]: rows for name, rows in merged.trained_rows.items()},
+        unadapted=merged.unadapted,
+        transposed={merged.adapted.get(tensor, tensor) for tensor in transposed},
+    )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        content = json.loads(text)
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} should hold a JSON object")
-    return content
+def _in_memory(content: object, role: str) -> dict[str, Stored]:
+    state = tensors_in(state_dict_in(content, role))
+    tensors = stored_tensors(state, role, lambda _, tensor: Stored.of(tensor))
+    require_within_limits(tensors, stored_bytes(state.values()), role)
+    return tensors
 
 
-def _weights_in(folder: Path) -> Path:
-    for name in _STANDARD_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    found = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHT_SUFFIXES)
-    if len(found) != 1:
-        names = ", ".join(path.name for path in found[:4])
-        problem = (
-            f"several weight files ({names}) and no index; name one" if found else "no weights"
-        )
-        raise UsageError(f"{folder} holds {problem}")
-    return found[0]
-
-
-def _shards(index: Path) -> dict[str, Stored]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
-        raise UsageError(f"{index} is missing, or has no weight_map")
-    tensors: dict[str, Stored] = {}
-    for file in sorted(set(places.values())):
-        if Path(file).name != file:
-            raise UsageError(f"{index} names a shard outside its folder: {file}")
-        tensors |= read_file(index.parent / file)
+def _on_disk(path: Path, checkpoint: Checkpoint) -> dict[str, Stored]:
+    if not locations.is_index(path):
+        return read_files([path], checkpoint.label, checkpoint.notes)
+    places = locations.shards_of(path)
+    tensors = read_files(sorted(set(places.values())), checkpoint.label, checkpoint.notes)
     for name in places.keys() - tensors.keys():
-        raise UsageError(f"{places[name]} lacks {name}, which {index} places there")
+        raise UsageError(f"{places[name]} lacks {name}, which {path} places there")
     return tensors
 
 

@@ -1,20 +1,20 @@
 """``diff``: what moved between two checkpoints, and whether the data explains it."""
 
+import os
+
 from gradaudit.auditing.running_watches import unwatched
 from gradaudit.diffing import adapters
-from gradaudit.diffing.checkpoint import (
-    Checkpoint,
-    Source,
-    open_checkpoint,
-    with_matching_names,
-)
+from gradaudit.diffing.checkpoint import Checkpoint, Source, open_checkpoint
 from gradaudit.diffing.embeddings import IdleRows
-from gradaudit.diffing.movement import comparable, measure
-from gradaudit.diffing.tokens import Tokens, special_tokens, token_ids
+from gradaudit.diffing.movement import Measurement, comparable
+from gradaudit.diffing.names import match_names
+from gradaudit.diffing.non_finite import non_finite_findings
+from gradaudit.diffing.token_lists import token_ids
+from gradaudit.diffing.tokens import Tokens, special_tokens
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
-from gradaudit.report.report import Coverage, Report
+from gradaudit.report.report import Coverage, Origin, Report
 
 
 @unwatched()
@@ -23,40 +23,57 @@ def diff(
 ) -> Report:
     """Compare two checkpoints, and flag embedding rows that moved although no data used them.
 
-    Each is a safetensors file, a Hugging Face folder, a PEFT adapter, a PyTorch state dict on disk
-    or one in memory. ``used_tokens`` holds the token ids of the training data, or names a file of
-    them. Without it, or with tied embeddings, the verdict is inconclusive.
+    Each is a safetensors file, a Hugging Face folder or name, a PEFT adapter, a module, or a state
+    dict on disk or in memory. ``used_tokens`` holds the token ids of the training data, or names a
+    file of them. Without it, or with tied embeddings, the verdict is inconclusive. A weight that
+    has become NaN or infinite is an error.
     """
-    return compare(before, after, Tokens(token_ids(used_tokens)), accept)
+    tokens = Tokens(token_ids(used_tokens))
+    if isinstance(used_tokens, str | os.PathLike):
+        tokens.sources["used tokens"] = str(used_tokens)
+    return compare(before, after, tokens, accept)
 
 
 def compare(before: Source, after: Source, tokens: Tokens, accept: AcceptEntries = None) -> Report:
     acceptance = Acceptance(accept)
     old, new = open_checkpoint(before, "before"), open_checkpoint(after, "after")
-    with_matching_names(old, new)
     if adapters.is_adapter(new) and not adapters.is_adapter(old):
-        new = adapters.applied(new, old)
+        new = adapters.Merge(new, old).result()
+    else:
+        match_names(old, new)
     _require_related(old, new)
-    report = Report(coverage=Coverage("idle embedding rows"))
+    inputs = {"before": _described(before), "after": _described(after), **tokens.sources}
+    report = Report(coverage=Coverage("idle embedding rows"), origin=Origin.here(inputs))
+    report.coverage.notes += dict.fromkeys([*old.notes, *new.notes, *tokens.notes])
     names = dict.fromkeys([*new.tensors, *old.tensors])
-    report.movement = [
-        measure(name, old.tensors.get(name), new.tensors.get(name)) for name in names
-    ]
+    measured = [Measurement(name, old.tensors.get(name), new.tensors.get(name)) for name in names]
+    report.movement = [measurement.movement for measurement in measured]
+    report.findings += non_finite_findings(measured)
+    _judge_idle_rows(old, new, tokens, report)
+    for finding in report.findings:
+        finding.reason = acceptance.reason(finding.rule, (), finding.parameters)
+        finding.severity = Severity.INTENDED if finding.reason else finding.severity
+    report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    return report
+
+
+def _judge_idle_rows(old: Checkpoint, new: Checkpoint, tokens: Tokens, report: Report) -> None:
     if not tokens.used:
         report.unchecked.append(
             "idle rows: no used tokens were given; pass --used-tokens, or --data and --tokenizer"
         )
-        return report
-    special = (tokens.special | special_tokens(new, report.coverage.notes)) - tokens.used
+        return
+    special = (tokens.special | special_tokens(new, tokens, report.coverage.notes)) - tokens.used
     if special:
         report.coverage.notes.append(
             f"{len(special):,} special and chat-template tokens count as used"
         )
     IdleRows(old, new, tokens.used, special).judge(report)
-    for finding in report.findings:
-        finding.reason = acceptance.reason(finding.rule, (), finding.parameters)
-        finding.severity = Severity.INTENDED if finding.reason else finding.severity
-    return report
+
+
+def _described(source: Source) -> str:
+    is_path = isinstance(source, str | os.PathLike)
+    return str(source) if is_path else f"{type(source).__name__} in memory"
 
 
 def _require_related(old: Checkpoint, new: Checkpoint) -> None:

@@ -2,82 +2,158 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.text_files import open_text
 
-_BLOCK_CHARACTERS = 2**16
+_BETWEEN_VALUES = re.compile(r"[\s\x1a\ufeff]*")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_TOO_LONG = f"is longer than the limit of {thresholds.LONGEST_RECORD:,} characters"
+
+Record = tuple[int, Any]
+"""The number of a line, and a string or the lists and dictionaries that hold strings."""
 
 
-def records(path: Path) -> Iterator[Any]:
-    """Strings, or lists and dictionaries that hold them.
+def records(path: Path) -> Iterator[Record]:
+    """How a trainer cut up the text is not known, so each piece comes in its common forms.
 
-    How a trainer cut up the text is not known. So each piece comes in the forms that it commonly
-    takes: a token wrongly thought used hides one row, but one wrongly thought idle raises an alarm.
+    A token wrongly thought used hides one row, but one wrongly thought idle raises an alarm.
     """
-    with open_text(path) as file:
-        if "\0" in file.read(4096):
-            raise UsageError(f"{path} is not text; give plain text, JSON Lines or CSV")
-        file.seek(0)
+    with open_text(path, newline="") as file:  # a CRLF is part of the text, with its own tokens
         suffix = path.suffix.lower()
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _json_records(file, path)
+            yield from _JsonStream(file, path).records(splits_lists=suffix == ".json")
         elif suffix in (".csv", ".tsv"):
-            yield from _csv_records(file, path)
+            yield from _csv_records(lines_of(file, path), path)
         else:
-            yield from _text_records(file)
+            yield from _text_records(lines_of(file, path))
 
 
-def _text_records(file: TextIO) -> Iterator[str]:
-    last = ""
-    while lines := file.readlines(_BLOCK_CHARACTERS):
-        yield last + "".join(lines)
-        for line in lines:
-            yield from {line, line.rstrip("\n"), line.strip()}
-        last = lines[-1]
+def lines_of(file: TextIO, path: Path) -> Iterator[str]:
+    number = 0
+    while line := file.readline(thresholds.LONGEST_RECORD + 1):
+        number += 1
+        if "\0" in line and number == 1:
+            raise UsageError(f"{path} is not text; give plain text, JSON Lines or CSV")
+        if len(line) > thresholds.LONGEST_RECORD:
+            raise UsageError(f"{path}, line {number} {_TOO_LONG}")
+        yield line
 
 
-def _json_records(file: TextIO, path: Path) -> Iterator[Any]:
-    started = False
-    for number, line in enumerate(file, start=1):
-        if not line.strip("\x1a\ufeff \t\n"):
-            continue
-        try:
-            yield json.loads(line)
-        except ValueError as error:
-            if started:
-                raise UsageError(f"{path}, line {number} is not valid JSON: {error}") from None
-            break
-        started = True
-    else:
-        return
-    file.seek(0)  # one document over many lines
+def _forms(text: str) -> set[str]:
+    """A reader may or may not turn other line endings into newlines."""
+    return {text, text.replace("\r\n", "\n").replace("\r", "\n")}
+
+
+def _text_records(lines: Iterator[str]) -> Iterator[Record]:
+    block: list[str] = []
+    size = number = 0
+    for number, line in enumerate(lines, start=1):
+        if "\0" in line:
+            raise UnicodeError(f"line {number} holds a zero byte")
+        yield number, list({*_forms(line), line.rstrip("\r\n"), line.strip()})
+        block.append(line)
+        size += len(line)
+        if size > thresholds.CHARACTERS_READ_AT_ONCE:
+            yield number, list(_forms("".join(block)))
+            block, size = [line[-thresholds.CHARACTERS_READ_TWICE :]], 0
+    yield number, list(_forms("".join(block)))
+
+
+class _JsonStream:
+    """JSON values one after another, in lines or not, so that a large file is never whole."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path, self._decoder = file, path, json.JSONDecoder()
+        self._text, self._position, self._line = "", 0, 1
+
+    def records(self, splits_lists: bool) -> Iterator[Record]:
+        while first := self._next_character(_BETWEEN_VALUES):
+            if not (splits_lists and first == "["):
+                yield self._line, self._value()
+                continue
+            self._position += 1
+            while self._next_character(_BETWEEN_ITEMS) != "]":
+                yield self._line, self._value()
+            self._position += 1
+
+    def _next_character(self, skipped: re.Pattern[str]) -> str:
+        while True:
+            match = skipped.match(self._text, self._position)
+            self._move_to(match.end() if match else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def _value(self) -> Any:
+        """Only more text tells whether a value is broken or is not whole yet."""
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                is_followed = "\n" in self._text[error.pos :]
+                if not is_followed and self._read_more():
+                    continue
+                self._move_to(min(error.pos, len(self._text.rstrip())))
+                raise self._refusal(f"is not valid JSON: {error.msg}") from None
+            except RecursionError:
+                raise self._refusal("is nested too deeply") from None
+            except ValueError:
+                raise self._refusal("holds a number with thousands of digits") from None
+            if end < len(self._text) or not self._read_more():
+                self._move_to(end)
+                return value
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        waiting = len(self._text) - self._position
+        if waiting > thresholds.LONGEST_RECORD:
+            raise self._refusal(f"begins a value that {_TOO_LONG}")
+        wanted = max(thresholds.CHARACTERS_READ_AT_ONCE, waiting)
+        more = self._file.read(min(wanted, thresholds.LONGEST_RECORD + 1 - waiting))
+        if more:
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(f"{self._path}, line {self._line} {problem}")
+
+
+def _csv_records(lines: Iterator[str], path: Path) -> Iterator[Record]:
+    head = list(islice(lines, thresholds.CSV_ROWS_SAMPLED))
+    limit = csv.field_size_limit(thresholds.LONGEST_RECORD)
     try:
-        yield json.loads(file.read())
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is neither JSON Lines nor JSON: {error}") from None
-
-
-def _csv_records(file: TextIO, path: Path) -> Iterator[list[str]]:
-    head = [line for line in file.readlines(_BLOCK_CHARACTERS) if line.strip()][:50]
-    file.seek(0)
-
-    def evenness(delimiter: str) -> tuple[int, int]:
-        widths = [len(row) for row in csv.reader(head, delimiter=delimiter)]
-        common = max(set(widths), key=widths.count, default=1)
-        return (widths.count(common) if common > 1 else 0), common
-
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        delimiter = max(",;\t|", key=evenness)
-        single = evenness(delimiter)[0] < len(head) / 2
-        for row in csv.reader(file, delimiter="," if single else delimiter):
+        delimiter, width = _layout(head)
+        reader, names = csv.reader(chain(head, lines), delimiter=delimiter), None
+        for row in reader:
+            cells = {form for cell in row for form in (*_forms(cell), cell.strip())}
             # An unquoted comma may belong to the text of a file with one column.
-            yield [*row, *(cell.strip() for cell in row), *([",".join(row)] if single else [])]
+            yield reader.line_num, list(cells | (_forms(",".join(row)) if width == 1 else set()))
+            if names is not None:
+                yield reader.line_num, dict(zip(names, row, strict=False))
+            elif len(row) == width and sum(bool(cell.strip()) for cell in row) > 1:
+                names = [cell.strip().lower() for cell in row]
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _layout(head: list[str]) -> tuple[str, int]:
+    """The delimiter that gives the most rows of one width, and that width."""
+    options = []
+    for delimiter in ",;\t|":
+        widths = [len(row) for row in csv.reader(head, delimiter=delimiter) if any(row)]
+        common = max(set(widths), key=widths.count, default=1)
+        if common > 1 and 2 * widths.count(common) >= len(widths):
+            options.append((widths.count(common) / len(widths), common, delimiter))
+    _, width, delimiter = max(options, key=lambda option: option[:2], default=(0, 1, ","))
+    return delimiter, width

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradaudit.diffing.files import Stored, paired_rows
+from gradaudit.diffing.stored import Stored, paired_rows
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import is_low_precision
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradaudit.diffing.checkpoint import Checkpoint
 from gradaudit.diffing.decay import DecayFit, fit_decay
-from gradaudit.diffing.files import Stored
 from gradaudit.diffing.movement import comparable
+from gradaudit.diffing.stored import Stored
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.reductions import mostly
@@ -55,8 +55,29 @@ class IdleRows:
                 "are these the tokens of this model's tokenizer?"
             )
         for name in names:
-            if self._tables[name][1].length > max(self._used):
+            length = self._tables[name][1].length
+            if length > thresholds.MOST_TOKENS:
+                report.unchecked.append(
+                    f"idle rows of {name}: it has more than the limit of "
+                    f"{thresholds.MOST_TOKENS:,} rows"
+                )
+            elif length > max(self._used):
                 self._judge_table(name, report)
+            if parts := self._adapter_parts(name, names):
+                report.unchecked.append(
+                    f"idle rows of {name}: {parts[0]} adapts it in a way that a state dict does "
+                    "not say; give the PEFT model itself, or its saved adapter"
+                )
+
+    def _adapter_parts(self, name: str, judged: Collection[str]) -> list[str]:
+        """Tensors inside the table's own module that are judged nowhere, and may move its rows."""
+        module = name.removesuffix("weight")
+        if module == name or not module:
+            return []
+        covered = {*judged, f"{module}original_module.weight", f"{module}bias"}
+        if f"{module}lora_embedding_A" in judged:
+            covered.add(f"{module}lora_embedding_B")
+        return [n for n in self._after.tensors if n.startswith(module) and n not in covered]
 
     def _idle(self, name: str) -> Tensor:
         idle = torch.ones(
@@ -70,7 +91,7 @@ class IdleRows:
         found = []
         for name, pair in self._tables.items():
             if (
-                pair[1].length > max(self._used)
+                thresholds.MOST_TOKENS >= pair[1].length > max(self._used)
                 and (idle := self._idle(name)).any()
                 and not idle.all()
             ):
@@ -94,7 +115,7 @@ class IdleRows:
             report.unchecked.append(f"idle rows of {name}: it has none, since every token is used")
             return
         trained = torch.zeros_like(idle)
-        trained[self._after.trained_rows.get(name, [])] = True
+        trained[[row for row in self._after.trained_rows.get(name, []) if row < len(idle)]] = True
         idle = idle & trained if (idle & trained).any() else idle  # frozen rows do not decay
         fit = fit_decay(old, new, idle)
         flagged = fit.unexplained & idle
@@ -126,7 +147,7 @@ class IdleRows:
                 torch.equal(h.rows(0, count).float(), table.rows(0, count).float()) for h in heads
             )
         # Files leave a tied head out. A classifier has none, whatever its configuration says.
-        architectures = " ".join(map(str, config.get("architectures") or ()))
+        architectures = str(config.get("architectures"))
         return config.get("tie_word_embeddings", True) and bool(
             re.search("LM|Generation", architectures)
         )

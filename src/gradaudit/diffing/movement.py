@@ -1,15 +1,31 @@
-"""How far each tensor, and each of its rows, has moved."""
+"""How far each tensor, and each of its rows, has moved, and what is no longer finite."""
 
+import heapq
 import math
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gradaudit.diffing.files import Stored, paired_rows
+from gradaudit.diffing.stored import Stored, paired_rows, spans, table
+from gradaudit.numerics import thresholds
 from gradaudit.report.report import Movement
 
-_TOP_ROWS, _BANDS = 8, 64
+
+@dataclass
+class Elements:
+    """A number of elements, and the range of rows that holds them."""
+
+    count: int = 0
+    start: int = 0
+    stop: int = 0
+
+    def add(self, start: int, mask: Tensor) -> None:
+        rows = mask.any(1).nonzero()
+        if len(rows):
+            self.start = self.start if self.count else start + int(rows[0])
+            self.stop = start + int(rows[-1]) + 1
+            self.count += int(mask.count_nonzero())
 
 
 def comparable(before: Stored, after: Stored) -> bool:
@@ -17,43 +33,75 @@ def comparable(before: Stored, after: Stored) -> bool:
     return before.shape[1:] == after.shape[1:] and len(before.shape) == len(after.shape)
 
 
-def measure(name: str, before: Stored | None, after: Stored | None) -> Movement:
-    if before is None or after is None:
-        present = before or after
-        return Movement(name, present.shape if present else (), "removed" if before else "added")
-    if not comparable(before, after):
-        return Movement(name, after.shape, "reshaped")
-    resized = before.shape != after.shape
-    changes, size = torch.zeros(min(before.length, after.length), device="cpu"), 0.0
-    chunks = () if before is after else paired_rows(before, after)
-    for start, old, new in chunks:
-        old, new = _at_same_precision(old, new, before.dtype, after.dtype)
-        same = (
-            (old == new) | (old.isnan() & new.isnan())
-            if not (old.sum() + new.sum()).isfinite()
-            else None
-        )
-        difference = new - old if same is None else (new - old).masked_fill(same, 0)
-        changes[start : start + len(old)] = torch.linalg.vector_norm(difference, dim=1)
-        size = math.hypot(
-            size, float(torch.linalg.vector_norm(old if same is None else old.nan_to_num(0, 0, 0)))
-        )
-    changes = changes.nan_to_num(torch.finfo(torch.float32).max)
-    moved = int(changes.count_nonzero())
-    if not moved:
-        return Movement(name, after.shape, "reshaped" if resized else "same", 0.0)
-    change, top = float(changes.double().norm()), changes.topk(min(_TOP_ROWS, moved))
-    bands = F.adaptive_max_pool1d(changes[None], min(_BANDS, len(changes)))[0] / top.values[0]
-    return Movement(
-        name,
-        after.shape,
-        "reshaped" if resized else "moved",
-        change,
-        change / size if size else None,
-        moved,
-        list(zip(top.indices.tolist(), top.values.tolist(), strict=True)),
-        [round(band, 3) for band in bands.tolist()],
-    )
+class Measurement:
+    """Reads both sides of one tensor once. What it keeps does not grow with the tensor."""
+
+    def __init__(self, name: str, before: Stored | None, after: Stored | None) -> None:
+        self.became_non_finite, self.stayed_nan = Elements(), Elements()
+        self._size = self._change = 0.0
+        self._rows_moved = 0
+        self._top: list[tuple[int, float]] = []
+        if after is None:
+            self.movement = Movement(name, before.shape if before else (), "removed")
+        elif before is None or not comparable(before, after):
+            self.movement = Movement(name, after.shape, "reshaped" if before else "added")
+            self._read_new_rows(after, 0)
+        else:
+            self._length = min(before.length, after.length)
+            self._bands = torch.zeros(
+                min(thresholds.BANDS_OF_ROWS, self._length), dtype=torch.float64, device="cpu"
+            )
+            if before is not after:
+                for start, old, new in paired_rows(before, after):
+                    self._compare(start, *_at_same_precision(old, new, before.dtype, after.dtype))
+                self._read_new_rows(after, self._length)
+            self.movement = self._summary(name, after.shape, before.shape != after.shape)
+
+    def _read_new_rows(self, tensor: Stored, first: int) -> None:
+        """With no past, an infinity may be meant, as in a mask. A NaN is not."""
+        for start, stop in spans(tensor.length - first, tensor.width):
+            rows = table(tensor, first + start, first + stop)
+            self.became_non_finite.add(first + start, rows.isnan())
+
+    def _compare(self, start: int, old: Tensor, new: Tensor) -> None:
+        changes, size = _norms(old, new)
+        moved = changes != 0
+        # A square may also overflow or underflow, and float64 then has the room.
+        if not (changes.sum() + size).isfinite() or not torch.equal(old[~moved], new[~moved]):
+            still_nan = old.isnan() & new.isnan()
+            self.stayed_nan.add(start, still_nan)
+            became = (old.isfinite() & new.isinf()) | (new.isnan() & ~still_nan)
+            self.became_non_finite.add(start, became)
+            moved = ((old != new) & ~still_nan).any(1)
+            finite, wide = old.isfinite() & new.isfinite(), torch.result_type(old, changes)
+            changes, size = _norms(old.where(finite, 0).to(wide), new.where(finite, 0).to(wide))
+        self._size = math.hypot(self._size, float(size))
+        self._change = math.hypot(self._change, float(changes.norm()))
+        self._rows_moved += int(moved.count_nonzero())
+        top = changes.topk(min(thresholds.TOP_ROWS, int(changes.count_nonzero())))
+        rows = [*self._top, *zip((top.indices + start).tolist(), top.values.tolist(), strict=True)]
+        self._top = heapq.nlargest(thresholds.TOP_ROWS, rows, key=lambda row: row[1])
+        positions = torch.arange(start, start + len(changes), device="cpu")
+        bands = positions * len(self._bands) // self._length
+        self._bands.scatter_reduce_(0, bands, changes, "amax")
+
+    def _summary(self, name: str, shape: tuple[int, ...], is_resized: bool) -> Movement:
+        if not self._rows_moved:
+            return Movement(name, shape, "reshaped" if is_resized else "same", 0.0)
+        movement = Movement(name, shape, "reshaped" if is_resized else "moved")
+        movement.rows_moved = self._rows_moved
+        # A change to or from NaN has no size.
+        if self._top and not self.became_non_finite.count and math.isfinite(self._change):
+            movement.change, movement.top_rows = self._change, self._top
+            movement.relative = self._change / self._size if self._size else None
+            movement.profile = [round(band, 3) for band in (self._bands / self._top[0][1]).tolist()]
+        return movement
+
+
+def _norms(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each row's change, and of all the old rows."""
+    changes, size = torch.linalg.vector_norm(new - old, dim=1), torch.linalg.vector_norm(old)
+    return changes.double(), size.double()
 
 
 def _at_same_precision(old: Tensor, new: Tensor, *dtypes: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """The result of every entry point."""
 
 import os
+import sys
 from dataclasses import dataclass, field
+from datetime import date
 from enum import StrEnum
 from typing import Literal
 
@@ -71,6 +73,20 @@ class Run:
     exception: str = ""  # the class of the exception that ended the run, if one did
 
 
+@dataclass
+class Origin:
+    """Which script made a report, on which day, and from what. A watch has a ``Run`` instead."""
+
+    script: str = ""
+    date: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)  # each file, by its role
+
+    @staticmethod
+    def here(inputs: dict[str, str] | None = None) -> "Origin":
+        # Arguments may hold secrets, so they stay out.
+        return Origin("".join(map(str, sys.argv[:1])), date.today().isoformat(), inputs or {})
+
+
 @dataclass(frozen=True)
 class Refusal:
     """A step that a guard held back or trimmed."""
@@ -90,6 +106,7 @@ class Report:
     movement: list[Movement] = field(default_factory=list)
     run: Run | None = None
     refused: list[Refusal] = field(default_factory=list)
+    origin: Origin | None = field(default_factory=Origin.here, compare=False)
 
     @property
     def verdict(self) -> Verdict:

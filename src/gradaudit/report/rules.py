@@ -93,6 +93,7 @@ RULES = {
             "sqrt, log, acos or a power is taken at the edge of its domain.",
             "A float16 gradient overflows.",
             "A gradient scaler takes a NaN for an overflow, and skips every step from then on.",
+            "In a diff: the run diverged before it saved, or float16 could not hold a weight.",
         ),
         (
             "Make the input safe before the operation, with clamp or an inner where.",

@@ -1,6 +1,5 @@
 """Reports as JSON, and files written without losing what was there."""
 
-import json
 import os
 import shutil
 import uuid
@@ -12,11 +11,12 @@ import msgspec
 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report, Verdict
+from gradaudit.report.text_files import parse_json, read_json
 
 FORMAT_VERSION = 1
 # Left out while empty, so that a report without them is written back as it was read.
 _OPTIONAL_KEYS = (
-    *("relative_error", "on_operator", "outputs", "condition", "run", "refused"),
+    *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
     *("module", "qualname"),
 )
 
@@ -24,6 +24,8 @@ _OPTIONAL_KEYS = (
 def encode(report: Report) -> str:
     document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
     document |= msgspec.to_builtins(report)
+    if report.run is not None:
+        document["origin"] = None
     lines = [part.get("location") for part in (*document["findings"], *document["ledger"])]
     lines += [caller for finding in document["findings"] for caller in finding.get("callers", ())]
     for part in (document, document["coverage"], *document["findings"], *filter(None, lines)):
@@ -31,8 +33,17 @@ def encode(report: Report) -> str:
             if not part.get(key):
                 part.pop(key, None)
     # msgspec writes NaN and infinity as null, which keeps the JSON strict.
-    compact = msgspec.json.encode(document)
+    compact = msgspec.json.encode(_encodable(document))
     return msgspec.json.format(compact, indent=0).decode()
+
+
+def _encodable(value: Any) -> Any:
+    """Half of a character, as in a file's name in another encoding, is written as its escape."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    return list(map(_encodable, value)) if isinstance(value, list | tuple) else value
 
 
 def schema() -> dict[str, Any]:
@@ -51,19 +62,11 @@ def schema() -> dict[str, Any]:
 
 def load(source: str | os.PathLike[str]) -> Report:
     if isinstance(source, str) and source.lstrip().startswith("{"):
-        return _decode(source, "the text")
-    try:
-        content = Path(source).read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {source}: {error.strerror}") from None
-    return _decode(content, str(source))
+        return _decode(parse_json(source, "the text"), "the text")
+    return _decode(read_json(source), str(source))
 
 
-def _decode(content: str | bytes, name: str) -> Report:
-    try:
-        document = json.loads(content)
-    except ValueError as error:
-        raise UsageError(f"{name} is not valid JSON: {error}") from None
+def _decode(document: Any, name: str) -> Report:
     version = document.get("format_version") if isinstance(document, dict) else None
     if not isinstance(version, int) or "findings" not in document:
         raise UsageError(f"{name} is not a gradaudit report: no format_version or no findings")
@@ -73,9 +76,13 @@ def _decode(content: str | bytes, name: str) -> Report:
             f"{FORMAT_VERSION}; upgrade gradaudit"
         )
     try:
-        return msgspec.convert(document, Report)
-    except msgspec.ValidationError as error:
+        report = msgspec.convert({"origin": None} | document, Report)
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{name} is a damaged report: {error}") from None
+    for finding in report.findings:
+        if any(len(set(map(len, boxes))) > 1 for boxes in finding.regions.values()):
+            raise UsageError(f"{name} is a damaged report: a tensor's regions differ in rank")
+    return report
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:
@@ -95,7 +102,7 @@ def for_rank(path: Path, rank: int | None) -> Path:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    write_bytes(path, text.encode())
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:

@@ -1,21 +1,26 @@
 """The pictures on the page, as data that its template can place."""
 
 import base64
+import math
 import struct
 import zlib
 from collections.abc import Sequence
 
-_BLANK, _FAINT, _STRONG = (238, 240, 244), (253, 208, 162), (166, 28, 14)
+_BLANK = (238, 240, 244)
+# From faint to strong. Red is kept for findings: that a weight moves is no fault.
+_RAMPS = {"fault": ((253, 208, 162), (166, 28, 14)), "movement": ((198, 219, 239), (33, 102, 172))}
+_LONGEST_SIDE = 256  # above that of any picture that gradaudit makes; a saved report may be edited
 
 
-def heat_image(cells: Sequence[Sequence[float]]) -> str:
+def heat_image(cells: Sequence[Sequence[float]], ramp: str = "fault") -> str:
     """A PNG with one pixel for each cell, as a data URI."""
+    cells = [row[:_LONGEST_SIDE] for row in cells[:_LONGEST_SIDE]]
     width = max(map(len, cells), default=0) or 1
     lines = [[*row, *[0.0] * (width - len(row))] for row in cells or [[]]]
-    pixels = b"".join(b"\0" + bytes(round(255 * min(max(c, 0), 1)) for c in row) for row in lines)
+    pixels = b"".join(b"\0" + bytes(map(_level, row)) for row in lines)
     chunks = [
         (b"IHDR", struct.pack(">IIBBBBB", width, len(lines), 8, 3, 0, 0, 0)),
-        (b"PLTE", _palette(max(pixels))),
+        (b"PLTE", _palette(max(pixels), *_RAMPS[ramp])),
         (b"IDAT", zlib.compress(pixels)),
         (b"IEND", b""),
     ]
@@ -26,11 +31,16 @@ def heat_image(cells: Sequence[Sequence[float]]) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def _palette(last: int) -> bytes:
+def _level(cell: float) -> int:
+    """Only zero is blank."""
+    return math.ceil(255 * min(cell, 1)) if cell > 0 else 0
+
+
+def _palette(last: int, faint: Sequence[int], strong: Sequence[int]) -> bytes:
     ramp = (
         round(a + (b - a) * n / 255)
         for n in range(1, last + 1)
-        for a, b in zip(_FAINT, _STRONG, strict=True)
+        for a, b in zip(faint, strong, strict=True)
     )
     return bytes([*_BLANK, *ramp])
 

@@ -17,6 +17,10 @@ _HEADLINES = {
     Verdict.MISMATCH: "Something moves the weights other than the derivative of the loss.",
     Verdict.INCONCLUSIVE: "No fault was found, but not everything could be judged.",
 }
+_HEADLINES_OF_A_DIFF = _HEADLINES | {
+    Verdict.CONSISTENT: "In all that was checked, the data and weight decay explain what moved.",
+    Verdict.MISMATCH: "Some weights changed in a way that training on this data does not explain.",
+}
 
 
 def page(report: Report) -> str:
@@ -25,7 +29,7 @@ def page(report: Report) -> str:
     steps += [step for entry in report.ledger for step in entry.steps]
     return _template().render(
         report=report,
-        headline=_HEADLINES[report.verdict],
+        headline=(_HEADLINES_OF_A_DIFF if report.movement else _HEADLINES)[report.verdict],
         last_step=max((report.coverage.steps or 1) - 1, *steps, 1),
         style=_asset("page.css"),
         script=script,
@@ -42,6 +46,12 @@ def notebook_frame(report: Report) -> str:
     )
 
 
+def _visible(value: object) -> object:
+    """Control characters show as escapes, so that no name can hide or reverse its neighbours."""
+    is_text = isinstance(value, str) and not hasattr(value, "__html__")
+    return wording.printable(str(value)) if is_text else value
+
+
 @cache
 def _asset(name: str) -> str:
     return (files("gradaudit.views") / "assets" / name).read_text(encoding="utf-8")
@@ -52,5 +62,6 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
+    environment.finalize = _visible
     environment.globals.update(wording=wording, charts=charts, rules=RULES)
     return environment.from_string(_asset("page.html"))

@@ -75,19 +75,26 @@ def _ledger(report: Report) -> Text:
         value = f"{entry.values[-1]:.4g}" if entry.values else ""
         row = f"  {entry.term:<24}{value:>11}   {wording.movers(entry)}"
         lines.append(Text(printable(row)))
-    return Text("\n").join(lines)
+    return Text("\n").join([*lines, *_left_out(len(report.ledger), "terms")])
 
 
 def _movement(report: Report) -> Text:
-    ranked = wording.by_movement(report)
+    changed = [tensor for tensor in wording.by_movement(report) if tensor.status != "same"]
     lines = [Text(wording.movement_tally(report), "bold")]
-    shown = [tensor for tensor in ranked[:_MOST_TERMS_SHOWN] if tensor.status != "same"]
-    width = max((len(tensor.name) for tensor in shown), default=0)
+    shown = changed[:_MOST_TERMS_SHOWN]
+    width = max((len(printable(tensor.name)) for tensor in shown), default=0)
     for tensor in shown:
         size = tensor.status if tensor.relative is None else f"{tensor.relative:.1e}"
-        row = f"  {tensor.name:<{width}}  {size:>8}  {wording.rows_moved(tensor)}"
+        row = f"  {printable(tensor.name):<{width}}  {size:>8}  {wording.rows_moved(tensor)}"
         lines.append(Text(printable(row.rstrip())))
-    return Text("\n").join(lines)
+    return Text("\n").join([*lines, *_left_out(len(changed), "tensors that differ")])
+
+
+def _left_out(count: int, what: str) -> list[Text]:
+    if count <= _MOST_TERMS_SHOWN:
+        return []
+    text = f"  {_MOST_TERMS_SHOWN} of {count:,} {what} are shown; --html and --json list all"
+    return [Text(text, "dim")]
 
 
 def _excerpt(location: Location, label: str, colour: str) -> list[Text]:

@@ -1,0 +1,17 @@
+"""Renders a chat as transformers does, in a worker: a template is a program."""
+
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from gradaudit.diffing.worker import LimitError
+from gradaudit.numerics import thresholds
+
+
+def render(template: str, messages: list[dict[str, Any]], options: dict[str, Any]) -> str:
+    text = render_jinja_template([messages], chat_template=template, **options)[0][0]
+    given = len(repr((template, messages, options)))
+    limit = thresholds.MOST_TEMPLATE_TEXT + thresholds.MOST_TEMPLATE_GROWTH * given
+    if len(text) > limit:
+        raise LimitError(f"writes more than the limit of {limit:,} characters for one chat")
+    return str(text)

@@ -1,0 +1,117 @@
+"""Token ids, given as a file or as any nesting of lists, arrays and tensors."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from gradaudit.diffing.data_files import lines_of
+from gradaudit.numerics import thresholds
+from gradaudit.report.errors import UsageError
+from gradaudit.report.text_files import open_text
+
+_IGNORED_LABEL = -100
+_LARGEST_ID = 2**63 - 1
+_WORD = re.compile(r"[^\s,;\[\]\"\x1a\ufeff]+")
+_HEADING = re.compile(r'"?[^\W\d]+([ -][^\W\d]+)*"?')
+_WHOLE_NUMBER = re.compile(r"(\+?[0-9]{1,18}|-100)(\.0{1,2})?")
+# pandas leaves the heading of its index empty, and calls it "Unnamed: 0" once it has read it back.
+_INDEX_HEADING = re.compile(r'(?:("?)(?:Unnamed: \d[\d.]*)?\1[,;\t])+(?=[^,;\t\s])')
+_FIRST_CELL = re.compile(r'^"?\d+"?[,;\t]')
+_TOO_MANY = f"more than the limit of {thresholds.MOST_TOKENS:,} different token ids"
+
+Line = tuple[int, str]  # with its number
+
+
+def token_ids(given: object) -> set[int]:
+    if isinstance(given, str | os.PathLike):
+        return _read_ids(Path(given))
+    return set() if given is None else ids_in(given, "used_tokens")
+
+
+def ids_in(given: object, name: str) -> set[int]:
+    ids: set[int] = set()
+    _gather(given, name, ids, thresholds.DEEPEST_NESTING)
+    return ids - {_IGNORED_LABEL}
+
+
+def _gather(given: Any, name: str, ids: set[int], levels_left: int) -> None:
+    if not levels_left:
+        raise UsageError(
+            f"{name} is nested deeper than the limit of {thresholds.DEEPEST_NESTING} levels"
+        )
+    if isinstance(given, range) and given[thresholds.MOST_TOKENS :]:
+        raise UsageError(f"{name} holds {_TOO_MANY}")
+    if getattr(given, "is_meta", False):
+        raise UsageError(f"{name} is on the meta device, and has no values")
+    given = given.tolist() if hasattr(given, "tolist") else given
+    for item in given if _is_collection(given) else [given]:
+        if type(item) is int and (0 <= item <= _LARGEST_ID or item == _IGNORED_LABEL):
+            ids.add(item)
+        elif _is_collection(item) or hasattr(item, "tolist"):
+            _gather(item, name, ids, levels_left - 1)
+        else:
+            is_huge = isinstance(item, int) and abs(item) > _LARGEST_ID
+            shown = "one beyond 64 bits" if is_huge else f"{item!r:.30}"
+            raise UsageError(f"{name} must hold token ids, which are whole numbers; got {shown}")
+        if len(ids) > thresholds.MOST_TOKENS:
+            raise UsageError(f"{name} holds {_TOO_MANY}")
+
+
+def _is_collection(given: object) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str | bytes | dict)
+
+
+def _read_ids(path: Path) -> set[int]:
+    ids: set[int] = set()
+    rows = counting_rows = 0
+    with open_text(path, errors="replace") as file:
+        numbered = enumerate((line.partition("#")[0] for line in lines_of(file, path)), start=1)
+        for number, line in _without_index((n, line) for n, line in numbered if line.strip()):
+            if not ids and _HEADING.fullmatch(line.strip()):
+                continue  # the heading of a single column
+            words = (_id(word[0], path, number) for word in _WORD.finditer(line))
+            first = list(islice(words, 2))
+            counting_rows += len(first) == 2 and first[0] == rows
+            rows += bool(first)
+            for token in chain(first, words):
+                ids.add(token)
+                if len(ids) > thresholds.MOST_TOKENS:
+                    raise UsageError(f"{path} holds {_TOO_MANY}")
+    if counting_rows == rows > 2:
+        raise UsageError(
+            f"the first column of {path} counts 0, 1, 2 and so on, like an index; "
+            "save the tokens alone, as with to_csv(index=False)"
+        )
+    if not (ids := ids - {_IGNORED_LABEL}):
+        raise UsageError(f"{path} holds no token id")
+    return ids
+
+
+def _without_index(lines: Iterator[Line]) -> Iterator[Line]:
+    """Drop the heading and the index of a table that pandas saved."""
+    head = list(islice(lines, 2))
+    index = _INDEX_HEADING.match(head[0][1]) if len(head) == 2 else None
+    if index is None or not _FIRST_CELL.match(head[1][1]):
+        yield from chain(head, lines)
+        return
+    columns = len(re.findall(r"[,;\t]", index[0]))
+    headings = re.split(r"[,;\t]", head[0][1][index.end() :].strip())
+    # Numbered columns are those of an array. Of several named ones, any may hold the tokens.
+    if len(headings) > 1 and not all(heading.strip('"').isdigit() for heading in headings):
+        yield head[0]
+    for number, line in chain(head[1:], lines):
+        for _ in range(columns):
+            line = _FIRST_CELL.sub("", line)
+        yield number, line
+
+
+def _id(word: str, path: Path, number: int) -> int:
+    if match := _WHOLE_NUMBER.fullmatch(word):
+        return int(match[1])
+    raise UsageError(
+        f"{path}, line {number}: {word!r:.30} is not a token id; give whole numbers only, "
+        "as a JSON list or separated by spaces, commas or lines"
+    )
