@@ -72,7 +72,7 @@ def audit(script="losses.py", name="__main__"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("ending", ["", "\n", "\n\n"])
 def test_no_byte_of_the_file_changes(encoding, newline, ending):
     old = PROJECT + "\n[tool.gradaudit]\ntrust = []\n\n# Of ruff.\n[tool.ruff]\nfix = true"

@@ -1,5 +1,6 @@
 """The command that turns a report's findings into accept entries."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.new_entries import can_be_accepted, entry_for, is_covered
 from gradaudit.report.report import Report
+from gradaudit.report.rules import RULES
 from gradaudit.report.settings import read_settings
 from gradaudit.report.settings_edit import add_entries
 from gradaudit.views import wording
@@ -28,11 +30,9 @@ def accept(
         old, is_new_file = entries_of(settings), not settings.path.exists()
         added: list[Entry] = []
         lines: list[str] = []
-        for finding in findings:
+        for finding in filter(can_be_accepted, findings):
             lines += _heading(finding)
-            if not can_be_accepted(finding):
-                lines.append("  not accepted: an entry needs a known rule, and a line or weights")
-            elif any(is_covered(finding, entry) for entry in old):
+            if any(is_covered(finding, entry) for entry in old):
                 lines.append("  already accepted")
             else:
                 entry = entry_for(finding, reason, settings.folder)
@@ -46,7 +46,11 @@ def accept(
             lines.append(f"nothing to add: {wording.tally(report)}")
         lines += [f"not checked, which no entry changes: {item}" for item in report.unchecked]
         print(*map(wording.printable, lines), sep="\n")
-    raise typer.Exit(0 if all(map(can_be_accepted, findings)) else 1)
+    refused = [finding for finding in findings if not can_be_accepted(finding)]
+    for finding in refused:
+        why = "it has no line and no weights" if finding.rule in RULES else "its rule is unknown"
+        print(wording.printable(f"not accepted, as {why}: {_heading(finding)[0]}"), file=sys.stderr)
+    raise typer.Exit(1 if refused else 0)
 
 
 def _require_text(reason: str) -> None:

@@ -24,7 +24,7 @@ def add_entries(settings: Settings, entries: list[Entry]) -> None:
     content = path.read_bytes() if path.exists() else b""
     encoding = json.detect_encoding(content)  # so that a byte-order mark stays
     old = content.decode(encoding)
-    newline = "\r\n" if "\r\n" in old else "\n"
+    newline = next((ending for ending in ("\r\n", "\r") if ending in old), "\n")
     for edit in (_with_tables_at_the_end, _with_longer_list):
         with suppress(TOMLKitError, ValueError):
             new = edit(old, entries, newline)
@@ -50,7 +50,7 @@ def as_table(entry: Entry) -> str:
 def _with_tables_at_the_end(old: str, entries: list[Entry], newline: str) -> str:
     """At the end, no comment is parted from its table."""
     old = re.sub(r"(?m)^([ \t]*)(\[tool\.gradaudit\.accept\])", r"\1[\2]", old)  # a lone entry
-    line_ends = old[len(old.rstrip("\r\n")) :].count("\n")
+    line_ends = old[len(old.rstrip("\r\n")) :].count(newline)
     gap = "\n" * (2 - line_ends) if old else ""
     return old + (gap + "\n".join(map(as_table, entries))).replace("\n", newline)
 
@@ -81,7 +81,8 @@ def _expected(old: str, entries: list[Entry]) -> dict[str, Any]:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    return tomllib.loads(text, parse_float=str)  # as a number, nan would not equal itself
+    # As a number, nan would not equal itself.
+    return tomllib.loads(re.sub("\r\n?", "\n", text), parse_float=str)
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
