@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 
 import msgspec
 
@@ -78,10 +79,8 @@ def options_of(adapter: Checkpoint) -> Options:
 def _try_patterns(patterns: list[str], adapter: Checkpoint) -> None:
     """They are regular expressions, which may be broken or never end."""
     what = f"matching the alpha_pattern of {adapter.label}"
-    try:
-        import peft  # noqa: F401
-    except ImportError:
-        raise UsageError(f"{what} needs peft, from the extra huggingface") from None
+    if find_spec("peft") is None:
+        raise UsageError(f"{what} needs peft, from the extra huggingface")
     either = "|".join(f"(?:{pattern})" for pattern in patterns)
     with Worker("re:findall", what, thresholds.SECONDS_FOR_A_PATTERN) as worker:
         # No line ends in NUL, so every way of matching is tried.

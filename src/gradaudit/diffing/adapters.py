@@ -200,6 +200,7 @@ class Merge:
         start: int,
         stop: int,
     ) -> Tensor:
+        change: Tensor
         a, b = self._whole(down).flatten(1), self._whole(up).flatten(1)
         if experts:  # PEFT stacks them along the rank: outermost in A, and innermost in B
             a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradaudit.diffing.stored import Stored, slice_rows
 from gradaudit.report.errors import UsageError
@@ -103,12 +104,19 @@ def _rows(
     return slice_rows(compute(stored, merge), start, stop)
 
 
+class _CopiesViews(TorchFunctionMode):
+    """A tied adapter keeps a view of another's parameter, which deepcopy would refuse."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def _on_a_copy(owners: list[Owner], merge: bool) -> Tensor:
-    # A tied adapter holds a view of another's parameter, which deepcopy refuses.
-    held = [item for layer, _ in owners for m in layer.modules() for item in vars(m).values()]
-    views = {id(t): t.detach() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:
-        copies = copy.deepcopy(owners, views)
+        with _CopiesViews():
+            copies = copy.deepcopy(owners)
         with torch.no_grad():
             for layer, _ in copies:
                 if merge and set(layer.active_adapters) - set(layer.merged_adapters):

@@ -112,6 +112,6 @@ def _id(word: str, path: Path, number: int) -> int:
     if match := _WHOLE_NUMBER.fullmatch(word):
         return int(match[1])
     raise UsageError(
-        f"{path}, line {number}: {word!r:.30} is not a token id; give whole numbers only, "
+        f"{path}, line {number}: {word[: thresholds.CHARACTERS_QUOTED]!r} is not a token id; give whole numbers only, "
         "as a JSON list or separated by spaces, commas or lines"
     )

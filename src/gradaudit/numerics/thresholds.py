@@ -230,6 +230,7 @@ PREFIXES_TRIED = 8  # a wrapper's prefix is among the commonest
 CHARACTERS_READ_AT_ONCE = 2**16  # a tokenizer needs some 200 bytes for each
 CHARACTERS_READ_TWICE = 2**10  # where a text is cut; longer than any token
 CSV_ROWS_SAMPLED = 50
+CHARACTERS_QUOTED = 30  # of a word that is no token id
 
 # ---- What the diff refuses. docs/diff.md states these
 
@@ -244,5 +245,5 @@ LONGEST_RECORD = 2**27  # characters in a line, a cell or a JSON value; a book h
 MOST_TEMPLATE_GROWTH, MOST_TEMPLATE_TEXT = 16, 2**17  # times the chat, and characters beyond that
 WORKER_BYTES = 2**31
 SECONDS_FOR_A_TEMPLATE = SECONDS_FOR_A_PATTERN = 3.0  # either takes milliseconds
-SECONDS_FOR_A_PICKLE = 10.0  # 200,000 tensors take under a second
-SECONDS_FOR_AN_ARCHITECTURE = 20.0  # a model without weights is built in a few
+SECONDS_FOR_A_PICKLE = 10.0  # without its tensors' values, which is most of a file
+SECONDS_FOR_AN_ARCHITECTURE = 10.0  # DeepSeek-V3 without its weights is built in half a second
