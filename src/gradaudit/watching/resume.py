@@ -2,22 +2,25 @@
 
 import copy
 
-from gradaudit.report.finding import Severity
+from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import LedgerEntry, Report
 from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, scope_of
 
 
-def continue_from(earlier: Report, report: Report, first_step: int) -> None:
+def continue_from(earlier: Report | None, report: Report, first_step: int) -> None:
     """Put into ``report`` what the earlier run found in the steps that the checkpoint holds."""
+    if earlier is None:
+        report.coverage.notes.append(f"this report begins at step {first_step:,}, after a resume")
+        return
     earlier, coverage = copy.deepcopy(earlier), report.coverage
     kept = [finding for finding in earlier.findings if (finding.step or 0) < first_step]
     coverage.notes.append(f"the steps before {first_step:,} are from the report of an earlier run")
     if len(kept) < len(earlier.findings):
         coverage.notes.append("that run also had findings in steps that the resume has taken back")
     for finding in kept:
-        kind = finding.rule, finding.severity, finding.message, finding.location
-        again = [f for f in report.findings if (f.rule, f.severity, f.message, f.location) == kind]
-        for repeat in again:
+        for repeat in [
+            later for later in report.findings if _identity(later) == _identity(finding)
+        ]:
             report.findings.remove(repeat)
             finding.count, finding.last_step = finding.count + repeat.count, repeat.last_step
     report.findings = sorted(kept + report.findings, key=lambda f: list(Severity).index(f.severity))
@@ -29,6 +32,12 @@ def continue_from(earlier: Report, report: Report, first_step: int) -> None:
     report.unchecked = list(dict.fromkeys(inherited + report.unchecked))
     report.refused[:0] = [refusal for refusal in earlier.refused if refusal.step < first_step]
     report.ledger = _joined(earlier.ledger, report.ledger, first_step)
+
+
+def _identity(finding: Finding) -> object:
+    """A message holds figures, which differ from one audit to the next."""
+    place = (finding.location, finding.label) if finding.location else finding.message
+    return finding.rule, finding.severity, place
 
 
 def _joined(

@@ -47,6 +47,10 @@ class RunLog:
     def audited_steps(self) -> int:
         return self._covered["audit"]
 
+    @property
+    def distinct_findings(self) -> int:
+        return sum(map(len, self._findings.values()))
+
     def observe(self, fault: Fault, step: int) -> Finding:
         """Add what a rule has found, as intended if a mark or an accept entry excuses it."""
         finding, origin = fault.as_finding(), fault.origin or Origin(())

@@ -125,6 +125,7 @@ class Watch:
         self._run = run or new_run(sys.argv)
         self._stack: ExitStack | None = None
         self._final: Report | None = None
+        self._earlier: Report | None = None  # of the run that this one may resume
         self._process = os.getpid()
         self._audits_saved = self._unchecked_saved = 0
         self._has_stopped = False  # a guard has raised
@@ -139,17 +140,24 @@ class Watch:
     def report(self) -> Report:
         if self._final is not None:
             return self._final
-        loop, earlier = self._loop, self._files.earlier
+        loop, earlier = self._loop, self._files.earlier or self._earlier
         sizes = list(loop.inventory.sizes.values())
         ledger, unaudited = loop.auditor.ledger.entries, loop.tripwires.waiting.unaudited()
         report = self._log.report(loop.phases.steps, sizes, ledger, unaudited)
-        if earlier is not None and loop.phases.first_step:
+        if loop.phases.first_step:
             continue_from(earlier, report, loop.phases.first_step)
         report.run = replace(self._run, updated=now())
         if not report.run.finished:
             report.unchecked.append(UNFINISHED)
         self._log.acceptance.note_unmatched(report)
         return report
+
+    @property
+    def _progress(self) -> object:
+        """Changes with each audited step, finding, unchecked item and refusal, and at the end."""
+        log, waiting = self._log, self._loop.tripwires.waiting.unaudited()
+        sizes = log.distinct_findings, len(log.unchecked.items), len(waiting), len(log.refused)
+        return log.audited_steps, *sizes, self._final is None
 
     def __enter__(self) -> "Watch":
         return self._start()
@@ -177,11 +185,16 @@ class Watch:
                 loop.guard.at_end()
             self._announce()
 
-    def _start(self, first_step: int = 0, optimizer: Optimizer | None = None) -> "Watch":
-        """A trainer knows the ``first_step`` of a resumed run; ``run`` its first optimizer."""
+    def _start(
+        self, first_step: int = 0, optimizer: Optimizer | None = None, earlier: Report | None = None
+    ) -> "Watch":
+        """A callback knows the ``first_step`` of a resumed run, and maybe the ``earlier`` report.
+
+        ``run`` knows its first optimizer.
+        """
         if self._stack is not None or self._final is not None:
             raise UsageError("a watch can be entered only once; call watch() again")
-        loop = self._loop
+        loop, self._earlier = self._loop, earlier
         with ExitStack() as stack:  # which undoes a start that fails halfway
             with interrupts_deferred():
                 stack.enter_context(turns.taken())
@@ -190,8 +203,8 @@ class Watch:
             atexit.register(self._abandon)
             stack.callback(atexit.unregister, self._abandon)
             self._files.begin(self.rank)
-            if (earlier := self._files.earlier) is not None:
-                loop.earlier_steps = earlier.coverage.steps or 0
+            if (on_disk := self._files.earlier) is not None:
+                loop.earlier_steps = on_disk.coverage.steps or 0
             loop.begin(first_step, optimizer)
             self._save()
             self._stack = stack.pop_all()
