@@ -59,14 +59,17 @@ def prepare(name, folder):
     return source
 
 
-def run_pytest(name, source, *options):
-    folder = source.parent
+def environment(folder):
     # pykeen keeps its data under PYSTOW_HOME.
     settings = {"PYTHONPATH": folder / "packages", "PYSTOW_HOME": folder, "OMP_NUM_THREADS": 1}
-    environment = os.environ | {key: str(value) for key, value in settings.items()}
+    return os.environ | {key: str(value) for key, value in settings.items()}
+
+
+def run_pytest(name, source, *options):
     line = [sys.executable, "-m", "pytest", "-v", "--color=no", *options, *SUITES[name].tests]
     start = time.perf_counter()
-    result = subprocess.run(line, cwd=source, env=environment, capture_output=True, text=True)
+    variables = environment(source.parent)
+    result = subprocess.run(line, cwd=source, env=variables, capture_output=True, text=True)
     assert result.returncode in (0, 1), result.stdout + result.stderr
     return result.stdout, time.perf_counter() - start
 

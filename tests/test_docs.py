@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from gradaudit.report.rules import RULES
-from tests.support import ROOT, blocks, command
+from tests.support import ROOT, blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = [p for p in PAGES if any(b.language in ("python", "console") for b in blocks(p))]
@@ -27,8 +27,11 @@ def assert_shows(output, shown):
 
 
 def run_session(text, folder):
-    for typed, shown in re.findall(r"^\$ gradaudit (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
-        result = command(*shlex.split(typed), cwd=folder)
+    for typed, shown in re.findall(
+        r"^\$ ((?:gradaudit|pytest) .*)\n((?:(?!\$ ).*\n)*)", text, re.M
+    ):
+        line = [sys.executable, "-m", *shlex.split(typed)]
+        result = subprocess.run(line, cwd=folder, capture_output=True, text=True)
         assert result.returncode != 2, result.stderr
         assert_shows(result.stdout + result.stderr, shown)
 

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
@@ -140,3 +141,28 @@ def test_a_worker_that_dies_leaves_its_test_unchecked(tmp_path):
     (tmp_path / "test_dies.py").write_text("import os\ndef test_it():\n    os._exit(1)\n")
     result = run_pytest(tmp_path, "--gradaudit", "-n", "1")
     assert "inconclusive: test_dies.py::test_it\n    not checked: everything" in result.stdout
+
+
+GRADCHECK = """
+import torch
+from pykeen.losses import loss_resolver
+
+torch.manual_seed(0)
+scores = [torch.randn(3, n, dtype=torch.float64, requires_grad=True) for n in (1, 7)]
+for kind in loss_resolver:
+    if not torch.autograd.gradcheck(kind().process_slcwa_scores, scores, raise_exception=False):
+        print(kind.__name__)
+"""
+
+
+@pytest.mark.slow
+def test_on_pykeens_own_tests_only_what_finite_differences_dispute_fails(tmp_path):
+    rows, _, _ = library_suites.compare("pykeen", tmp_path)
+    changed = {test: row for test, row in rows.items() if row.own != row.audited}
+    assert set(changed.values()) == {("PASSED", "FAILED", "mismatch")}
+    verdicts = Counter(row.verdict for row in rows.values())
+    assert verdicts == {"consistent": 122, "mismatch": 7, "no backward": 79}
+    line, environment = [sys.executable, "-c", GRADCHECK], library_suites.environment(tmp_path)
+    disputed = set(subprocess.check_output(line, env=environment, text=True).split())
+    assert disputed == {"AdversarialBCEWithLogitsLoss", "NSSALoss"}
+    assert {test.split("::")[1] for test in changed} == {"AdversarialBCELossTests", "NSSALossTests"}

@@ -116,7 +116,7 @@ def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
 
     finding = only_error(report_with(None), "detached")
     assert finding.location.file.endswith("grpo_trainer.py") and "detach" in finding.location.source
-    (documented,) = (b.text for b in blocks(ROOT / "docs" / "watch.md") if b.language == "toml")
+    (documented,) = (b.text for b in blocks(ROOT / "docs" / "trainers.md") if b.language == "toml")
     assert_clean(report_with(tomllib.loads(documented)["tool"]["gradaudit"]["accept"]))
 
 

@@ -18,6 +18,10 @@ from gradaudit.views.wording import printable
 
 _NOTHING_AUDITED = "everything: no test has called backward()"
 _CUT_SHORT = "the remaining tests: the session was cut short"
+_HOW_TO_ACCEPT = (
+    "help: to accept what is deliberate, save a report with --gradaudit-json FILE, "
+    "and run gradaudit accept FILE --reason TEXT"
+)
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
@@ -80,6 +84,8 @@ class Summary:
             terminalreporter.line(f"note: {printable(note)}")
         if not self._reports:
             terminalreporter.line(f"not checked: {_NOTHING_AUDITED}")
+        if self._merged.verdict is Verdict.MISMATCH:
+            terminalreporter.line(_HOW_TO_ACCEPT)
         if self._failure:
             terminalreporter.line(printable(self._failure), red=True)
         terminalreporter.line(f"gradaudit: {self._tally()}", bold=True)
