@@ -58,8 +58,8 @@ def _file_of(entry: Entry) -> Path | None:
     candidates = [
         _file_name(sys.modules.get(entry.module)),
         script if entry.names_module(Scope("__main__", "", script)) else "",
-        entry.folder / entry.module,
-        entry.folder / f"{entry.module}.py",
+        str(entry.folder / entry.module),
+        str(entry.folder / f"{entry.module}.py"),
     ]
     return next(map(Path, filter(os.path.isfile, candidates)), None)
 
