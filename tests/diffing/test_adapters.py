@@ -161,7 +161,10 @@ def test_a_saved_adapter_on_the_files_of_its_base(tmp_path, name):
     adapted(base, CASES[name][1]).save_pretrained(folder)
     loaded = type(base).from_pretrained(tmp_path / "base")
     merged = peft.PeftModel.from_pretrained(loaded, folder).merge_and_unload()
-    assert_same_movement(gradaudit.diff(tmp_path / "base", folder), gradaudit.diff(base, merged))
+    report, wanted = gradaudit.diff(tmp_path / "base", folder), gradaudit.diff(base, merged)
+    if name == "tied_tokens":  # neither file has the tied head
+        wanted.movement = [tensor for tensor in wanted.movement if tensor.name != "lm_head.weight"]
+    assert_same_movement(report, wanted)
 
 
 @pytest.mark.slow
@@ -243,3 +246,12 @@ def test_a_square_weight_of_unknown_orientation_is_refused(tmp_path):
     adapted(base, lora("attn.c_proj")).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="is square"):
         gradaudit.diff(base.state_dict(), tmp_path)
+
+
+@pytest.mark.parametrize("saved", [None, ["embed_tokens"]])
+def test_an_adapter_that_freezes_or_unties_tied_embeddings_is_judged(tmp_path, saved):
+    base = tied()
+    base.save_pretrained(tmp_path / "base")
+    start = peft.get_peft_model(base, lora("q_proj", modules_to_save=saved))
+    fine_tuned(start, steps=8).save_pretrained(tmp_path / "adapter")
+    assert_clean(gradaudit.diff(tmp_path / "base", tmp_path / "adapter", USED))

@@ -2,6 +2,7 @@ import argparse
 from collections import defaultdict, deque
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -173,16 +174,20 @@ def test_a_variant(trained, tmp_path, size):
 
 
 def test_a_hub_name_is_fetched_and_a_mistyped_path_is_not(tmp_path, monkeypatch):
-    def download(repository, revision, allow_patterns, ignore_patterns):
+    def download(repository, file, revision):
         asked.append((repository, revision))
-        if "pytorch_model.bin" in allow_patterns:
-            torch.save(STATE, tmp_path / "runs" / "pytorch_model.bin")
-        return str(tmp_path / "runs")
+        if file not in ("pytorch_model.bin.index.json", "shard.bin"):
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        if file == "shard.bin":
+            torch.save(STATE, tmp_path / file)
+        else:
+            (tmp_path / file).write_text('{"weight_map": {"a": "shard.bin"}}')
+        return str(tmp_path / file)
 
     asked = []
     (tmp_path / "runs").mkdir()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     for path in ("runs/absent", "absent.pt", "./absent", Path("org/model")):
         with pytest.raises(UsageError, match="cannot read"):
             gradaudit.diff(path, STATE)

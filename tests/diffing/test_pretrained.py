@@ -1,11 +1,12 @@
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as hf
 
 from benchmarks.workloads import TEXT
-from gradaudit import Report
+from gradaudit import Report, diff
 from tests.support import command, only_error
 
 pytestmark = pytest.mark.slow
@@ -42,3 +43,18 @@ def test_an_untied_fine_tune_of_distilgpt2(models, dtype, tmp_path):
         assert result.returncode == status, result.stdout + result.stderr
     finding = only_error(Report.load(tmp_path / "report.json"), "idle-rows")
     assert finding.regions == {"transformer.wte.weight": [((IDLE_ROW, IDLE_ROW + 1), (0, 768))]}
+
+
+def test_a_lora_on_distilgpt2_by_its_hub_name(tmp_path):
+    config = peft.LoraConfig(
+        target_modules=["c_attn", "c_proj", "lm_head"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(NAME), config)
+    model.save_pretrained(tmp_path)
+    changes, wanted = (
+        {tensor.name: tensor.change for tensor in report.movement if tensor.change}
+        for report in (diff(NAME, tmp_path), diff(NAME, model.merge_and_unload()))
+    )
+    assert "transformer.wte.weight" in changes
+    assert changes.keys() - wanted.keys() <= {"lm_head.weight"}
+    assert {name: changes[name] for name in wanted} == pytest.approx(wanted, rel=1e-5)

@@ -22,6 +22,8 @@ def test_lists_of_ids(tmp_path, text, encoding):
         ("1\n2.5", "line 2: '2.5'"),
         ("id,count\n1,9", "line 1"),
         ("1.000", "line 1"),
+        ("id,\n50,0\n7,1", "several columns"),
+        ("5\n#N/A", "line 2: '#N/A'"),
         ("", "no token"),
     ],
 )
@@ -50,13 +52,16 @@ def test_the_index_of_pandas_is_no_token(tmp_path, table, separator):
 def test_a_table_whose_columns_cannot_be_told_apart(tmp_path):
     pd.Series([50, 7, 22]).to_csv(tmp_path / "bare.csv", header=False)
     pd.DataFrame({"id": [50, 7], "count": [1, 2]}).to_csv(tmp_path / "two.csv")
-    for name, message in (("bare.csv", "like an index"), ("two.csv", "line 1: 'id'")):
+    for name, message in (("bare.csv", "like an index"), ("two.csv", "several columns")):
         with pytest.raises(UsageError, match=message):
             token_ids(tmp_path / name)
 
 
-def test_an_empty_first_column_is_no_index(tmp_path):
-    (tmp_path / "ids.csv").write_text(",50\n,7\n")
+@pytest.mark.parametrize(
+    "text", [",50\n,7\n", "\t50\n7", "id,\n50,\n7,", "Used\n\n, id\n0, 50\n1, 7", ",id\n,50\n,7"]
+)
+def test_empty_cells_and_titles(tmp_path, text):
+    (tmp_path / "ids.csv").write_text(text)
     assert token_ids(tmp_path / "ids.csv") == {50, 7}
 
 

@@ -48,6 +48,7 @@ class Merge:
             self._names_in[_module_of(name)].append(name)
             aliases[tensor].append(name)
         self._aliases = {name: names for names in aliases.values() for name in names}
+        self._untied: set[str] = set()
         self._trained_rows: dict[str, list[int]] = {}
 
     def result(self) -> Checkpoint:
@@ -69,6 +70,7 @@ class Merge:
             tensors=self._tensors,
             folder=self._adapter.folder or self._base.folder,
             trained_rows=self._trained_rows,
+            untied=self._untied,
             notes=self._adapter.notes,
         )
 
@@ -99,6 +101,7 @@ class Merge:
         is_copy = any(f"{saved}." in module for saved in self._options.modules_to_save)
         if is_copy or name not in self._tensors:
             self._tensors[name] = tensor
+            self._untied.add(name)
         else:
             self._replace(name, tensor)
 

@@ -33,6 +33,7 @@ class Checkpoint:
     config: dict[str, Any] = field(default_factory=dict)
     adapter: dict[str, Any] = field(default_factory=dict)
     trained_rows: dict[str, list[int]] = field(default_factory=dict)  # where only some could move
+    untied: set[str] = field(default_factory=set)  # copies, whatever the configuration says
     notes: list[str] = field(default_factory=list)
     # Of a model in memory: what lies beneath its adapters, and the weights stored as (in, out).
     unadapted: dict[Stored, Stored] = field(default_factory=dict)

@@ -108,7 +108,8 @@ class IdleRows:
                 f"rows {old.length:,} and up of {name} are new, and have no past to compare"
             )
         tied = f"idle rows of {name}: the output layer shares it, so every row moves honestly"
-        if self._is_tied(name):
+        is_frozen = any(t.name == name and t.status == "same" for t in report.movement)
+        if not is_frozen and name not in self._after.untied and self._is_tied(name):
             report.unchecked.append(f"{tied} (tied embeddings)")
             return
         if not idle.any():

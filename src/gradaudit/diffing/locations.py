@@ -25,11 +25,10 @@ _OF_A_MODEL_FOLDER = re.compile(
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 _WEIGHTS = re.compile(r".*(\.safetensors|\.pth?|\.ckpt|model(\.\w+)?\.bin)")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)(/\w[\w.-]*)?(@[\w./-]+)?")
-_HUB_SETTINGS = ["*.json", "*.jinja", "*.model", "vocab.txt", "merges.txt"]
-_HUB_WEIGHTS = (
-    ["model.safetensors", "adapter_model.safetensors"],
-    ["model-*.safetensors"],
-    ["pytorch_model.bin", "pytorch_model-*.bin", "adapter_model.bin"],
+_HUB_SETTINGS = (
+    *("config.json", "adapter_config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model"),
 )
 
 
@@ -94,24 +93,27 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def _downloaded(name: str) -> Path:
-    """Only the first format that the model has is fetched."""
+    """File by file, as transformers does: so its cache serves, and one format is fetched."""
     absent = f"cannot read {name}: there is no such file or folder"
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise UsageError(f"{absent}, and a Hub name needs the extra huggingface") from None
     repository, _, revision = name.partition("@")
-    for weights in _HUB_WEIGHTS:
+
+    def fetch(file: str) -> Path | None:
         try:
-            folder = snapshot_download(
-                repository,
-                revision=revision or None,
-                allow_patterns=_HUB_SETTINGS + weights,
-                ignore_patterns="*/*",
-            )
+            return Path(hf_hub_download(repository, file, revision=revision or None))
+        except errors.EntryNotFoundError:  # on the Hub, or offline in the cache
+            return None
         except Exception as error:
-            why = str(error).strip().partition("\n")[0]
-            raise UsageError(f"{absent}, and the Hub did not give such a model ({why})") from None
-        if any(file for pattern in weights for file in Path(folder).glob(pattern)):
-            return Path(folder)
-    raise UsageError(f"{name} on the Hub has no weights under the names that transformers uses")
+            why = " ".join(str(error).split())
+            raise UsageError(f"{absent}, and the Hub did not give such a model: {why}") from None
+
+    weights = next(filter(None, map(fetch, _STANDARD_FILES)), None)
+    if weights is None:
+        raise UsageError(f"{absent}, and the Hub is out of reach or has no weights of that name")
+    shards = {shard.name for shard in shards_of(weights).values()} if is_index(weights) else ()
+    for file in (*sorted(shards), *_HUB_SETTINGS):
+        fetch(file)
+    return weights

@@ -14,9 +14,9 @@ Tensors = dict[str, Stored]
 
 def match_names(before: Checkpoint, after: Checkpoint) -> None:
     """One of them may lie inside a task's wrapper, or be in transformers' form for files."""
-    before.tensors = with_best_prefix(before.tensors, set(after.tensors))
-    old, new = before.tensors, after.tensors
+    old, new = with_best_prefix(before.tensors, set(after.tensors)), after.tensors
     if not (old.keys() - new.keys() and new.keys() - old.keys()):
+        before.tensors = old
         return
     load_as_transformers_does(before)
     load_as_transformers_does(after)
@@ -36,9 +36,7 @@ def load_as_transformers_does(checkpoint: Checkpoint) -> None:
     except StepError as error:
         checkpoint.notes.append(f"names are taken as the files have them, since {error}")
         return
-    tensors = with_best_prefix(checkpoint.tensors, set(architecture.tied))
-    options = [as_loaded(t, architecture) for t in (checkpoint.tensors, tensors)]
-    tensors = checkpoint.tensors = max(options, key=lambda t: len(t.keys() & architecture.tied))
+    tensors = checkpoint.tensors = as_loaded(checkpoint.tensors, architecture)
     checkpoint.transposed = {tensors[name] for name in architecture.transposed & tensors.keys()}
 
 

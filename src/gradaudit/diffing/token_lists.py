@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from gradaudit.report.text_files import open_text
 _IGNORED_LABEL = -100
 _LARGEST_ID = 2**63 - 1
 _WORD = re.compile(r"[^\s,;\[\]\"\x1a\ufeff]+")
-_HEADING = re.compile(r'"?[^\W\d]+([ -][^\W\d]+)*"?')
 _WHOLE_NUMBER = re.compile(r"(\+?[0-9]{1,18}|-100)(\.0{1,2})?")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # #REF! is a spreadsheet's error, not a comment
+_DELIMITER = re.compile(r"[,;\t]")
+_HEADING = re.compile(r"[^\W\d]+([ -][^\W\d]+)*")
 # pandas leaves the heading of its index empty, and calls it "Unnamed: 0" once it has read it back.
-_INDEX_HEADING = re.compile(r'(?:("?)(?:Unnamed: \d[\d.]*)?\1[,;\t])+(?=[^,;\t\s])')
-_FIRST_CELL = re.compile(r'^"?\d+"?[,;\t]')
+_INDEX_HEADING = re.compile(r"(Unnamed: [\d.]+)?")
 _TOO_MANY = f"more than the limit of {thresholds.MOST_TOKENS:,} different token ids"
 
 Line = tuple[int, str]  # with its number
@@ -68,10 +69,9 @@ def _read_ids(path: Path) -> set[int]:
     ids: set[int] = set()
     rows = counting_rows = 0
     with open_text(path, errors="replace") as file:
-        numbered = enumerate((line.partition("#")[0] for line in lines_of(file, path)), start=1)
-        for number, line in _without_index((n, line) for n, line in numbered if line.strip()):
-            if not ids and _HEADING.fullmatch(line.strip()):
-                continue  # the heading of a single column
+        numbered = enumerate((_COMMENT.sub("", line) for line in lines_of(file, path)), start=1)
+        filled = ((number, line) for number, line in numbered if _WORD.search(line))
+        for number, line in _without_headings(filled, path):
             words = (_id(word[0], path, number) for word in _WORD.finditer(line))
             first = list(islice(words, 2))
             counting_rows += len(first) == 2 and first[0] == rows
@@ -90,28 +90,50 @@ def _read_ids(path: Path) -> set[int]:
     return ids
 
 
-def _without_index(lines: Iterator[Line]) -> Iterator[Line]:
-    """Drop the heading and the index of a table that pandas saved."""
+def _without_headings(lines: Iterator[Line], path: Path) -> Iterator[Line]:
+    """Drop the headings of a table, and the index that pandas saves with it."""
     head = list(islice(lines, 2))
-    index = _INDEX_HEADING.match(head[0][1]) if len(head) == 2 else None
-    if index is None or not _FIRST_CELL.match(head[1][1]):
-        yield from chain(head, lines)
+    while head and len(cells := _cells(head[0][1])) == 1 and _HEADING.fullmatch(cells[0]):
+        if head[1:] and _DELIMITER.search(head[0][1]) and _is_row_of_numbers(head[1][1]):
+            raise _several_columns(path, head[0])
+        head = [*head[1:], *islice(lines, 1)]  # a title, or the heading of the only column
+    if len(head) < 2:
+        yield from head
         return
-    columns = len(re.findall(r"[,;\t]", index[0]))
-    headings = re.split(r"[,;\t]", head[0][1][index.end() :].strip())
-    # Numbered columns are those of an array. Of several named ones, any may hold the tokens.
-    if len(headings) > 1 and not all(heading.strip('"').isdigit() for heading in headings):
-        yield head[0]
-    for number, line in chain(head[1:], lines):
-        for _ in range(columns):
-            line = _FIRST_CELL.sub("", line)
-        yield number, line
+    cells = _cells(head[0][1])
+    index_columns = len(list(takewhile(_INDEX_HEADING.fullmatch, cells)))
+    names = cells[index_columns:]
+    is_named = bool(names) and bool(_HEADING.fullmatch(names[0]))
+    if is_named and len(cells) > index_columns + 1:
+        raise _several_columns(path, head[0])
+    # pandas numbers the columns of an array. Other empty cells before numbers are no index.
+    is_numbered = all(name == str(n) for n, name in enumerate(names[:4]))
+    if is_named or (index_columns and is_numbered and _cells(head[1][1])[0]):
+        for number, line in chain(head[1:], lines):
+            yield number, "".join(_DELIMITER.split(line, index_columns)[index_columns:])
+    else:
+        yield from chain(head, lines)
+
+
+def _several_columns(path: Path, line: Line) -> UsageError:
+    return UsageError(f"{path}, line {line[0]} heads several columns; save the token ids alone")
+
+
+def _is_row_of_numbers(line: str) -> bool:
+    return sum(bool(_WHOLE_NUMBER.fullmatch(cell)) for cell in _cells(line)) > 1
+
+
+def _cells(line: str) -> list[str]:
+    """The first few, without the empty ones at the end."""
+    cells = _DELIMITER.split(line.rstrip(',;" \t\n'), thresholds.CSV_ROWS_SAMPLED)
+    return [cell.strip('" \ufeff') for cell in cells]
 
 
 def _id(word: str, path: Path, number: int) -> int:
     if match := _WHOLE_NUMBER.fullmatch(word):
         return int(match[1])
+    quoted = word[: thresholds.CHARACTERS_QUOTED]
     raise UsageError(
-        f"{path}, line {number}: {word[: thresholds.CHARACTERS_QUOTED]!r} is not a token id; give whole numbers only, "
+        f"{path}, line {number}: {quoted!r} is not a token id; give whole numbers only, "
         "as a JSON list or separated by spaces, commas or lines"
     )
