@@ -91,6 +91,8 @@ def test_unrelated_input(tmp_path):
     ],
 )
 def test_every_dtype_of_safetensors(tmp_path, dtype):
+    if "fnuz" in dtype:
+        pytest.importorskip("safetensors", minversion="0.8")
     raw = torch.ones(5, 8, dtype=torch.uint8)
     for name in "ab":
         save_file({"w": raw.view(getattr(torch, dtype))}, tmp_path / name)

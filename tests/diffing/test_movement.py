@@ -60,3 +60,10 @@ def test_tensors_without_values_are_named():
     for model in (torch.nn.Linear(2, 2, device="meta"), torch.nn.LazyLinear(2)):
         with pytest.raises(UsageError, match="weight of after has a shape but no values"):
             gradaudit.diff(torch.nn.Linear(2, 2), model)
+
+
+def test_an_accept_entry_that_matches_nothing_gets_a_note():
+    state = {"embed.weight": torch.randn(9, 4)}
+    entry = {"rule": "idle-rows", "parameters": ["embed.weight"], "reason": "a counter"}
+    report = gradaudit.diff(state, state, [1], accept=entry)
+    assert any("no such finding" in note for note in report.coverage.notes)

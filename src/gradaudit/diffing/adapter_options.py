@@ -57,7 +57,7 @@ def options_of(adapter: Checkpoint) -> Options:
     given = {key: value for key, value in adapter.adapter.items() if value is not None}
     try:
         options = msgspec.convert(given, Options)
-    except ValueError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"the adapter_config.json of {adapter.label} is wrong: {error}") from None
     if options.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
         raise UsageError(f"{adapter.label} is {options.peft_type}, not a plain LoRA; {_INSTEAD}")

@@ -118,4 +118,5 @@ def _converted(
     except Exception as error:
         raise_if_out_of_memory(error)
         raise UsageError(f"transformers cannot make {name} from these files: {error}") from None
+    results = results[0] if isinstance(results, tuple) else results  # in transformers 5.0
     return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}

@@ -54,6 +54,7 @@ def compare(before: Source, after: Source, tokens: Tokens, accept: AcceptEntries
         finding.reason = acceptance.reason(finding.rule, (), finding.parameters)
         finding.severity = Severity.INTENDED if finding.reason else finding.severity
     report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    acceptance.note_unmatched(report)
     return report
 
 

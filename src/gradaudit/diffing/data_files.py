@@ -105,7 +105,8 @@ class _JsonStream:
                 raise self._refusal("is nested too deeply") from None
             except ValueError:
                 raise self._refusal("holds a number with thousands of digits") from None
-            if end < len(self._text) or not self._read_more():
+            # A number may go on in the next block, as after "1e-".
+            if end + 2 < len(self._text) or not self._read_more():
                 self._move_to(end)
                 return value
 

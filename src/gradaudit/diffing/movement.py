@@ -48,9 +48,8 @@ class Measurement:
             self._read_new_rows(after, 0)
         else:
             self._length = min(before.length, after.length)
-            self._bands = torch.zeros(
-                min(thresholds.BANDS_OF_ROWS, self._length), dtype=torch.float64, device="cpu"
-            )
+            # A list: a small tensor that is kept between large ones would pin their memory.
+            self._bands = [0.0] * min(thresholds.BANDS_OF_ROWS, self._length)
             if before is not after:
                 for start, old, new in paired_rows(before, after):
                     self._compare(start, *_at_same_precision(old, new, before.dtype, after.dtype))
@@ -83,7 +82,8 @@ class Measurement:
         self._top = heapq.nlargest(thresholds.TOP_ROWS, rows, key=lambda row: row[1])
         positions = torch.arange(start, start + len(changes), device="cpu")
         bands = positions * len(self._bands) // self._length
-        self._bands.scatter_reduce_(0, bands, changes, "amax")
+        largest = changes.new_tensor(self._bands).scatter_reduce(0, bands, changes, "amax")
+        self._bands = largest.tolist()
 
     def _summary(self, name: str, shape: tuple[int, ...], is_resized: bool) -> Movement:
         if not self._rows_moved:
@@ -94,7 +94,7 @@ class Measurement:
         if self._top and not self.became_non_finite.count and math.isfinite(self._change):
             movement.change, movement.top_rows = self._change, self._top
             movement.relative = self._change / self._size if self._size else None
-            movement.profile = [round(band, 3) for band in (self._bands / self._top[0][1]).tolist()]
+            movement.profile = [round(band / self._top[0][1], 3) for band in self._bands]
         return movement
 
 

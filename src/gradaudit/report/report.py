@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, field
 from datetime import date
 from enum import StrEnum
+from pathlib import Path
 from typing import Literal
 
 from gradaudit.report.finding import Finding, Location, Severity
@@ -83,8 +84,10 @@ class Origin:
 
     @staticmethod
     def here(inputs: dict[str, str] | None = None) -> "Origin":
-        # Arguments may hold secrets, so they stay out.
-        return Origin("".join(map(str, sys.argv[:1])), date.today().isoformat(), inputs or {})
+        # Reports get shared, so the script's folder and arguments stay out.
+        script = Path(*map(str, sys.argv[:1]))
+        name = script.parent.name if script.name == "__main__.py" else script.name
+        return Origin(name, date.today().isoformat(), inputs or {})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from gradaudit.report.errors import UsageError
 
-_LONGEST_JSON = 2**28  # characters; the index or the report of 200,000 tensors has a third of it
+_LONGEST_JSON = 2**28  # characters: over a thousand for each tensor of the largest models
 _MOST_DIGITS = 20  # of a 64-bit integer
 
 
