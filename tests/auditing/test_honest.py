@@ -86,6 +86,15 @@ def test_an_epsilon_that_absorbs_the_empty_bins_of_a_histogram(dtype):
     assert not gradaudit.audit(loss_fn, layer).findings
 
 
+@pytest.mark.parametrize("shares_its_weight", [True, False])
+def test_a_log_determinant_that_absorbs_its_small_eigenvalues(shares_its_weight):
+    scales = torch.ones(2, requires_grad=True)
+    spectrum, owners = torch.tensor([1.0] + [3e-8] * 100), [0] + [int(not shares_its_weight)] * 100
+    report = gradaudit.audit(lambda: (1 + scales[owners] * spectrum).log().sum(), [scales])
+    # A weight that only erased values move is still a phantom.
+    assert [f.rule for f in report.findings] == ["phantom-gradient"] * (not shares_its_weight)
+
+
 def ctc(h):
     return F.ctc_loss(h[:, None].log_softmax(2), torch.tensor([[1, 2, 3]]), [16], [3])
 

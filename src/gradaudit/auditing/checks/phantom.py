@@ -198,10 +198,13 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, analysis: An
     """Whether, at every weight, it is below the rounding of what the same operation sends there.
 
     An epsilon under a logarithm absorbs the emptiest bins of a histogram, and nothing comes of it.
+    Each erased element may add one rounding, as the small eigenvalues of a log-determinant do.
     """
     ops = ancestors(analysis.tape.live, [stuck.value])
     if not healthy.any() or any(op.function_call in analysis.black_boxes for op in ops):
         return False
+    rounding = eps(stuck.value.dtype)
+    share = max(rounding, min(int(stuck.mask.sum()) * rounding, thresholds.NEGLIGIBLE_GRADIENT))
     # Other signs too, since the honest sum is near zero at some weights by chance.
     seeds = [phantom, healthy, *(healthy * draw(healthy, n, away_from_zero=True) for n in (1, 2))]
     passes = [analysis.backward_pass(Point(), {stuck.value: seed}).weights(ops) for seed in seeds]
@@ -209,7 +212,7 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, analysis: An
         scale = [gradient.abs() for _, gradient in others if gradient is not None]
         if faint is None:
             continue
-        if not scale or (faint.abs() > eps(stuck.value.dtype) * torch.stack(scale).amax(0)).any():
+        if not scale or (faint.abs() > share * torch.stack(scale).amax(0)).any():
             return False
     return True
 
