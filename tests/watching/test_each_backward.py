@@ -13,7 +13,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import backward as imported_backward
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
@@ -198,6 +200,23 @@ def a_gradient_penalty():
 @honest
 def a_reentrant_checkpoint():
     checkpoint(network(), leaf(6, 4), use_reentrant=True).sum().backward()
+
+
+@honest
+def a_lazy_module():
+    mse(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Tanh())).backward()
+
+
+@honest
+def opcheck_first():
+    @torch.library.custom_op("each_backward::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_fake(torch.empty_like)
+    double.register_autograd(lambda _, gradient: 2 * gradient)
+    torch.library.opcheck(double, (leaf(3),))
+    double(leaf(3)).sum().backward()
 
 
 @honest
@@ -506,7 +525,7 @@ def test_the_code_computes_the_same_and_nothing_is_left_behind():
         for _ in range(3):
             (mse(model) + model[0].bias.detach().sum()).backward()
             optimizer.step()
-        a_function_that_was_imported_earlier()
+        imported_backward([leaf(3).sum()])
         results.append([*model.state_dict().values(), model[0].bias.grad, torch.rand(1)])
         weights.append(weakref.ref(model[0].weight))
 
@@ -550,7 +569,15 @@ def tracers():
 
 def exported():
     model, x = network(), torch.randn(2, 4)
-    return [torch.export.export(model, (x,)).module()(x)]
+    programs = [torch.export.export(model, (x,), strict=strict) for strict in (False, True)]
+    return [program.module()(x) for program in programs]
+
+
+def traced_operators():
+    graph = make_fx(lambda x: x.sin().sum())(torch.randn(3)).graph
+    with FakeTensorMode():
+        mse(network()).backward()
+    return [torch.tensor(len(graph.nodes))]
 
 
 def control_flow():
@@ -569,7 +596,9 @@ def unusual_tensors():
     return [x.grad, (nested * 2).values(), inferred, copy.deepcopy(x), torch.tensor(on_meta.shape)]
 
 
-@pytest.mark.parametrize("code", [transforms, tracers, exported, control_flow, unusual_tensors])
+@pytest.mark.parametrize(
+    "code", [transforms, tracers, exported, traced_operators, control_flow, unusual_tensors]
+)
 def test_other_parts_of_torch_work_as_usual(code):
     results = []
     for listening in (nullcontext(), (listener := BackwardListener(Acceptance())).listening()):
@@ -578,6 +607,7 @@ def test_other_parts_of_torch_work_as_usual(code):
             results.append(code())
     listener.close()
     assert all(map(torch.equal, *results)) and not listener.report.findings
+    assert "gradaudit failed" not in str(listener.report)
 
 
 CASES = [p for p in sorted((ROOT / "tests/cases").rglob("*.py")) if "def build(" in p.read_text()]

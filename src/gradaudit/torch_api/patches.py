@@ -102,6 +102,8 @@ class Patch(Enum):
         "torch.autograd.function._SingleLevelFunction", "apply", may_be_missing=True
     )
     FUNCTION_LOOKUP = Attribute("torch.autograd.function.FunctionMeta", "__getattribute__")
+    # torch.export.export calls this, however it was imported. A strict one fails on global hooks.
+    EXPORT = Attribute("torch.export._trace", "_export")
     # One rank runs its compiled code again, and the others are not waiting for it.
     DDP_FORWARD = Attribute("torch.nn.parallel.DistributedDataParallel", "forward")
     # init_process_group calls this, however it was imported.

@@ -181,6 +181,13 @@ def came_from_a_subgraph(error: Exception) -> bool:
     return any(module.startswith("torch._higher_order_ops") for module in modules)
 
 
+def is_tracing() -> bool:
+    """Whether operators only build a graph or work out shapes, as under ``make_fx``."""
+    keys = _C._TorchDispatchModeKey
+    modes = map(_C._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+    return any(mode is not None for mode in modes)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -37,6 +38,15 @@ class LeafRecording(LiveRecording):
         super().__init__(self._name_of, budget, None, _Deaf())
 
     @property
+    def listening(self) -> bool:
+        """What is only traced has no values, and our copies of it would go into its graph."""
+        return self._is_listening and not private.is_tracing()
+
+    @listening.setter
+    def listening(self, is_listening: bool) -> None:
+        self._is_listening = is_listening
+
+    @property
     def holds_a_graph(self) -> bool:
         """Whether a tensor exists from which a backward could run through recorded operations."""
         return any(value.requires_grad for value in self._held())
@@ -47,7 +57,16 @@ class LeafRecording(LiveRecording):
             assert self._stack is not None
             self._stack.enter_context(applied({Patch.BEFORE_ANY_MODULE: self._entering_module}))
 
+    def remove_stray_mode(self) -> None:
+        """A ``backward`` that was imported before our patch reaches us through the function mode.
+        torch then puts that mode back, though the recording has stopped.
+        """
+        if not self.started:
+            private.remove_function_mode(self._modes[1])
+
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if private.is_tracing() or any(map(nn.parameter.is_lazy, flat_tensors(args))):
+            return False
         if self.failure is None and distributed.is_initialized():
             self._fail(UncheckedError(_ON_RANKS))
         elif self.failure is None and len(self.tape.ops) > thresholds.MOST_OPS_OF_A_TEST:
@@ -181,7 +200,8 @@ class LeafRecording(LiveRecording):
     def _take_buffers_for_constants(self, module: nn.Module) -> None:
         """Running statistics and memory banks are state, however an earlier call computed them."""
         for buffer in module.buffers(recurse=False):
-            if not buffer.requires_grad and self._dependent_value(buffer) is not None:
+            is_state = not buffer.requires_grad and not nn.parameter.is_lazy(buffer)
+            if is_state and self._dependent_value(buffer) is not None:
                 self.builder.aliasing.adopt(buffer, borrow=False)
                 self.notes["what a module's earlier call left in buffers was taken for data"] = None
 

@@ -45,8 +45,8 @@ class BackwardListener:
         self._auditor = LeafAuditor(acceptance)
         self._unchecked = self._auditor.log.unchecked
         self._work = OwnWork(self._unchecked, Schedule(None), lambda: self.calls, lambda: None)
-        budget = MemoryBudget()
-        self._recorder = Recorder(self._work, lambda: LeafRecording(budget))
+        self._budget, self._recorder = MemoryBudget(), Recorder(self._work, self._new_recording)
+        self._recordings: weakref.WeakSet[LeafRecording] = weakref.WeakSet()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._is_on = self._in_backward = False
 
@@ -84,6 +84,7 @@ class BackwardListener:
     def _pause(self) -> None:
         self._is_on = False
         self._recorder.stop()
+        self._remove_stray_modes()
         recording = self._recording
         if recording is not None and not (recording.holds_a_graph or recording.compiled_calls):
             self._recorder.discard()
@@ -93,6 +94,7 @@ class BackwardListener:
             **backward_patches(self._if_heard(self._recorder.stop), self._hear_backward),
             Patch.OPTIMIZER_INIT: _after(_optimizers.add),
             Patch.SCALER_SCALE: _after(self._met_scaler),
+            Patch.EXPORT: lambda export: self._suspended()(export),
             Patch.GLOBAL_HOOK_WARNING: None,
             **training_hooks.compiled_call_patches(
                 self._if_heard(self._recorder.enter_compiled),
@@ -119,7 +121,17 @@ class BackwardListener:
 
     def _listen(self) -> None:
         if self._is_heard():
+            self._remove_stray_modes()
             self._recorder.listen()
+
+    def _new_recording(self) -> LeafRecording:
+        recording = LeafRecording(self._budget)
+        self._recordings.add(recording)
+        return recording
+
+    def _remove_stray_modes(self) -> None:
+        for recording in list(self._recordings):
+            recording.remove_stray_mode()
 
     def _listen_afresh(self) -> None:
         """A watch has begun or ended. The modes of our thread can be changed only from it."""
@@ -129,7 +141,7 @@ class BackwardListener:
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
-        """For an audit that the code asks for itself."""
+        """For an export, or an audit that the code asks for itself."""
         if not self._is_on or self._work.busy or threading.get_ident() != self._thread:
             yield
             return
@@ -178,6 +190,8 @@ class BackwardListener:
             return "it starts or ends at an edge of the graph"
         if not all(item.is_leaf for item in call.inputs or () if isinstance(item, Tensor)):
             return "its inputs are not all leaves"
+        if private.is_tracing() or any(root.is_meta for root in call.roots):
+            return "it is only traced, or its tensors have no values"
         if self._recorder.in_compiled_code:
             return "it is called from compiled code"
         return "nothing was recorded" if self._recording is None else None
