@@ -12,7 +12,7 @@ from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.tape.graph import Kind, Op, Value
 
-_IF_DELIBERATE = "; if that is meant, accept it with gradaudit.intended() or an accept entry"
+_IF_DELIBERATE = "; if that is meant, accept it with gradaudit.intended() or gradaudit accept"
 _STRAIGHT_THROUGH = "this is a straight-through estimator"
 SYMMETRIC_ONLY = (
     "the operator reads one triangle of a symmetric matrix, and its gradient is right along "
