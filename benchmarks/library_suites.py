@@ -35,7 +35,9 @@ SUITES = {
     "pykeen": Suite("1.11.1", ["tests/test_losses.py"], ["unittest-templates"]),
     "gpytorch": Suite("1.15.2", ["test/mlls", "test/likelihoods", "test/functions"], []),
     "pytorch_optimizer": Suite(
-        "4.1.1", ["tests/test_loss_functions.py", "tests/test_wrapper_optimizers.py"], []
+        "4.1.1",
+        ["tests/test_loss_functions.py", "tests/test_wrapper_optimizers.py"],
+        ["pytest-cov"],
     ),
 }
 OUTCOME = re.compile(r"^(\S+::.+?) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b", re.M)

@@ -146,6 +146,7 @@ def test_between_audits_only_logging_steps_are_written(framework, tmp_path):
     framework.run(tmp_path, [framework.callback(every=100)], steps=14, logging_steps=6)
     scalars, _ = framework.read(tmp_path)
     assert [step for step in scalars["errors"] if step > 4] == [6, 12, 14]
+    assert len(list(tmp_path.rglob("events.out.*"))) == 1  # the end came before the logger closed
     assert all(max(points) <= 4 for tag, points in scalars.items() if tag.startswith("terms/"))
 
 

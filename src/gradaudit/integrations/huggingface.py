@@ -56,8 +56,8 @@ class _EndsWatchEarly(TrainerCallback):
 def _loggers_of(trainer: Trainer) -> list[TrainerCallback]:
     """Those that ``report_to`` can name. DVCLive would count each of our writes as a step."""
     kinds = tuple(INTEGRATION_TO_CALLBACK.values())
-    callbacks = trainer.callback_handler.callbacks
-    return [c for c in callbacks if isinstance(c, kinds) and not isinstance(c, DVCLiveCallback)]
+    loggers: list[Any] = [c for c in trainer.callback_handler.callbacks if isinstance(c, kinds)]
+    return [logger for logger in loggers if not isinstance(logger, DVCLiveCallback)]
 
 
 def _log(trainer: Trainer, logger: TrainerCallback, metrics: Metrics) -> None:

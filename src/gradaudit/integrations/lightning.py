@@ -22,7 +22,8 @@ class WatchCallback(WatchingCallback, Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """A batch that only accumulates its gradient is no step."""
-        earlier, step, gap = self._last_step, trainer.global_step, trainer.log_every_n_steps
+        earlier, step = self._last_step, trainer.global_step
+        gap = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._last_step = step
         if step > earlier:
             self._write(is_logging_step=gap > 0 and step // gap > earlier // gap)

@@ -71,7 +71,7 @@ class Summary:
         except (UsageError, OSError) as error:
             self._failure, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         is_verbose = terminalreporter.verbosity > 0
         terminalreporter.section("gradaudit")
         for test, report in sorted(self._reports.items()):
