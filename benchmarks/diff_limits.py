@@ -133,6 +133,7 @@ CASES = {
     "endless-model": (endless_model, "the limit of"),
     "endless-template": (lambda: data("d.txt", "tea", LOOP), "does not end"),
     "huge-template": (lambda: data("d.txt", "tea", "{{ 'a' * messages|length ** 20 }}"), "memory"),
+    "long-template": (lambda: data("d.txt", "tea", "{{ 'tea ' * 10**6 }}"), "writes more than"),
     "line-of-140-MB": (lambda: data("d.txt", "tea " * 35_000_000), "longer than the limit"),
     "line-of-18-MB": (lambda: data("d.txt", "tea " * 4_500_000), "consistent"),
 }

@@ -1,5 +1,6 @@
 """Files that would never end, or take all memory. The benchmark of the same cases times them."""
 
+import re
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from benchmarks.diff_limits import CASES, STATE, run_capped
 from gradaudit.cli.app import app
 
 # These reach a limit only after some seconds, or could hurt this process if one were lost.
-CAPPED = [name for name in CASES if name.startswith(("endless", "huge-template", "line", "alloc"))]
+CAPPED = [name for name in CASES if re.search("endless|template|line|allocation", name)]
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in CAPPED])

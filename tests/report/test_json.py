@@ -77,5 +77,6 @@ def test_a_report_is_never_written_over_its_source(tmp_path):
 
 def test_half_an_emoji_in_a_report_shows_as_its_escape():
     report = Report.load(SAVED % '"severity": "error", "parameters": ["w\\ud83d"]')
+    report.coverage.scope = "\ud83d"
     for text in (str(report), report.to_html(), str(Report.load(report.to_json()))):
         assert b"w\\ud83d" in text.encode()

@@ -44,6 +44,8 @@ def slice_rows(tensor: Tensor, start: int, stop: int) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
+    if tensor.is_mkldnn or not tensor.dim():
+        tensor = tensor.to_dense()
     if tensor.layout is not torch.strided:
         return torch.narrow_copy(tensor.to_sparse_coo(), 0, start, stop - start).to_dense().cpu()
     if tensor.dtype != _readable(tensor.dtype):

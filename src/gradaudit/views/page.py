@@ -48,8 +48,7 @@ def notebook_frame(report: Report) -> str:
 
 def _visible(value: object) -> object:
     """Control characters show as escapes, so that no name can hide or reverse its neighbours."""
-    is_text = isinstance(value, str) and not hasattr(value, "__html__")
-    return wording.printable(str(value)) if is_text else value
+    return value if hasattr(value, "__html__") else wording.printable(str(value))
 
 
 @cache
