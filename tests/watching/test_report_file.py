@@ -71,7 +71,7 @@ def test_a_disk_that_fills_up_leaves_no_green_file(path, monkeypatch):
     model = network()
     with watched(model, optimizer := sgd(model), path=path):
         plain_steps(model, optimizer)
-        monkeypatch.setattr("pathlib.Path.write_text", full)
+        monkeypatch.setattr("pathlib.Path.write_bytes", full)
     assert Report.load(path).verdict == "inconclusive"
     assert [file.name for file in path.parent.iterdir()] == [path.name]
 
