@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import torch
 from safetensors.torch import save_file
 
-CAP_BYTES, MOST_SECONDS = 3 * 2**30, 40
+CAP_BYTES, MOST_SECONDS = 3 * 2**30, 60
 STATE = {"embed_tokens.weight": torch.ones(8, 4)}
 DEEP = "[" * 200_000
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

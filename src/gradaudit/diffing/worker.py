@@ -7,6 +7,7 @@ import faulthandler
 import os
 import pickle
 import pkgutil
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import is_out_of_memory
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import gradaudit.diffing.worker as w; w.serve()"
-_ENDED_BY_THE_TIMER = 1  # faulthandler's exit status
+_ENDED_BY_THE_TIMER = 1 if sys.platform == "win32" else -signal.SIGPROF
 _OUT_OF_MEMORY = f"needs more than the limit of {thresholds.WORKER_BYTES >> 30} GiB of memory"
 
 
@@ -97,7 +98,7 @@ def _answer(name: str, without: Sequence[str], seconds: float, arguments: Sequen
     sys.modules.update(dict.fromkeys(without))  # type: ignore[arg-type]
     try:
         function = pkgutil.resolve_name(name)
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        _set_timer(seconds)
         return pickle.dumps((None, function(*arguments)))
     except LimitError as error:
         return pickle.dumps((LimitError, str(error)))
@@ -106,4 +107,15 @@ def _answer(name: str, without: Sequence[str], seconds: float, arguments: Sequen
             return pickle.dumps((LimitError, _OUT_OF_MEMORY))
         return pickle.dumps((StepError, f"failed: {type(error).__name__}: {error}"))
     finally:
+        _set_timer(0)
+
+
+def _set_timer(seconds: float) -> None:
+    """End this process after so much CPU time, which a busy machine does not use up. 0 cancels."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:  # Windows has only the clock
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
         faulthandler.cancel_dump_traceback_later()

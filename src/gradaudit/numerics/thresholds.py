@@ -245,5 +245,5 @@ LONGEST_RECORD = 2**27  # characters in a line, a cell or a JSON value; a book h
 MOST_TEMPLATE_GROWTH, MOST_TEMPLATE_TEXT = 16, 2**17  # times the chat, and characters beyond that
 WORKER_BYTES = 2**31
 SECONDS_FOR_A_TEMPLATE = SECONDS_FOR_A_PATTERN = 3.0  # either takes milliseconds
-SECONDS_FOR_A_PICKLE = 10.0  # without its tensors' values, which is most of a file
+SECONDS_FOR_A_PICKLE = 5.0  # without its tensors' values, which is most of a file
 SECONDS_FOR_AN_ARCHITECTURE = 10.0  # DeepSeek-V3 without its weights is built in half a second
