@@ -195,3 +195,29 @@ def test_torch_is_left_as_it_was():
     with pytest.raises(ZeroDivisionError), watched(model, optimizer):
         train(model, optimizer, 3, extra=lambda step: 1 / (2 - step))
     assert state() == before and not optimizer._optimizer_step_post_hooks
+
+
+def test_a_backward_that_was_imported_before_the_watch_leaves_no_mode_behind():
+    backward, model = torch.autograd.backward, torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    modes = torch._C._len_torch_function_stack()
+    with gradaudit.watch(model, optimizer, every=1) as run:
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(model(torch.randn(4, 3)).square().sum())
+            optimizer.step()
+    assert run.report.verdict == "consistent"
+    assert torch._C._len_torch_function_stack() == modes
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_sparse_parameter_is_judged(is_detached):
+    model = torch.nn.ParameterList([torch.eye(4).to_sparse()])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradaudit.watch(model, optimizer, on_finding=lambda _: None) as run:
+        for _ in range(3):
+            optimizer.zero_grad()
+            hidden = torch.sparse.mm(model[0], torch.randn(4, 3))
+            (hidden * (hidden.detach() if is_detached else hidden)).sum().backward()
+            optimizer.step()
+    assert run.report.verdict == ("mismatch" if is_detached else "consistent")

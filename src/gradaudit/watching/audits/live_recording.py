@@ -85,6 +85,14 @@ class LiveRecording(Recording):
             self._stack.close()
             self._stack = None
 
+    def remove_stray_mode(self) -> None:
+        """A ``backward`` that was imported before our patch reaches us through the function mode.
+
+        torch then puts that mode back, though the recording has stopped.
+        """
+        if not self.started:
+            private.remove_function_mode(self._modes[1])
+
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self.passive or os.getpid() != self._process:  # a data loader's worker has the modes too
             self.listening = False

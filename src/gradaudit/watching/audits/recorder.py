@@ -1,5 +1,6 @@
 """Starts, pauses and ends the recording, as the loop goes from backward to step and on."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ class Recorder:
         self.joined_midway = True  # a graph may have been half built before it began
         self.in_compiled_code = False
         self._work, self._new_recording = work, new_recording
+        self._recordings: weakref.WeakSet[LiveRecording] = weakref.WeakSet()
         self._listen_again: bool | None = None  # after compiled code; True if passively
 
     def listen(self, passive: bool = False) -> None:
@@ -28,6 +30,7 @@ class Recorder:
         self.stop()
         with self._work.audit():
             self.recording = self.recording or self._new_recording()
+            self._recordings.add(self.recording)
             self.recording.passive = passive
             self.recording.start()
 
@@ -36,6 +39,7 @@ class Recorder:
         if self.recording is not None and self.recording.started:
             with self._work.audit():
                 self.recording.stop()
+        self._remove_stray_modes()
 
     def discard(self) -> None:
         self.joined_midway = self.joined_midway or self.graph_left
@@ -45,6 +49,11 @@ class Recorder:
                 recording, self.recording = self.recording, None
                 recording.stop()
                 recording.release()
+        self._remove_stray_modes()
+
+    def _remove_stray_modes(self) -> None:
+        for recording in list(self._recordings):
+            recording.remove_stray_mode()
 
     def turn_off(self) -> None:
         self.discard()

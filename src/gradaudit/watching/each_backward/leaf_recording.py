@@ -57,13 +57,6 @@ class LeafRecording(LiveRecording):
             assert self._stack is not None
             self._stack.enter_context(applied({Patch.BEFORE_ANY_MODULE: self._entering_module}))
 
-    def remove_stray_mode(self) -> None:
-        """A ``backward`` that was imported before our patch reaches us through the function mode.
-        torch then puts that mode back, though the recording has stopped.
-        """
-        if not self.started:
-            private.remove_function_mode(self._modes[1])
-
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if private.is_tracing() or any(map(nn.parameter.is_lazy, flat_tensors(args))):
             return False

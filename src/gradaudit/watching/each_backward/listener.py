@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -45,8 +45,7 @@ class BackwardListener:
         self._auditor = LeafAuditor(acceptance)
         self._unchecked = self._auditor.log.unchecked
         self._work = OwnWork(self._unchecked, Schedule(None), lambda: self.calls, lambda: None)
-        self._budget, self._recorder = MemoryBudget(), Recorder(self._work, self._new_recording)
-        self._recordings: weakref.WeakSet[LeafRecording] = weakref.WeakSet()
+        self._recorder = Recorder(self._work, partial(LeafRecording, MemoryBudget()))
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._is_on = self._in_backward = False
 
@@ -84,7 +83,6 @@ class BackwardListener:
     def _pause(self) -> None:
         self._is_on = False
         self._recorder.stop()
-        self._remove_stray_modes()
         recording = self._recording
         if recording is not None and not (recording.holds_a_graph or recording.compiled_calls):
             self._recorder.discard()
@@ -121,17 +119,7 @@ class BackwardListener:
 
     def _listen(self) -> None:
         if self._is_heard():
-            self._remove_stray_modes()
             self._recorder.listen()
-
-    def _new_recording(self) -> LeafRecording:
-        recording = LeafRecording(self._budget)
-        self._recordings.add(recording)
-        return recording
-
-    def _remove_stray_modes(self) -> None:
-        for recording in list(self._recordings):
-            recording.remove_stray_mode()
 
     def _listen_afresh(self) -> None:
         """A watch has begun or ended. The modes of our thread can be changed only from it."""
