@@ -9,6 +9,8 @@ from functools import partial
 import gradaudit
 from benchmarks.workloads import cost_in_passes, launch_bound_llama, small_cnn, small_llama
 
+ROUNDS = 31  # with 9, runs differed by a tenth
+
 
 def workloads(device):
     yield "Llama", small_llama
@@ -28,7 +30,7 @@ def main(device="cpu"):
     for name, build in workloads(device):
         loss_fn, model = build(device=device)
         audit = partial(gradaudit.assert_consistent, loss_fn, model)
-        passes, one_pass = cost_in_passes(audit, loss_fn, model)
+        passes, one_pass = cost_in_passes(audit, loss_fn, model, ROUNDS)
         print(f"| {name} | {1000 * one_pass:.0f} | {passes:.1f} |", flush=True)
 
 

@@ -22,7 +22,7 @@ from gradaudit.report.trust import TrustedModules
 from gradaudit.report.unchecked import Unchecked, UncheckedError
 from gradaudit.tape.graph import Kind, Tape
 from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.tape.memory.heap import without_holes_in_addresses
+from gradaudit.tape.memory.heap import reuse_freed_pages, without_holes_in_addresses
 from gradaudit.tape.origin import any_is_compiled
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import RecordingError
@@ -119,6 +119,7 @@ def _record(loss: Loss, unchecked: Unchecked) -> Tape | None:
     """An exception of the user's own code is passed on, unless the tape may have caused it."""
     show_progress("recording the loss")
     try:
+        reuse_freed_pages()
         tape = loss.record()
         tape.store.budget.require_room_to_work()
         return tape

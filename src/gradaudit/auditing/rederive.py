@@ -74,7 +74,10 @@ def rederive(tape: Tape) -> Rederivation:
                 handles[value] = value.stored_grad
             elif not value.grad_observed and expected is not None:
                 handles[value] = keep(expected)
-        if value.grad_observed and value not in backward.unknown:
+        if not value.grad_observed or value in backward.unknown:
+            continue
+        # An addition hands on the very tensor that it got.
+        if expected is None or not (value.stored_grad and value.stored_grad.has_loaded(expected)):
             inquiries.start(_compare(value, expected, differing))
     inquiries.finish()
     result.suspects = [value for value, differs in differing.items() if differs]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
 from gradaudit.numerics.reductions import moved_by_a_share
-from gradaudit.numerics.tensors import is_plain, like_layout, overwrite
+from gradaudit.numerics.tensors import is_dense_block, is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
 from gradaudit.tape.flags import Flag, as_small_mask, bits_differ, read_now, read_together
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -124,8 +124,7 @@ class SavedState:
 
     def _put_weights_back(self) -> None:
         weights = {id(p): (storage, self.originals[id(p)]) for p, storage, _ in self._storages}
-        for key in self._moved:
-            _overwrite(*weights.pop(key))
+        _overwrite_all([weights.pop(key) for key in self._moved])
         _put_back(list(weights.values()))
         self._moved.clear()
 
@@ -153,6 +152,19 @@ def _overwrite(tensor: Tensor, original: StoredTensor) -> None:
     for old, new in original.parts_beside(tensor):
         if new.shape == old.shape:
             overwrite(new, old)
+
+
+def _overwrite_all(pairs: list[tuple[Tensor, StoredTensor]]) -> None:
+    """For ``.data`` of parameters, whose writes autograd does not notice. Most take one call."""
+    targets, sources = [], []
+    for tensor, original in pairs:
+        if is_dense_block(tensor) and not (original.is_spilled or tensor.is_inference()):
+            targets.append(tensor)
+            sources.append(original.load())
+        else:
+            _overwrite(tensor, original)
+    if targets:
+        private.copy_all(targets, sources)
 
 
 def _memory_key(tensor: Tensor) -> int:

@@ -13,7 +13,12 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import moved_by_a_share
-from gradaudit.numerics.tensors import computable, dense, is_large_on_host, like_layout
+from gradaudit.numerics.tensors import (
+    computable,
+    dense,
+    is_large_on_host,
+    like_layout,
+)
 from gradaudit.tape import operators
 from gradaudit.tape.flags import Flag, Inquiry
 from gradaudit.tape.graph import Kind, Op, Value
@@ -81,11 +86,9 @@ def stuck_elements(
     op: Op, inputs: list[Tensor], together: Tensor | None, carrying: Carrying
 ) -> Inquiry[list[Stuck]]:
     """What is stuck in one step of a shaken replay. ``together`` is what ``unmoved`` found."""
-    name = op.traits.name
-    may_absorb_alone = name in operators.ADDITIONS or name in operators.BIASED_PRODUCTS
-    if op.kind is not Kind.COMPUTE or name in operators.EXACT:
+    if op.kind is not Kind.COMPUTE or op.traits.name in operators.EXACT:
         return []
-    if (together is None and not may_absorb_alone) or op.outputs[0] not in carrying:
+    if (together is None and not may_absorb_alone(op)) or op.outputs[0] not in carrying:
         return []
     found, moving = [], _moving(op, inputs)
     for operands in (yield from operand_groups(op, inputs)):
@@ -98,6 +101,11 @@ def stuck_elements(
             stuck = yield from _probe(op, operands, inputs, mask, carrying[op.outputs[0]])
             found += [] if stuck is None else [stuck]
     return found
+
+
+def may_absorb_alone(op: Op) -> bool:
+    """Whether one operand may be lost although the result moves."""
+    return op.traits.name in operators.ADDITIONS or op.traits.name in operators.BIASED_PRODUCTS
 
 
 def changes_of(op: Op, operands: list[int], inputs: list[Tensor]) -> list[Tensor | None]:
@@ -157,12 +165,12 @@ def _probe(
 ) -> Inquiry[Stuck | None]:
     """``mask`` holds the elements that one move of these operands has left as they were."""
     recorded, traits = contents(op.outputs[0]), op.traits
-    carries = gradient != 0
+    carries = gradient.bool()  # twice as quick as a comparison with zero
     mask = mask & carries
     if not (yield mask):
         return None
     if traits.pointwise and (yield computable(recorded)):
-        mask &= recorded != 0  # masked out, or underflown among healthy neighbours
+        mask &= computable(recorded).bool()  # masked out, or underflown among healthy neighbours
         if not (yield mask):
             return None
     start = [contents(value) for value in op.inputs]

@@ -4,7 +4,6 @@ import ctypes
 from operator import mul
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,10 +119,11 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     if not (is_plain(first) and is_plain(second)) or first.is_neg() or second.is_neg():
         return torch.equal(first, second)
     if is_large_on_host(first) and _are_laid_out_alike(first, second):
-        # torch.equal is not vectorised, and takes three times as long.
-        word = np.uint8 if first.nbytes % _WIDEST_WORD else np.uint64
-        ours, theirs = (np.frombuffer(memory_of(t), word) for t in (first, second))
-        return np.array_equal(ours, theirs)
+        # torch.equal takes one element at a time, so give it the widest.
+        first, second = bytes_of(first), bytes_of(second)
+        extents = len(first), first.storage_offset(), second.storage_offset()
+        if not any(extent % _WIDEST_WORD for extent in extents):
+            first, second = first.view(torch.int64), second.view(torch.int64)
     return torch.equal(as_integers(first), as_integers(second))
 
 

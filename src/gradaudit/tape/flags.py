@@ -55,8 +55,8 @@ def elements_differ(first: Tensor, second: Tensor) -> Flag:
 def read_now(flag: Flag) -> bool:
     if isinstance(flag, bool):
         return flag
-    if flag.dtype is torch.bool and flag.numel():
-        return bool(flag.view(torch.uint8).max())  # several times faster than any()
+    if is_plain(flag) and flag.numel():
+        return bool(flag.bool().view(torch.uint8).max())  # several times faster than any()
     return bool(flag.any())
 
 

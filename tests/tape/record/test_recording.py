@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import gradaudit
 from gradaudit.tape.graph import Kind, Visibility
 from gradaudit.tape.memory.spill import DiskFullError
 from tests.fixtures.tapes import op_named, record, tape_of
@@ -77,3 +78,17 @@ def test_release_frees_every_tensor(w):
     for handle in (value.stored, value.stored_grad):
         with pytest.raises(RuntimeError, match="released"):
             handle.load()
+
+
+def test_a_node_hook_that_writes_into_a_shared_gradient_does_not_spoil_the_tape():
+    w = torch.randn(8, requires_grad=True)
+
+    def loss_fn():
+        hidden = w.sin()
+        hidden.grad_fn.register_prehook(lambda gradients: (gradients[0].mul_(2),))
+        return (hidden + 1).exp().sum()
+
+    (finding,) = gradaudit.audit(loss_fn, [w]).findings
+    # The addition hands its gradient on as it is. Without a copy, exp would get the blame.
+    assert finding.rule == "wrong-backward"
+    assert finding.location.source[slice(*finding.location.columns)] != "(hidden + 1).exp()"

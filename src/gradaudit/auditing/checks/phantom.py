@@ -21,6 +21,7 @@ from gradaudit.auditing.shake import (
     Carrying,
     Stuck,
     is_judged,
+    may_absorb_alone,
     output_with,
     shaken_replay,
     stuck_elements,
@@ -81,9 +82,9 @@ def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list
             has_moved = compared and mask is None
             if not has_moved or len(outputs) > 1:
                 yield from frozen.observe(op, inputs, outputs, has_moved)
-            for stuck in (
-                (yield from stuck_elements(op, inputs, mask, carrying)) if compared else ()
-            ):
+            if not compared or (has_moved and not may_absorb_alone(op)):
+                return
+            for stuck in (yield from stuck_elements(op, inputs, mask, carrying)):
                 stuck.keep_within(budget)  # in 16 bits, most layers have some
                 candidates.append(stuck)
         except Exception as error:

@@ -10,6 +10,9 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+
+import torch
 
 from gradaudit.tape.memory import spare
 
@@ -24,6 +27,16 @@ def return_holes() -> None:
     """Their pages go back to the system. Their addresses do not."""
     if _LIBC is not None:
         _LIBC.malloc_trim(0)
+
+
+@cache
+def reuse_freed_pages() -> None:
+    """An audit frees and makes many tensors, and glibc would hand their pages back in between.
+
+    It keeps twice the largest mapped block that was ever freed, up to 64 MB. So free one.
+    """
+    if _LIBC is not None and not spare.address_limits():
+        torch.empty(_LAST_MAPPED_SIZE - _FIRST_MAPPED_SIZE, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
-from gradaudit.numerics.tensors import computable, dense, is_plain, same_bits
+from gradaudit.numerics.tensors import computable, dense, is_dense_block, is_plain, same_bits
 from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.torch_api import distributed, private
 
@@ -27,6 +28,8 @@ class GradientObserver:
         self._running: list[tuple[FunctionCall, list[Tensor | None]]] = []
         # Autograd hands one buffer to several branches, as to both sides of an addition.
         self._sharing: dict[StorageWeakRef, list[Value]] = {}
+        # Gradients that are kept without a copy, with their versions. None while all are copied.
+        self._uncopied: list[tuple[StoredTensor, int]] | None = None
         self._collectives = self._collectives_started()  # when a gradient last arrived
         self._collectives_before: dict[FunctionCall, int] = {}
 
@@ -40,6 +43,12 @@ class GradientObserver:
         builder = self._builder
         hooks: list[RemovableHandle] = []
         stack.callback(_remove_all, hooks)
+        doubts = builder.aliasing.doubts
+        if doubts is not None and self._is_all_built_in():
+            # Autograd writes into no gradient that another holds. If a hook on a node does, the
+            # doubt has the loss recorded again, with copies.
+            self._uncopied = []
+            stack.callback(lambda: doubts.add(self._any_uncopied_was_written()))
         for (node, index), value in builder.edges.items():
             wanted = value.in_autograd_graph and not value.grad_observed and value not in skipped
             if wanted and self._receives_it_all(value) and _can_run(node):
@@ -58,6 +67,19 @@ class GradientObserver:
                 value.grad_observed = True
             hooks.append(node.register_prehook(partial(self._function_begins, call)))
             hooks.append(node.register_hook(partial(self._function_ends, call, inputs)))
+
+    def _is_all_built_in(self) -> bool:
+        """Whether the backward runs none of the user's code, as far as can be seen."""
+        builder = self._builder
+        values = (*builder.edges.values(), *builder.tape.weights.values())
+        has_hooks = any(value.hook is not None for value in values)
+        return not (has_hooks or builder.function_calls.nodes or builder.is_on_ranks)
+
+    def _any_uncopied_was_written(self) -> bool:
+        return any(
+            not stored.is_spilled and private.version(stored.load()) != version
+            for stored, version in self._uncopied or ()
+        )
 
     def _receives_it_all(self, value: Value) -> bool:
         """Whether the gradient at a value's node stands for all of its uses on the tape."""
@@ -129,7 +151,10 @@ class GradientObserver:
         if self._builder.function_calls.nodes and is_plain(gradient):
             self._sharing.setdefault(StorageWeakRef(gradient.untyped_storage()), []).append(value)
         gradient = computable(dense(gradient))
-        if earlier is None:
+        if earlier is None and self._uncopied is not None and is_dense_block(gradient):
+            value.stored_grad = store.keep(gradient)
+            self._uncopied.append((value.stored_grad, private.version(gradient)))
+        elif earlier is None:
             value.stored_grad = store.copy(gradient)
         else:
             value.stored_grad = store.keep(earlier.load() + gradient)

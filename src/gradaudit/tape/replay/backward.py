@@ -51,7 +51,10 @@ class BackwardPass:
         if not value.depends_on_weights:
             return
         gradient = computable(gradient)
-        if not rearranged and not self._anchored(value):
+        can_skip = rearranged
+        if self.point.is_literal:  # a view spreads nothing, so cleaning can wait for its source
+            can_skip = value.op is not None and value.op.kind is Kind.VIEW
+        if not can_skip and not self._anchored(value):
             gradient = finite(gradient)  # 0 * inf must not spread to its neighbours
         gradient = self.point.rounded(gradient, value)
         if value in self.gross:
@@ -59,14 +62,14 @@ class BackwardPass:
         parts = self._pending.setdefault(value, [])
         if len(parts) == 2:  # a long sum can stall or cancel, so keep it wider
             wider = Precision.DOUBLE if self.point.precision else Precision.RECORDED
-            parts[:] = [wider.cast(parts[0]) + parts[1]]
+            parts[:] = [_sum(wider.cast(parts[0]), parts[1])]
         parts.append(gradient)
 
     def take(self, value: Value) -> Tensor | None:
         parts = self._pending.pop(value, None)
         if parts is None:
             return None
-        total = parts[0] if len(parts) == 1 else parts[0] + parts[1]
+        total = parts[0] if len(parts) == 1 else _sum(*parts)
         dtype = self.point.dtype_of(value)
         return total if total.dtype is dtype else computable(total.to(dtype))
 
@@ -142,6 +145,16 @@ class BackwardPass:
         if applied is None or call is None or call not in self._projections:
             return None
         return finite(applied) * self._projections[call]
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    if (
+        first.dtype is torch.float64
+        and second.dtype is torch.float32
+        and first.shape == second.shape
+    ):
+        return second.double().add_(first)  # torch would make this copy too, and then another
+    return first + second
 
 
 def observed_grad_at(value: Value, point: Point) -> Tensor | None:
