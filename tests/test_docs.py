@@ -14,7 +14,7 @@ import pytest
 from gradaudit.report.rules import RULES
 from tests.support import ROOT, blocks
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = [p for p in PAGES if any(b.language in ("python", "console") for b in blocks(p))]
 
 

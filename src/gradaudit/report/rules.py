@@ -11,8 +11,8 @@ class Rule:
 
 
 _ACCEPT = (
-    'If it is deliberate, wrap the line in gradaudit.intended("why"), or add an entry under '
-    "[[tool.gradaudit.accept]] in pyproject.toml."
+    'If it is deliberate, wrap the line in gradaudit.intended("why"), or let gradaudit accept '
+    "add an entry under [[tool.gradaudit.accept]] in pyproject.toml."
 )
 
 RULES = {
