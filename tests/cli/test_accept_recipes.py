@@ -45,6 +45,7 @@ def test_an_audit(script):
     assert_clean(green)
     assert {finding.reason for finding in green.findings} == {"by design"}
     assert not green.coverage.notes
+    assert "gradaudit accept" in str(red) and "gradaudit accept" not in str(green)
     add_a_mistake(script)
     assert only_error(audit(), "detached").location.line == marked_line(script)
 

@@ -13,6 +13,8 @@ from gradaudit.report.settings import read_settings
 from gradaudit.report.trust import Trust, TrustedModules, advice_on_untrusted
 
 AcceptEntries = Iterable[Mapping[str, object]] | Mapping[str, object] | None
+# It ends the advice on a known idiom, until the finding is accepted.
+IF_DELIBERATE = "; if that is meant, accept it with gradaudit.intended() or gradaudit accept"
 
 
 class Acceptance:
@@ -53,6 +55,7 @@ class Acceptance:
         finding.reason = finding.reason or reason
         if finding.reason is not None:
             finding.severity = Severity.INTENDED
+            finding.advice = finding.advice.removesuffix(IF_DELIBERATE)
         elif mark is not None:
             finding.advice = advice_on_untrusted(mark)
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import dot, finite, norm
+from gradaudit.report.acceptance import IF_DELIBERATE
 from gradaudit.tape.graph import Kind, Op, Value
 
-_IF_DELIBERATE = "; if that is meant, accept it with gradaudit.intended() or gradaudit accept"
 _STRAIGHT_THROUGH = "this is a straight-through estimator"
 SYMMETRIC_ONLY = (
     "the operator reads one triangle of a symmetric matrix, and its gradient is right along "
-    "symmetric directions only; pass (A + A.mT) / 2" + _IF_DELIBERATE
+    "symmetric directions only; pass (A + A.mT) / 2" + IF_DELIBERATE
 )
 
 _DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss")
@@ -28,7 +28,7 @@ _CARRIERS = ("_to_copy", "clone", "clamp_min", "clamp")
 
 def idiom_of_break(op: Op) -> str:
     found = _cancelling_idiom(op) or _idiom_by_use(op)
-    return found + _IF_DELIBERATE if found else ""
+    return found + IF_DELIBERATE if found else ""
 
 
 def idiom_of_backward(
@@ -38,16 +38,16 @@ def idiom_of_backward(
         return "the backward returns no gradient at all"
     if (factor := _factor(observed, expected)) is not None:
         if factor < 0:
-            return f"this is a gradient reversal, by a factor of {factor:.3g}" + _IF_DELIBERATE
+            return f"this is a gradient reversal, by a factor of {factor:.3g}" + IF_DELIBERATE
         return f"the gradient is {factor:.5g} times the derivative, in every element"
     grad_outputs = list(grad_outputs)
     if expected.any() or not grad_outputs:
         return ""
     if any(_factor(observed, gradient) for gradient in grad_outputs):
-        return _STRAIGHT_THROUGH + _IF_DELIBERATE
+        return _STRAIGHT_THROUGH + IF_DELIBERATE
     return (
         "the forward is a step, whose derivative is zero: this is a surrogate gradient, as for "
-        "spikes or binary weights" + _IF_DELIBERATE
+        "spikes or binary weights" + IF_DELIBERATE
     )
 
 
@@ -57,7 +57,7 @@ def idiom_of_draw(ops: Iterable[Op]) -> str:
         return ""
     return (
         "this is a random draw, whose gradient is right in expectation and not for one sample, as "
-        "with rsample of Gamma, Beta, Dirichlet and StudentT" + _IF_DELIBERATE
+        "with rsample of Gamma, Beta, Dirichlet and StudentT" + IF_DELIBERATE
     )
 
 
