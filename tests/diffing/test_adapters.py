@@ -146,6 +146,9 @@ def _in_several_slices(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_a_saved_adapter_moves_what_pefts_merge_moves(tmp_path, name):
     base = CASES[name][0]()
+    has_experts = isinstance(base, hf.MixtralForCausalLM | hf.GptOssForCausalLM)
+    if has_experts and hf.__version__.startswith("5.0."):
+        pytest.skip("PEFT itself cannot load an adapter for experts beside this transformers")
     adapted(base, CASES[name][1]).save_pretrained(tmp_path)
     merged = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path).merge_and_unload()
     applied = Merge(open_checkpoint(tmp_path, "after"), open_checkpoint(base, "before")).result()
