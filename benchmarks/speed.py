@@ -9,7 +9,7 @@ from functools import partial
 import gradaudit
 from benchmarks.workloads import cost_in_passes, launch_bound_llama, small_cnn, small_llama
 
-ROUNDS = 31  # with 9, runs differed by a tenth
+ROUNDS = 31
 
 
 def workloads(device):
