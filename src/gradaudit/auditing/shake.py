@@ -86,7 +86,7 @@ def stuck_elements(
     op: Op, inputs: list[Tensor], together: Tensor | None, carrying: Carrying
 ) -> Inquiry[list[Stuck]]:
     """What is stuck in one step of a shaken replay. ``together`` is what ``unmoved`` found."""
-    if op.kind is not Kind.COMPUTE or op.traits.name in operators.EXACT:
+    if not may_round(op):
         return []
     if (together is None and not may_absorb_alone(op)) or op.outputs[0] not in carrying:
         return []
@@ -101,6 +101,11 @@ def stuck_elements(
             stuck = yield from _probe(op, operands, inputs, mask, carrying[op.outputs[0]])
             found += [] if stuck is None else [stuck]
     return found
+
+
+def may_round(op: Op) -> bool:
+    """If not, no single element can be stuck, and only the result as a whole needs a look."""
+    return op.kind is Kind.COMPUTE and op.traits.name not in operators.EXACT
 
 
 def may_absorb_alone(op: Op) -> bool:

@@ -22,6 +22,7 @@ from gradaudit.auditing.shake import (
     Stuck,
     is_judged,
     may_absorb_alone,
+    may_round,
     output_with,
     shaken_replay,
     stuck_elements,
@@ -77,7 +78,7 @@ def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list
 
     def examine(op: Op, inputs: list[Tensor], outputs: list[Tensor]) -> Inquiry[None]:
         try:
-            compared = op.kind is Kind.COMPUTE and is_judged(op.outputs[0])
+            compared = may_round(op) and is_judged(op.outputs[0])
             mask = (yield from unmoved(op, outputs)) if compared else None
             has_moved = compared and mask is None
             if not has_moved or len(outputs) > 1:

@@ -11,6 +11,7 @@ from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.numerics.tensors import computable
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Value, Visibility
+from gradaudit.tape.replay import sums
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.point import Gradients, Point
@@ -43,6 +44,7 @@ class BackwardPass:
         self._stops, self._anchored, self._approximated = stops, anchored, approximated
         self._on_failure = on_failure
         self._pending: dict[Value, list[Tensor]] = {}
+        self._wider = Precision.DOUBLE if point.precision else Precision.RECORDED
         self._projections: dict[FunctionCall, float] = {}
         for value, gradient in (seeds or {}).items():
             self.add(value, point.precision.cast(gradient))
@@ -60,16 +62,13 @@ class BackwardPass:
         if value in self.gross:
             self.gross[value] = self.gross[value] + gradient.abs()
         parts = self._pending.setdefault(value, [])
-        if len(parts) == 2:  # a long sum can stall or cancel, so keep it wider
-            wider = Precision.DOUBLE if self.point.precision else Precision.RECORDED
-            parts[:] = [_sum(wider.cast(parts[0]), parts[1])]
-        parts.append(gradient)
+        sums.add_part(parts, gradient, self._wider, self.point.is_literal)
 
     def take(self, value: Value) -> Tensor | None:
         parts = self._pending.pop(value, None)
         if parts is None:
             return None
-        total = parts[0] if len(parts) == 1 else _sum(*parts)
+        total = sums.total(parts, self._wider)
         dtype = self.point.dtype_of(value)
         return total if total.dtype is dtype else computable(total.to(dtype))
 
@@ -145,16 +144,6 @@ class BackwardPass:
         if applied is None or call is None or call not in self._projections:
             return None
         return finite(applied) * self._projections[call]
-
-
-def _sum(first: Tensor, second: Tensor) -> Tensor:
-    if (
-        first.dtype is torch.float64
-        and second.dtype is torch.float32
-        and first.shape == second.shape
-    ):
-        return second.double().add_(first)  # torch would make this copy too, and then another
-    return first + second
 
 
 def observed_grad_at(value: Value, point: Point) -> Tensor | None:
