@@ -9,6 +9,7 @@ import hashlib
 import multiprocessing
 import re
 import resource
+import statistics
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +23,7 @@ import transformers as hf
 import gradaudit
 from benchmarks.workloads import seconds, small_llama
 from gradaudit.lab.zero_loss_term import zero_loss
+from gradaudit.numerics.thresholds import FIRST_AUDITED_STEPS
 
 MB = 1e6
 STEPS = 3
@@ -63,7 +65,7 @@ def ignore(finding):
 
 
 def checkpointed_run(layers, options, has_term=False):
-    """The peak, the time of the slowest step and the outcome. ``options`` is None for no watch."""
+    """The peak, the time of a step and the outcome. ``options`` is None for no watch."""
     imports = after_the_imports()
     loss_fn, model = small_llama(layers, batch=8, length=256, width=192)
     with warnings.catch_warnings(action="ignore"):  # its newer name is not in older versions
@@ -81,7 +83,9 @@ def checkpointed_run(layers, options, has_term=False):
     watch = None if options is None else gradaudit.watch(model, optimizer, **options)
     with watch or nullcontext():
         times = [seconds(step) for _ in range(STEPS)]
-    return status("VmHWM") - imports, times[1], watch and outcome(watch.report)
+    # A watch audits its first steps. Without one, the median leaves out the slow start.
+    time = statistics.mean(times[:FIRST_AUDITED_STEPS]) if watch else statistics.median(times)
+    return status("VmHWM") - imports, time, watch and outcome(watch.report)
 
 
 def checkpointed(layers=12):
