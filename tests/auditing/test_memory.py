@@ -1,5 +1,8 @@
 """An audit with too little memory, or too little disk."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -31,6 +34,26 @@ def test_a_budget_changes_nothing_in_the_report(has_term, writes, monkeypatch):
     roomy, tight = (gradaudit.audit(loss_fn, model, max_memory=size) for size in (None, "20kB"))
     assert writes and str(tight) == str(roomy) and not tight.unchecked
     assert culprits(tight) == ({"hidden.weight"} if has_term else set())
+
+
+@pytest.mark.parametrize("has_term", [False, True])
+def test_what_the_user_drops_after_an_audit_is_freed_without_a_collection(has_term):
+    model = seeded_toy()
+    task_loss(model).backward()
+    weight, gradient = (
+        weakref.ref(tensor.untyped_storage())
+        for tensor in (model.hidden.weight, model.hidden.weight.grad)
+    )
+    gc.disable()
+    try:
+        gradaudit.audit(lambda m=model: task_loss(m) + (life_term(m) if has_term else 0), model)
+        assert gradient() is not None
+        model.zero_grad()
+        assert gradient() is None
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("size", ["plenty", "-1GB", 0, True])

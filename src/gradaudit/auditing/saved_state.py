@@ -87,8 +87,12 @@ class SavedState:
         overwrite(weight, like_layout(moved_by_a_share(weight, direction, share), weight))
 
     def release(self) -> None:
+        """Recordings refer to this from cycles, which would keep weights and gradients alive."""
         for original in self.originals.values():
             original.free()
+        self.parameters = {}
+        for held in (self._gradients, self._storages, self._modules, self._buffers):
+            held.clear()
 
     def set_gradient_aside(self, leaf: Tensor) -> None:
         """Keep a backward from adding to a ``.grad`` that is not ours."""
