@@ -48,9 +48,12 @@ def test_a_second_call_needs_no_tape_whether_or_not_it_runs_a_backward(has_penal
     assert_clean(gradaudit.audit(loss_fn, [w]))
 
 
-def test_a_few_erased_elements_among_very_many_are_found():
-    w, offset = torch.rand(400, 400).requires_grad_(), torch.zeros(400, 400)
-    offset[7, :3] = 2.0**30
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("place", [(7, slice(3)), (-1, -1)])
+def test_a_few_erased_elements_among_very_many_are_found(dtype, place):
+    w = torch.rand(401, 401, dtype=dtype, requires_grad=True)
+    offset = torch.zeros_like(w)
+    offset[place] = 128 / torch.finfo(dtype).eps
 
     def loss_fn():
         erased = w + offset  # cause

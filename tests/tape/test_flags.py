@@ -63,3 +63,26 @@ def test_bits_tell_the_two_zeros_apart_and_take_nan_for_itself():
     assert not flags.read_now(flags.bits_differ(nan, nan.clone()))
     assert flags.read_now(flags.may_differ(nan, zero))
     assert flags.may_differ(zero, zero[:1]) and flags.may_differ(zero, zero.double())
+
+
+LAYOUTS = {
+    "whole": lambda flat: flat[: 300 * 304].view(300, 304),
+    "transposed": lambda flat: flat[: 300 * 304].view(304, 300).t(),
+    "odd start": lambda flat: flat[1 : 300 * 304 + 1].view(300, 304),
+    "with gaps": lambda flat: flat[: 300 * 312].view(300, 312)[:, :304],
+    "odd length": lambda flat: flat[: 301 * 301].view(301, 301),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_changed_element_of_a_large_tensor_is_seen_in_any_layout(layout, dtype):
+    old = LAYOUTS[layout](torch.randint(100, (100_000,)).to(dtype))
+    for other in LAYOUTS.values():
+        new = other(torch.zeros(100_000, dtype=dtype))
+        if new.shape != old.shape:
+            continue
+        for corner in ((0, 0), (-1, -1)):
+            assert not flags.read_now(flags.bits_differ(new.copy_(old), old))
+            new[corner] += 1
+            assert flags.read_now(flags.bits_differ(new, old))

@@ -20,7 +20,7 @@ from gradaudit.numerics.tensors import (
     like_layout,
 )
 from gradaudit.tape import operators
-from gradaudit.tape.flags import Flag, Inquiry
+from gradaudit.tape.flags import Flag, Inquiry, are_alike
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
@@ -28,6 +28,7 @@ from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 
 _DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR | {"tanh", "sigmoid", "silu", "gelu"}
+_VECTORISED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 Carrying = Mapping[Value, Tensor]
 """For each value that has any, a tensor that is nonzero where it carries gradient."""
@@ -78,7 +79,12 @@ def shaken_replay(
 
 def unmoved(op: Op, outputs: list[Tensor]) -> Inquiry[Tensor | None]:
     """The elements of the first output that a shaken replay left as they were, if any."""
-    mask = outputs[0] == contents(op.outputs[0])
+    new, old = outputs[0], contents(op.outputs[0])
+    if is_large_on_host(new) and new.dtype in _VECTORISED and are_alike(new, old):
+        # On the host a comparison is vectorised only if its result has the operands' own dtype.
+        ones = torch.eq(new, old, out=torch.empty_like(new))
+        return ones.bool() if ones.sum() else None
+    mask = new == old
     return mask if (yield mask) else None
 
 

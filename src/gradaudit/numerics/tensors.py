@@ -1,6 +1,7 @@
 """Small facts about tensors' memory."""
 
 import ctypes
+import math
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -118,12 +119,9 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
         first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
     if not (is_plain(first) and is_plain(second)) or first.is_neg() or second.is_neg():
         return torch.equal(first, second)
-    if is_large_on_host(first) and _are_laid_out_alike(first, second):
+    if is_large_on_host(first) and _are_words_alike(first, second):
         # torch.equal takes one element at a time, so give it the widest.
-        first, second = bytes_of(first), bytes_of(second)
-        extents = len(first), first.storage_offset(), second.storage_offset()
-        if not any(extent % _WIDEST_WORD for extent in extents):
-            first, second = first.view(torch.int64), second.view(torch.int64)
+        return torch.equal(_as_words(first), _as_words(second))
     return torch.equal(as_integers(first), as_integers(second))
 
 
@@ -136,8 +134,22 @@ def is_large_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.numel() > thresholds.FEWEST_READ_AT_ONCE
 
 
-def _are_laid_out_alike(first: Tensor, second: Tensor) -> bool:
-    return first.stride() == second.stride() and is_dense_block(first) and is_dense_block(second)
+def _are_words_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether plain tensors of one shape and dtype each fill whole words, in the same order."""
+    in_a_word = _WIDEST_WORD // first.itemsize
+    extents = first.numel(), first.storage_offset(), second.storage_offset()
+    return (
+        math.gcd(*extents) % in_a_word == 0
+        and first.stride() == second.stride()
+        and is_dense_block(first)
+        and bool(second.data_ptr())
+    )
+
+
+def _as_words(block: Tensor) -> Tensor:
+    if block.requires_grad:
+        block = block.detach()
+    return block.as_strided((block.numel(),), (1,)).view(torch.int64)
 
 
 def without_repeats(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:

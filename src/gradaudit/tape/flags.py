@@ -32,7 +32,7 @@ Inquiry = Generator[Flag, bool, T]
 
 
 def bits_differ(first: Tensor, second: Tensor) -> Flag:
-    if is_large_on_host(first) or not _are_alike(first, second):
+    if is_large_on_host(first) or not are_alike(first, second):
         return not same_bits(first, second)
     return as_integers(first) != as_integers(second)
 
@@ -159,7 +159,7 @@ def as_small_mask(flag: Tensor) -> Tensor:
     return dense(flag).any()
 
 
-def _are_alike(first: Tensor, second: Tensor) -> bool:
+def are_alike(first: Tensor, second: Tensor) -> bool:
     """Whether they are ordinary real tensors that match element by element."""
     return (
         first.dtype is second.dtype
