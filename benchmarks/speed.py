@@ -31,7 +31,7 @@ def main(device="cpu"):
         loss_fn, model = build(device=device)
         audit = partial(gradaudit.assert_consistent, loss_fn, model)
         passes, one_pass = cost_in_passes(audit, loss_fn, model, ROUNDS)
-        print(f"| {name} | {1000 * one_pass:.0f} | {passes:.1f} |", flush=True)
+        print(f"| {name} | {1000 * one_pass:.0f} | {passes:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
