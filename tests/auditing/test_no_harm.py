@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradaudit
+from gradaudit.tape.record.listeners import OperatorListener
 
 
 class Stateful(nn.Module):
@@ -127,3 +128,23 @@ def test_memory_that_was_only_lent_is_not_written_to_afterwards():
 
     assert gradaudit.audit(loss_fn, [w]).verdict == "consistent"
     assert memory == b"new"
+
+
+def test_an_assertion_on_the_device_never_sees_moved_values_that_fail_it(monkeypatch):
+    """On a GPU it would end every later use of the device."""
+    layer, x, seen = nn.Linear(6, 5), torch.randn(8, 6), []
+    usual, run = layer(x).detach(), OperatorListener._run
+
+    def noting_assertions(listener, func, args, kwargs):
+        if "_assert_async" in str(func):
+            seen.append(bool(args[0]))
+        return run(listener, func, args, kwargs)
+
+    def loss_fn():
+        result = layer(x)
+        torch._assert_async((result - usual).abs().max() < 0.05)
+        return result.square().sum()
+
+    monkeypatch.setattr(OperatorListener, "_run", noting_assertions)
+    assert gradaudit.audit(loss_fn, layer).verdict == "consistent"
+    assert seen and all(seen)

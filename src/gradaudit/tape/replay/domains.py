@@ -43,7 +43,7 @@ _INDEXING = (
 
 @cache
 def has_domain(name: str) -> bool:
-    return name in _BOUNDED or name.startswith(_INDEXING)
+    return name in _BOUNDED or name == "_assert_async" or name.startswith(_INDEXING)
 
 
 def require_domain(traits: Traits, args: Sequence[Any], check_indices: bool = True) -> None:
@@ -51,6 +51,8 @@ def require_domain(traits: Traits, args: Sequence[Any], check_indices: bool = Tr
         for index, least, size in _indices(traits.name, args):
             if index.numel() and (index.min() < least or index.max() >= size):
                 raise IndexError(f"an index of {traits.name} is out of range")
+    if traits.name == "_assert_async" and not args[0].all():
+        raise ValueError("an assertion on the device would fail")
     if traits.name in _BOUNDED and not traits.ignores_self:
         positions, limit = _BOUNDED[traits.name]
         first = int(bool(traits.written) and not traits.out_names)  # in place, self is the result
