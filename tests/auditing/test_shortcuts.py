@@ -1,5 +1,7 @@
 """The honest path batches its reads and skips a second tape. Neither may hide anything."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 import gradaudit
 from benchmarks.host_reads import host_reads
 from gradaudit.auditing.loss import Loss
+from gradaudit.tape.operators import traits_of
+from gradaudit.tape.record.listeners import OperatorListener
 from tests.support import assert_clean, is_marked, only_error
 
 
@@ -107,3 +111,64 @@ def test_a_write_through_an_old_pointer_is_not_missed():
         return (first + w * scale).sum()
 
     assert_clean(gradaudit.audit(loss_fn, [w]))
+
+
+def read_unseen(tensor):
+    """The first number of a tensor, as a C++ extension reads it: no mode hears of that."""
+    return ctypes.c_float.from_address(tensor.untyped_storage().data_ptr()).value
+
+
+LAYERS = {
+    "mm": lambda: (nn.Linear(6, 5, bias=False), torch.randn(4, 6)),
+    "addmm": lambda: (nn.Linear(6, 5), torch.randn(4, 6)),
+    "convolution": lambda: (nn.Conv1d(2, 3, 3), torch.randn(4, 2, 6)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("comes_back", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_unseen_read_behind_a_product_is_a_fault_if_it_comes_back(name, comes_back, dtype):
+    layer, x = (each.to("cpu", dtype) for each in LAYERS[name]())
+
+    def loss_fn():
+        hidden = layer(x).relu_().float()
+        number = read_unseen(hidden.square().sum())
+        return hidden.sum() * (number if comes_back else 2.0)
+
+    report = gradaudit.audit(loss_fn, layer)
+    if comes_back:
+        only_error(report, "detached")
+    else:
+        assert_clean(report)
+
+
+@pytest.mark.needs_room
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_second_call_does_not_compute_a_product_again(name, monkeypatch):
+    layer, x = LAYERS[name]()
+    computed, run = [], OperatorListener._run
+
+    def noting_names(listener, func, args, kwargs):
+        computed.append(traits_of(func).name)
+        return run(listener, func, args, kwargs)
+
+    monkeypatch.setattr(OperatorListener, "_run", noting_names)
+    assert_clean(gradaudit.audit(lambda: layer(x).square().sum(), layer))
+    assert computed.count("sum") == 2 and computed.count(name) == 1
+
+
+@pytest.mark.needs_room
+def test_a_product_has_the_shape_of_its_operands_when_a_move_selects_other_rows():
+    first, second, x = nn.Linear(6, 6), nn.Linear(6, 3), torch.randn(200, 6)
+    shapes = []
+
+    def loss_fn():
+        hidden = first(x)
+        chosen = hidden[hidden[:, 0] > 0]
+        result = second(chosen)
+        shapes.append((len(chosen), len(result)))
+        return result.square().sum()
+
+    assert_clean(gradaudit.audit(loss_fn, nn.ModuleList([first, second])))
+    assert len(set(shapes)) > 1 and all(given == made for given, made in shapes)

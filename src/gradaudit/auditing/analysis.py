@@ -30,6 +30,7 @@ from gradaudit.tape.graph import (
 )
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
+from gradaudit.tape.record.moved_products import MovedProducts
 from gradaudit.tape.replay.backward import BackwardPass, grad_sources, up_to_observed_grads
 from gradaudit.tape.replay.forward import ReplayError
 from gradaudit.tape.replay.jitter import points
@@ -59,6 +60,8 @@ class Analysis:
     kernels: Kernels = field(default_factory=Kernels)
     looks_ahead: bool = False  # also report what would be a phantom if it had a gradient
     before_backward: bool = False  # then only a Function that was given gradients is judged
+    # The shake leaves them for the second call of the loss, which they only make quicker.
+    moved_products: MovedProducts = field(default_factory=MovedProducts)
 
     @cached_property
     def rederivation(self) -> Rederivation:

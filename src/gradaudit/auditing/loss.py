@@ -19,6 +19,7 @@ from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary
 from gradaudit.tape.record.follower import Follower, without_saved_tensors
+from gradaudit.tape.record.moved_products import MovedProducts
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.interrupts import call_interruptibly
@@ -105,13 +106,13 @@ class Loss:
         recording.builder.edges.clear()  # and with them the graph's saved tensors
         return _tape_of(recording)
 
-    def repeats_itself(self, direction: Direction, step: float) -> bool:
+    def repeats_itself(self, direction: Direction, step: float, products: MovedProducts) -> bool:
         """Whether such a pass would show the same operations and constants. False if in doubt."""
         assert self.recording is not None
         first = self.recording.builder
         if first.tape.raw_writes or first.exposed:  # what comes back is bound to differ
             return False
-        follower = Follower(first.calls, first.tape.live)
+        follower = Follower(first.calls, first.tape.live, products)
         with self._state.borrowed(snapshots=False) as recording, self._user_context():
             recording.follower, recording.builder.originals = follower, {}
             recording.writes_only = recording.probing = True

@@ -93,7 +93,11 @@ def _shake(analysis: Analysis, carrying: Carrying, frozen: FrozenValues) -> list
             analysis.unchecked.mark_failure(what, error)
 
     inquiries = Inquiries(budget.most_elements_in_doubt())
+    # If a value is seen to leave torch, the second call moves the weights to suit that value.
+    shares_products = analysis.loss is not None and not analysis.tape.escapes
     for op, inputs, outputs in shaken_replay(analysis):
+        if shares_products:
+            analysis.moved_products.offer(op, outputs, budget)
         if not frozen.follows_its_inputs(op):
             inquiries.start(examine(op, inputs, outputs), max(map(Tensor.numel, inputs), default=0))
     inquiries.finish()

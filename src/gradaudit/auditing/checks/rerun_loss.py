@@ -87,11 +87,14 @@ class _RerunCheck:
                 yield cause
 
     def _repeats_itself(self, direction: Direction) -> bool:
+        products = self._analysis.moved_products
         try:
-            return self._loss.repeats_itself(direction, self._step)
+            return self._loss.repeats_itself(direction, self._step, products)
         except Exception as error:  # the recorded call will meet it again, and deal with it
             raise_if_out_of_memory(error)
             return False
+        finally:
+            products.clear()
 
     def _within_domain(self, attempt: Callable[[], T]) -> T:
         """Try again with smaller steps while the loss fails. What still fails is unchecked."""

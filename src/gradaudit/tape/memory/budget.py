@@ -75,6 +75,11 @@ class MemoryBudget:
             handle.spill()
             return handle
 
+    def has_room_for(self, tensor: Tensor) -> bool:
+        """Whether it could be kept without pushing out another."""
+        resident = self._resident.get(tensor.device)
+        return resident is None or resident.bytes + 2 * tensor.nbytes <= resident.capacity
+
     def most_records(self) -> int:
         """A tape's own records cannot be spilled, so a forward that never ends must be cut off."""
         allowed = max(self.limit or thresholds.USUAL_HOST_BUDGET, thresholds.LEAST_FOR_RECORDS)

@@ -12,6 +12,7 @@ from gradaudit.numerics.tensors import is_plain
 from gradaudit.tape.flags import AnyFlag, may_differ
 from gradaudit.tape.graph import Op, Slot, Value
 from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.record.moved_products import MovedProducts
 
 # It changes no number, and autograd calls it for each output that it saves.
 _DETACH = torch.ops.aten.detach.default
@@ -20,13 +21,16 @@ _DETACH = torch.ops.aten.detach.default
 class Follower:
     """Tells whether the same operators were called, with the same numbers and constants."""
 
-    def __init__(self, calls: Sequence[Op], live: Sequence[Op]) -> None:
+    def __init__(self, calls: Sequence[Op], live: Sequence[Op], products: MovedProducts) -> None:
         self._calls = (op for op in calls if op.func is not _DETACH)
         self._live = set(live)
+        self._products = products
+        self._last_heard: Op | None = None
         self._has_strayed = False
         self._constants_differ = AnyFlag()
 
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._last_heard = None
         if self._has_strayed or func is _DETACH:
             return
         op = next(self._calls, None)
@@ -35,6 +39,11 @@ class Follower:
         elif op in self._live:
             recorded = (*op.args, *map(op.kwargs.get, kwargs)) if kwargs else op.args
             self._has_strayed = not self._are_same(op, recorded, (*args, *kwargs.values()))
+            self._last_heard = None if self._has_strayed else op
+
+    def ready_result(self, args: Sequence[Any]) -> Tensor | None:
+        """A moved result for the operator just heard, if there is one that spares running it."""
+        return None if self._last_heard is None else self._products.take(self._last_heard, args)
 
     def found_the_same(self) -> bool:
         has_ended = next(self._calls, None) is None

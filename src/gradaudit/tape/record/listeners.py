@@ -13,6 +13,7 @@ from gradaudit.report.failures import is_out_of_memory
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import TapeBuilder
+from gradaudit.tape.record.follower import Follower
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
 
@@ -35,6 +36,7 @@ class Owner(Protocol):
     """What the listeners need from the recording that they serve."""
 
     builder: TapeBuilder
+    follower: Follower | None
     listening: bool
     must_be_undone: bool
     tampered_line: tuple[str, int] | None
@@ -69,7 +71,8 @@ class OperatorListener(private.TorchDispatchMode):
         recording, kwargs = self._recording, kwargs or {}
         with private.no_function_modes():
             if not recording.admits(func, args, kwargs):
-                return self._run(func, args, kwargs)
+                ready = recording.follower and recording.follower.ready_result(args)
+                return self._run(func, args, kwargs) if ready is None else ready
             call = recording.safely(recording.builder.before, func, args, kwargs)
             if call is None and recording.must_be_undone:
                 recording.raise_if_failed()
