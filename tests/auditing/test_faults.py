@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import gradaudit
 from tests.support import assert_clean, culprits, is_marked, only_error
@@ -279,3 +280,26 @@ def test_assignments_that_collide(slots, accumulate, verdict, dtype):
         lambda: w.new_ones(4, 2).index_put(where, w, accumulate).exp().sum(), [w]
     )
     assert report.verdict == verdict, str(report)
+
+
+@pytest.mark.parametrize("is_a_count", [False, True])
+def test_a_number_that_comes_back_is_seen_where_a_16_bit_step_curves_it(is_a_count):
+    """At the long step it grows in both directions. A count may too, and has no derivative."""
+    layers = [(nn.Linear(n, 256), nn.BatchNorm1d(256), nn.ReLU()) for n in (64, 256)]
+    model = nn.Sequential(*layers[0], *layers[1], nn.Linear(256, 3))
+    inputs, labels = torch.randn(64, 64), torch.randint(3, (64,))
+
+    def loss_fn():
+        with torch.autocast(inputs.device.type, torch.bfloat16):
+            scores = model(inputs).float()
+        if is_a_count:
+            weight = 1 + (abs(scores.detach().cpu().numpy()) > 0.3).mean()
+        else:
+            weight = scores.square().mean().item()  # cause
+        return F.cross_entropy(scores, labels) * weight
+
+    report = gradaudit.audit(loss_fn, model)
+    if is_a_count:
+        assert_clean(report)
+    else:
+        assert is_marked(only_error(report, "detached"))

@@ -177,9 +177,13 @@ class _RerunCheck:
                 continue
             behind = self._shift(ops, direction, -self._step)
             near = self._shift(ops, direction, self._step / self._shrink)
-            slope = (ahead - behind) / 2
+            slope, turns = (ahead - behind) / 2, ahead * behind < 0
+            if near and slope and ahead * behind > 0:
+                # Curvature can win at the long step that 16 bits need. Both sides cancel it.
+                near_behind = self._shift(ops, direction, -self._step / self._shrink)
+                near, turns = (near - near_behind) / 2, near * near_behind < 0
             if (
-                ahead * behind < 0
+                turns
                 and 1 / thresholds.DOMINANCE < self._shrink * near / slope < thresholds.DOMINANCE
             ):
                 return slope
