@@ -128,6 +128,7 @@ BYTES_OF_A_RECORD, LEAST_FOR_RECORDS = 2048, 256 * 2**20
 BYTES_BETWEEN_MEASUREMENTS, MEASUREMENTS_PER_CAPACITY = 4 * 2**20, 8  # of what is free
 BYTES_AT_ONCE = 4 * 2**20  # of a large tensor that is compared or put back
 LEAST_TRIMMED = 8 * 2**20  # the heap may grow by this much before its holes are returned
+SPILLED_FOR_A_BYTE_OF_HOLES = 256  # it may grow by more where much is spilled
 SPILLED_SHARE_OF_DISK = 0.5  # of its free space
 
 # ---- Reads from the device

@@ -9,7 +9,7 @@ import torch
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, same_bits
-from gradaudit.tape.memory import spill
+from gradaudit.tape.memory import heap, spare, spill
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.spill import DiskFullError
 from gradaudit.tape.memory.store import TensorStore
@@ -46,6 +46,25 @@ def test_the_oldest_are_spilled_first():
     assert [copy.is_spilled for copy in copies] == [True] * 6 + [False] * 4
     assert [copy.load()[0] for copy in copies] == list(range(10))
     assert sum(not copy.is_spilled for copy in copies) == 4
+
+
+@pytest.mark.needs_room
+def test_a_long_tape_returns_holes_less_often_but_within_its_budget(monkeypatch):
+    size = thresholds.SMALLEST_SPILLED_BYTES
+    capacity = 16 * size
+    holes = [0]  # the bytes between one return and the next
+    monkeypatch.setattr(heap, "return_holes", lambda: holes.append(0))
+    monkeypatch.setattr(spare, "resident_memory", lambda: holes[-1])
+    monkeypatch.setattr(thresholds, "LEAST_TRIMMED", size)
+    monkeypatch.setattr(thresholds, "BYTES_BETWEEN_MEASUREMENTS", 0)
+    monkeypatch.setattr(thresholds, "SPILLED_FOR_A_BYTE_OF_HOLES", 16)
+    store = TensorStore(MemoryBudget(capacity * thresholds.PARTS_OF_A_BUDGET))
+    for _ in range(1000):
+        store.copy(torch.zeros(size, dtype=torch.uint8))
+        if store.budget.is_spilling:
+            holes[-1] += size
+    assert holes[1] < capacity // 2
+    assert capacity <= holes[-2] <= max(holes) < 1.25 * capacity
 
 
 def test_a_view_lets_go_with_the_tensor_that_it_shows():

@@ -41,7 +41,7 @@ class MemoryBudget:
 
     @property
     def is_spilling(self) -> bool:
-        return self._file is not None and self._file() is not None
+        return self._open_file() is not None
 
     def copy(self, tensor: Tensor) -> StoredTensor:
         """Keep the tensor's present contents."""
@@ -120,7 +120,7 @@ class MemoryBudget:
                 data = data.cpu()
                 if has_room:
                     return self._count(SpillableTensor(data, self))
-        file = None if self._file is None else self._file()
+        file = self._open_file()
         if file is None:
             file = SpillFile()
             self._file = weakref.ref(file)
@@ -168,10 +168,16 @@ class MemoryBudget:
 
     def _return_holes_if_grown(self, capacity: int) -> None:
         in_use = spare.resident_memory()
-        allowed = max(capacity // 4, thresholds.LEAST_TRIMMED)
-        if self.is_spilling and in_use > self._least_in_use + allowed:
-            self.return_holes()
+        if (file := self._open_file()) is not None:
+            # Each return walks all holes, so a long tape, which leaves many, waits for more.
+            for_length = min(file.size // thresholds.SPILLED_FOR_A_BYTE_OF_HOLES, capacity)
+            allowed = max(capacity // 4, for_length, thresholds.LEAST_TRIMMED)
+            if in_use > self._least_in_use + allowed:
+                self.return_holes()
         self._least_in_use = min(self._least_in_use, in_use)
+
+    def _open_file(self) -> SpillFile | None:
+        return None if self._file is None else self._file()
 
     def _spill_down_to(self, resident: _Resident, target: int) -> None:
         while resident.bytes > target and resident.handles:

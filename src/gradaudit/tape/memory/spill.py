@@ -45,6 +45,10 @@ class SpillFile:
         self._lock = threading.Lock()  # each device's backward runs on a thread of its own
         weakref.finalize(self, _close, self._file, os.getpid()).atexit = False
 
+    @property
+    def size(self) -> int:
+        return self._end
+
     def write(self, data: Tensor) -> "Extent":
         """``data`` holds bytes on the host."""
         memory = memory_of(data)
