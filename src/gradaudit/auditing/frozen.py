@@ -55,6 +55,8 @@ class FrozenValues:
         for value, tensor in list(zip(op.outputs, outputs, strict=False))[first_has_moved:]:
             if not value.depends_on_weights or not value.shape.numel():
                 continue
+            if not value.consumers and value not in self._tape.seeds:
+                continue  # a side output, which no gradient reaches
             if value.stored is None:
                 self._like_their_inputs.add(value)
             elif is_plain(tensor) and not (yield _changed(tensor, value.recorded)):

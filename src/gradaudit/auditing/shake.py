@@ -289,10 +289,10 @@ def _keep_moving(analysis: Analysis, op: Op, outputs: list[Tensor] | None) -> li
         return [_shaken(v) if v.depends_on_weights else contents(v) for v in op.outputs]
     if op.kind is Kind.COMPUTE and not _is_defined_everywhere(op):
         for n, (value, tensor) in enumerate(zip(op.outputs, outputs, strict=False)):
+            if not value.consumers or not is_judged(value):
+                continue
             # Elsewhere the repair costs less than the read that would spare it.
-            if is_judged(value) and (
-                not is_large_on_host(tensor) or computable(tensor).sum().isnan()
-            ):
+            if not is_large_on_host(tensor) or computable(tensor).sum().isnan():
                 outputs[n] = torch.where(tensor.isnan(), _shaken(value), tensor)
     return outputs
 

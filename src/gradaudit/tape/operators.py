@@ -107,6 +107,7 @@ class Traits:
     ignores_self: bool = False
     uninitialised: bool = False
     writes_undeclared: bool = False
+    leaves_traces: bool = False  # beyond its result and the default generators
     not_replayable: bool = False
     communicates: bool = False
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
@@ -149,17 +150,22 @@ def _from_schema(func: Any) -> Traits:
     pointwise = builtin and torch.Tag.pointwise in func.tags
     view = builtin and (func.is_view or name == "_unsafe_view")
     refills = full_name == "normal_" or (name, overload_name(func)) in _DRAW_LIKE_SELF
+    seeded = torch.Tag.nondeterministic_seeded in func.tags or not builtin
+    writes = bool(written) or name in _UNDECLARED_WRITERS
+    # Attention takes no generator of the user's, and keeps no state of its own as an RNN does.
+    is_attention = builtin and "attention" in name
     return Traits(
         name,
         builtin=builtin,
         view=view,
         reshapes_in_place=torch.Tag.inplace_view in func.tags,
         pointwise=pointwise,
-        seeded=torch.Tag.nondeterministic_seeded in func.tags or not builtin,
+        seeded=seeded,
         derivative_trusted=pointwise or view or refills or name in _DERIVATIVE_TRUSTED,
         ignores_self=refills or name in _IGNORE_SELF,
         uninitialised=name in _UNINITIALISED,
         writes_undeclared=name in _UNDECLARED_WRITERS,
+        leaves_traces=writes or (seeded and not is_attention),
         not_replayable=func.namespace in _COMMUNICATION,
         communicates=func.namespace in _COMMUNICATION,
         written=written,

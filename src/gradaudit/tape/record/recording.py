@@ -102,8 +102,7 @@ class Recording:
         if self.follower is not None and self.listening:
             self.safely(self.follower.hear, func, args, kwargs)
         if self.writes_only:
-            writes = bool(traits.written) or traits.writes_undeclared
-            return self.listening and (writes or traits.seeded or traits.uninitialised)
+            return self.listening and (traits.leaves_traces or traits.uninitialised)
         return self.listening
 
     @contextmanager
