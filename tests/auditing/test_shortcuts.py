@@ -172,3 +172,22 @@ def test_a_product_has_the_shape_of_its_operands_when_a_move_selects_other_rows(
 
     assert_clean(gradaudit.audit(loss_fn, nn.ModuleList([first, second])))
     assert len(set(shapes)) > 1 and all(given == made for given, made in shapes)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_the_second_call_follows_attention_and_puts_generators_back(comes_back):
+    w, own = (
+        torch.randn(1, 2, 6, 8, requires_grad=True),
+        torch.Generator(torch.get_default_device()),
+    )
+    values, before = torch.randn(1, 2, 6, 8), (own.get_state(), torch.get_rng_state())
+
+    def loss_fn():
+        scale = w.abs().mean().item() if comes_back else 0.8
+        mixed = nn.functional.scaled_dot_product_attention(w, w.flip(2), values, scale=scale)
+        return (mixed - torch.rand(mixed.shape, generator=own)).square().sum()
+
+    report = gradaudit.audit(loss_fn, [w])
+    assert [finding.rule for finding in report.findings] == ["detached"] * comes_back
+    assert not report.unchecked
+    assert all(map(torch.equal, before, (own.get_state(), torch.get_rng_state())))

@@ -57,6 +57,15 @@ def test_one_flag_among_many_is_not_lost(position):
     assert gathered.read() == (position is not None)
 
 
+@pytest.mark.parametrize("position", [None, *range(6)])
+def test_one_flag_among_many_shapes_is_not_lost(position):
+    gathered = flags.AnyFlag()
+    gathered.add(torch.ones(0, 3, dtype=torch.bool))
+    for number, shape in enumerate([(), (), (2, 3), (3, 2), (2, 3), (5,)]):
+        gathered.add(torch.full(shape, number == position))
+    assert gathered.read() == (position is not None)
+
+
 def test_bits_tell_the_two_zeros_apart_and_take_nan_for_itself():
     zero, nan = torch.zeros(2), torch.full((2,), torch.nan)
     assert flags.read_now(flags.bits_differ(zero, -zero))

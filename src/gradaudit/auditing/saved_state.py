@@ -84,7 +84,10 @@ class SavedState:
         """Until the end of ``borrowed``."""
         self._moved.add(id(parameter))
         weight = parameter.data
-        overwrite(weight, like_layout(moved_by_a_share(weight, direction, share), weight))
+        if weight.dtype is torch.float32 and _is_writable_block(weight):
+            moved_by_a_share(weight, direction, share, out=weight)
+        else:
+            overwrite(weight, like_layout(moved_by_a_share(weight, direction, share), weight))
 
     def release(self) -> None:
         """Recordings refer to this from cycles, which would keep weights and gradients alive."""
@@ -162,13 +165,17 @@ def _overwrite_all(pairs: list[tuple[Tensor, StoredTensor]]) -> None:
     """For ``.data`` of parameters, whose writes autograd does not notice. Most take one call."""
     targets, sources = [], []
     for tensor, original in pairs:
-        if is_dense_block(tensor) and not (original.is_spilled or tensor.is_inference()):
+        if _is_writable_block(tensor) and not original.is_spilled:
             targets.append(tensor)
             sources.append(original.load())
         else:
             _overwrite(tensor, original)
     if targets:
         private.copy_all(targets, sources)
+
+
+def _is_writable_block(tensor: Tensor) -> bool:
+    return is_dense_block(tensor) and not tensor.is_inference()
 
 
 def _memory_key(tensor: Tensor) -> int:

@@ -32,15 +32,17 @@ def rms(tensor: Tensor) -> float:
     return size / math.sqrt(max(tensor.numel(), 1)) if math.isfinite(size) else 0.0
 
 
-def moved_by_a_share(tensor: Tensor, direction: Tensor, share: float) -> Tensor:
+def moved_by_a_share(
+    tensor: Tensor, direction: Tensor, share: float, out: Tensor | None = None
+) -> Tensor:
     """Of its root mean square, or of a least scale. It is dense, and takes no read."""
     entries, least = Precision.SINGLE.cast(stored_entries(tensor)), thresholds.SMALLEST_WEIGHT_SCALE
     root = math.sqrt(max(entries.numel(), 1))
     size = torch.linalg.vector_norm(entries).nan_to_num_(0, 0, 0).clamp_(min=least * root)
     start = entries if entries is tensor else Precision.SINGLE.cast(dense(tensor))
     if is_large_on_host(tensor):
-        return torch.add(start, direction, alpha=share / root * float(size))
-    return torch.addcmul(start, direction, size, value=share / root)
+        return torch.add(start, direction, alpha=share / root * float(size), out=out)
+    return torch.addcmul(start, direction, size, value=share / root, out=out)
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:

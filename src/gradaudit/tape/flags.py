@@ -129,26 +129,31 @@ class AnyFlag:
 
     def __init__(self) -> None:
         self._is_set = False
-        self._masks: dict[torch.device, list[Tensor]] = {}
+        # Masks of one shape are joined without a view of each.
+        self._masks: dict[tuple[torch.device, torch.Size], list[Tensor]] = {}
+        self._reduced: dict[torch.device, list[Tensor]] = {}
         self._elements = 0
 
     def add(self, flag: Flag) -> None:
         if isinstance(flag, bool):
             self._is_set = self._is_set or flag
             return
-        self._masks.setdefault(flag.device, []).append(flag)
+        self._masks.setdefault((flag.device, flag.shape), []).append(flag)
         self._elements += flag.numel()
         if self._elements > thresholds.ELEMENTS_IN_DOUBT[0]:
             self._reduce()
 
     def read(self) -> bool:
         self._reduce()
-        return self._is_set or any(bool(masks[0]) for masks in self._masks.values())
+        return self._is_set or any(bool(masks[0]) for masks in self._reduced.values())
 
     def _reduce(self) -> None:
-        for masks in self._masks.values():
+        for (device, shape), masks in self._masks.items():
+            joined = [torch.cat(masks)] if shape and len(masks) > 1 else masks
+            self._reduced.setdefault(device, []).extend(joined)
+        for masks in self._reduced.values():
             masks[:] = [private.joined_flat(masks).any()]
-        self._elements = 0
+        self._masks, self._elements = {}, 0
 
 
 def as_small_mask(flag: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, groupby, islice
-from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -194,18 +193,16 @@ class OriginsInTurn:
 
 
 def any_is_compiled(origins: Iterable[Origin]) -> bool:
-    codes = chain.from_iterable(flat[:-1:3] for flat in _distinct_parts(origins))
-    return "compile_wrapper" in map(attrgetter("co_name"), codes)
-
-
-def _distinct_parts(origins: Iterable[Origin]) -> list[tuple[Any, ...]]:
-    """The flat tuples of these stacks, without repeating shared callers for each origin."""
-    parts: list[tuple[Any, ...]] = []
-    level = [origin.flat for origin in origins]
-    while level:
-        parts += level
-        level = list({id(flat[-1]): flat[-1] for flat in level if len(flat) % 3}.values())
-    return parts
+    seen: set[int] = set()  # callers that several origins share are looked at once
+    for origin in origins:
+        flat = origin.flat
+        while flat and id(flat) not in seen:
+            seen.add(id(flat))
+            for code in flat[:-1:3]:
+                if code.co_name == "compile_wrapper":
+                    return True
+            flat = flat[-1] if len(flat) % 3 else ()
+    return False
 
 
 @cache
