@@ -51,6 +51,7 @@ def _seeded_on_device(request):
 @pytest.fixture
 def everything_spilled(monkeypatch):
     monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
+    monkeypatch.setattr(thresholds, "BYTES_BEFORE_MEASURING", 0)
     monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
 
 

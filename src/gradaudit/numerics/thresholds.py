@@ -125,6 +125,7 @@ TENSORS_AT_WORK = 5  # of the largest size, in the derivative of one operation
 COPIES_IN_A_STEP = 4  # of the weights, that a step may allocate: gradients, two moments, an update
 SMALLEST_SPILLED_BYTES = 4096  # the record of an operation is as large
 BYTES_OF_A_RECORD, LEAST_FOR_RECORDS = 2048, 256 * 2**20
+BYTES_BEFORE_MEASURING = 4 * 2**20  # under the default budget
 BYTES_BETWEEN_MEASUREMENTS, MEASUREMENTS_PER_CAPACITY = 4 * 2**20, 8  # of what is free
 BYTES_AT_ONCE = 4 * 2**20  # of a large tensor that is compared or put back
 LEAST_TRIMMED = 8 * 2**20  # the heap may grow by this much before its holes are returned

@@ -41,7 +41,7 @@ def dump(tape: Tape) -> str:
 def _expression(op: Op, arguments: list[str]) -> str:
     if op.kind is Kind.WEIGHT:
         return f"weight {op.outputs[0].name}"
-    name = op.kind.name.lower() if op.kind in _OWN_STEPS else op.traits.name
+    name = op.kind if op.kind in _OWN_STEPS else op.traits.name
     if op.kind in (Kind.ENTER, Kind.EXIT) and op.function_call is not None:
         name += f" {op.function_call.name}"
     return f"{name}({', '.join(arguments)})"

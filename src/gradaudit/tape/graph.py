@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NewType, Protocol
 
 import torch
 from torch import Tensor
@@ -18,16 +18,20 @@ from gradaudit.tape.origin import Origin
 
 _in_autograd_graph = attrgetter("in_autograd_graph")
 
+OpKind = NewType("OpKind", str)
 
-class Kind(Enum):
-    COMPUTE = auto()
-    VIEW = auto()  # moves no data and is linear, so its inputs need no snapshot
-    DETACH = auto()
-    WEIGHT = auto()  # introduces an audited parameter
-    ENTER = auto()  # hands an input to a custom Function
-    EXIT = auto()  # hands its output back
-    REATTACH = auto()  # a value changed behind autograd's back; inputs are (new, old)
-    NOT_REPLAYABLE = auto()  # must not or cannot run again, like a collective
+
+class Kind:
+    """No Enum, whose members are slow to look up: an audit does that often for each operation."""
+
+    COMPUTE = OpKind("compute")
+    VIEW = OpKind("view")  # moves no data and is linear, so its inputs need no snapshot
+    DETACH = OpKind("detach")
+    WEIGHT = OpKind("weight")  # introduces an audited parameter
+    ENTER = OpKind("enter")  # hands an input to a custom Function
+    EXIT = OpKind("exit")  # hands its output back
+    REATTACH = OpKind("reattach")  # a value changed behind autograd's back; inputs are (new, old)
+    NOT_REPLAYABLE = OpKind("not_replayable")  # must not or cannot run again, like a collective
 
 
 class Visibility(Enum):
@@ -105,7 +109,7 @@ class Slot:
 class Op:
     """One call of an operator, or a step of the tape's own."""
 
-    kind: Kind
+    kind: OpKind
     func: Callable[..., Any]
     inputs: list[Value]
     outputs: list[Value]

@@ -67,6 +67,18 @@ def test_a_long_tape_returns_holes_less_often_but_within_its_budget(monkeypatch)
     assert capacity <= holes[-2] <= max(holes) < 1.25 * capacity
 
 
+@pytest.mark.needs_room
+@pytest.mark.parametrize("limit", [None, 2**30])
+def test_only_the_default_budget_keeps_a_little_before_it_asks_what_is_free(limit, monkeypatch):
+    monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
+    budget = MemoryBudget(limit)
+    half = torch.zeros(thresholds.BYTES_BEFORE_MEASURING // 2, dtype=torch.uint8)
+    copies = [budget.copy(half), budget.copy(half)]
+    assert [copy.is_spilled for copy in copies] == [limit is not None] * 2
+    copies.append(budget.copy(half))
+    assert all(copy.is_spilled for copy in copies)
+
+
 def test_a_view_lets_go_with_the_tensor_that_it_shows():
     store, tensor = TensorStore(), torch.randn(64, 64)
     window = store.window(store.copy(tensor), Geometry.of(tensor[3:, 5]))

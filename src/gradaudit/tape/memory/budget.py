@@ -153,7 +153,7 @@ class MemoryBudget:
         """False for a tensor so large that it would push out most of the others."""
         resident = self._resident.get(device)
         if resident is None:
-            resident = self._resident[device] = _Resident()
+            resident = self._resident[device] = self._before_any_measurement()
         resident.largest = max(resident.largest, size)
         resident.until_measured -= size
         if resident.until_measured < 0:
@@ -165,6 +165,13 @@ class MemoryBudget:
         fits = 2 * size <= resident.capacity
         self._spill_down_to(resident, resident.capacity - (size if fits else 0))
         return fits
+
+    def _before_any_measurement(self) -> _Resident:
+        if self.limit is not None or self.reserved:
+            return _Resident()
+        # To ask the system takes time, and a small audit keeps less than any margin would allow.
+        capacity = thresholds.USUAL_HOST_BUDGET // thresholds.PARTS_OF_A_BUDGET
+        return _Resident(capacity=capacity, until_measured=thresholds.BYTES_BEFORE_MEASURING)
 
     def _return_holes_if_grown(self, capacity: int) -> None:
         in_use = spare.resident_memory()

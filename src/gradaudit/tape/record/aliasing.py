@@ -11,13 +11,13 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
 from gradaudit.tape.flags import AnyFlag, elements_differ
-from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.graph import Kind, OpKind, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.private import is_view
 
-Emit = Callable[[Kind, Callable[..., Tensor], list[Value], Value, bool], None]
+Emit = Callable[[OpKind, Callable[..., Tensor], list[Value], Value, bool], None]
 
 
 @dataclass(eq=False, slots=True)

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import flat_tensors, is_plain
-from gradaudit.tape.graph import Escape, Kind, Op, Slot, Tape, Value, identity
+from gradaudit.tape.graph import Escape, Kind, Op, OpKind, Slot, Tape, Value, identity
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
@@ -67,7 +67,7 @@ class TapeBuilder:
 
     def emit(
         self,
-        kind: Kind,
+        kind: OpKind,
         func: Callable[..., Any],
         inputs: list[Value],
         output: Value,
@@ -179,7 +179,7 @@ class TapeBuilder:
         self.tape.weights[name] = value
         self.parameters[id(tensor)] = (tensor, value)
 
-    def derive(self, kind: Kind, tensor: Tensor, inputs: list[Value], passes_grad: bool) -> Value:
+    def derive(self, kind: OpKind, tensor: Tensor, inputs: list[Value], passes_grad: bool) -> Value:
         """Give a tensor a new value with the contents of ``inputs[0]``."""
         value = Value.like(inputs[0], inputs[0].stored)
         self.emit(kind, identity, inputs, value, passes_grad)

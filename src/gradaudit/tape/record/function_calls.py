@@ -13,6 +13,7 @@ from gradaudit.tape.graph import (
     FunctionCall,
     Kind,
     Op,
+    OpKind,
     Slot,
     Tape,
     Value,
@@ -44,7 +45,7 @@ class Builder(Protocol):
 
     def emit(
         self,
-        kind: Kind,
+        kind: OpKind,
         func: Callable[..., Any],
         inputs: list[Value],
         output: Value,

@@ -104,13 +104,17 @@ class GradientObserver:
                 self._builder.tape.crossed.add(value)
         self._safely(self._keep, value, gradients[index])
 
+    def _safely_unobserved(self, action: Callable[..., object], *args: object) -> None:
+        with private.unobserved():
+            self._safely(action, *args)
+
     def _collectives_started(self) -> int:
         return distributed.collectives_started() if self._builder.is_on_ranks else 0
 
     def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
         copies: list[Tensor | None] = []
         parts = (g if g is None else distributed.finished_inner(g).clone() for g in grad_outputs)
-        self._safely(copies.extend, parts)
+        self._safely_unobserved(copies.extend, parts)
         self._collectives_before[call] = self._collectives_started()
         self._running.append((call, copies))
 
@@ -128,7 +132,7 @@ class GradientObserver:
         if self._collectives_started() != self._collectives_before[call]:
             self._builder.tape.crossed.update(call.inputs)
             self._builder.tape.communicating.add(call)
-        self._safely(self._note_overwrites, call, copies, grad_outputs)
+        self._safely_unobserved(self._note_overwrites, call, copies, grad_outputs)
         for value, gradient in zip(inputs, grad_inputs, strict=False):
             if value is not None:
                 self._safely(self._keep, value, gradient)
@@ -143,22 +147,35 @@ class GradientObserver:
     def _keep(self, value: Value, gradient: Tensor | None) -> None:
         if gradient is None:
             return
-        if self._builder.is_on_ranks:
-            gradient = self._own_part(value, gradient)
-            if gradient is None:
-                return
+        if self._needs_no_copy(value, gradient):
+            self._keep_uncopied(value, gradient)  # it runs no operator, so there is none to hide
+            return
+        with private.unobserved():
+            own = self._own_part(value, gradient) if self._builder.is_on_ranks else gradient
+            if own is not None:
+                self._add(value, own)
+
+    def _add(self, value: Value, gradient: Tensor) -> None:
         store, earlier = self._builder.tape.store, value.stored_grad
         if self._builder.function_calls.nodes and is_plain(gradient):
             self._sharing.setdefault(StorageWeakRef(gradient.untyped_storage()), []).append(value)
         gradient = computable(dense(gradient))
-        if earlier is None and self._uncopied is not None and is_dense_block(gradient):
-            value.stored_grad = store.keep(gradient)
-            self._uncopied.append((value.stored_grad, private.version(gradient)))
+        if self._needs_no_copy(value, gradient):
+            self._keep_uncopied(value, gradient)
         elif earlier is None:
             value.stored_grad = store.copy(gradient)
         else:
             value.stored_grad = store.keep(earlier.load() + gradient)
             earlier.free()
+
+    def _needs_no_copy(self, value: Value, gradient: Tensor) -> bool:
+        is_first = self._uncopied is not None and value.stored_grad is None
+        return is_first and gradient.itemsize > 1 and is_dense_block(gradient)  # float8 is widened
+
+    def _keep_uncopied(self, value: Value, gradient: Tensor) -> None:
+        assert self._uncopied is not None
+        value.stored_grad = self._builder.tape.store.keep(gradient)
+        self._uncopied.append((value.stored_grad, private.version(gradient)))
 
     def _own_part(self, value: Value, gradient: Tensor) -> Tensor | None:
         """DTensor may spread a gradient over the ranks otherwise than its value."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradaudit.tape.graph import Kind, Op, Slot
+from gradaudit.tape.graph import Kind, Op, OpKind, Slot
 from gradaudit.tape.operators import Traits
 
 _FIRST_SLOTS = [Slot(index) for index in range(4)]
@@ -84,7 +84,7 @@ class OperatorCall:
         return templates
 
 
-def _kind_of(traits: Traits) -> Kind:
+def _kind_of(traits: Traits) -> OpKind:
     if traits.not_replayable:
         return Kind.NOT_REPLAYABLE
     if traits.name == "detach":

@@ -130,7 +130,7 @@ class Recording:
     def backward(self, hook_weights: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
         """Keep the gradient that the enclosed backward delivers to each value."""
         with ExitStack() as stack:
-            self._gradients = GradientObserver(self.builder, self.safely_unobserved)
+            self._gradients = GradientObserver(self.builder, self.safely)
             self.safely(self._gradients.attach, stack, hook_weights, self._shared_casts)
             stack.enter_context(self._hearing_intent())
             stack.enter_context(self._stance())  # a checkpoint recomputes the way it first ran
