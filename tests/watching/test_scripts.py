@@ -1,4 +1,4 @@
-"""Each script in tests/runs/loop gets its label's verdict and line, and its own output."""
+"""Each script in tests/runs/loop and stacks gets its label's verdict and line, and its output."""
 
 import subprocess
 import sys
@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from gradaudit import Report
+from tests.fixtures.on_ranks.launch import torchrun
 from tests.fixtures.scripts import assert_is_as_labelled, labels, run_here
 from tests.support import ROOT, command
 
-SCRIPTS = sorted((ROOT / "tests" / "runs" / "loop").glob("*.py"))
+RUNS = ROOT / "tests" / "runs"
+SCRIPTS = sorted([*RUNS.glob("loop/*.py"), *RUNS.glob("stacks/*.py")])
 FORMS = [(script, False) for script in SCRIPTS]
 FORMS += [(script, True) for script in SCRIPTS if '"--fixed"' in script.read_text()]
 # They are about signals, imports or the end of a process.
@@ -31,6 +33,13 @@ def by_command(script, arguments, folder):
     if "print(" in script.read_text():
         plain = subprocess.run(line, cwd=folder, capture_output=True, text=True)
         assert (result.returncode, result.stdout) == (plain.returncode, plain.stdout), result.stderr
+    return Report.load(saved)
+
+
+def on_ranks(script, arguments, folder):
+    saved, label = folder / "report.json", labels(script)
+    line = "-m", "gradaudit", "run", "--json", saved, *label["OPTIONS"], script, *arguments
+    torchrun(*line, ranks=label["RANKS"])
     return Report.load(saved)
 
 
@@ -58,7 +67,9 @@ def torch_and_accelerate_as_new():
 )
 def test_script(script, fixed, tmp_path):
     arguments = ["--fixed"] * fixed
-    if script.stem in NEED_A_PROCESS and not fixed:
+    if labels(script).get("RANKS", 1) > 1:
+        report = on_ranks(script, arguments, tmp_path)
+    elif script.stem in NEED_A_PROCESS and not fixed:
         report = by_command(script, arguments, tmp_path)
     else:
         report = in_this_process(script, arguments)
