@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import gradaudit
 from tests.auditing.test_no_harm import Stateful, snapshot
 from tests.fixtures.injection import Interrupt, InterruptInRestore
 from tests.fixtures.torch_state import global_state
+from tests.support import assert_clean
 
 
 @pytest.mark.parametrize("count", [30, pytest.param(150, marks=pytest.mark.slow)])
@@ -49,21 +51,68 @@ def test_a_loss_that_hangs_can_be_interrupted():
     assert not reached
 
 
-def test_the_exception_of_a_users_handler_is_not_taken_for_our_failure(request):
-    w, calls = torch.ones(2, requires_grad=True), []
+@pytest.fixture(params=["SIGTERM", "SIGALRM"])
+def timeout(request):
+    """A signal whose handler reads its frame, and raises TimeoutError."""
+    if not hasattr(signal, request.param):
+        pytest.skip(f"there is no {request.param}")
 
     def handler(number, frame):
-        raise TimeoutError("preempted")
+        raise TimeoutError(f"at line {frame.f_lineno}")
 
-    previous = signal.signal(signal.SIGTERM, handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous))
+    number = signal.Signals[request.param]
+    previous = signal.signal(number, handler)
+    yield number
+    assert signal.signal(number, previous) is handler
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.slow)])
+def test_a_timeout_at_any_moment_reaches_the_caller(timeout, count):
+    class Timeout(Interrupt):
+        def act(self):
+            signal.raise_signal(timeout)
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(3, 4)
+
+    def audit(injection):
+        with injection.active():
+            gradaudit.audit(lambda: model(x).square().mean(), model)
+
+    injections = Timeout.spread_over(audit, count)
+    for injection in injections:
+        has_timed_out = False
+        try:
+            audit(injection)
+        except TimeoutError:
+            has_timed_out = True
+        assert has_timed_out == injection.fired, f"at moment {injection.at}"
+    assert sum(injection.fired for injection in injections) > 0.9 * count
+
+
+@pytest.mark.parametrize("raised", [TimeoutError, RuntimeError])
+def test_the_exception_of_a_users_handler_is_not_taken_for_our_failure(timeout, raised):
+    w, calls = torch.ones(2, requires_grad=True), []
 
     def loss_fn():
         calls.append(1)
-        if len(calls) == 2:
-            signal.raise_signal(signal.SIGTERM)
+        try:
+            if len(calls) == 2:
+                signal.raise_signal(timeout)
+        except TimeoutError as error:
+            raise error if raised is TimeoutError else raised from None
         return w.sum()
 
-    with pytest.raises(TimeoutError):
+    with pytest.raises(raised):
         gradaudit.audit(loss_fn, [w])
-    assert signal.getsignal(signal.SIGTERM) is handler and w.tolist() == [1, 1]
+    assert w.tolist() == [1, 1]
+
+
+def test_a_loss_may_catch_its_own_timeout(timeout):
+    w = torch.ones(2, requires_grad=True)
+
+    def loss_fn():
+        with suppress(TimeoutError):
+            signal.raise_signal(timeout)
+        return w.sum()
+
+    assert_clean(gradaudit.audit(loss_fn, [w]))
