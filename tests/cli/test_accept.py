@@ -1,18 +1,21 @@
 """What ``gradaudit accept`` writes, and what it leaves as it was."""
 
+import errno
 import json
 import runpy
 import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import gradaudit
 from gradaudit import Report
 from gradaudit.cli.app import app
 from gradaudit.report.finding import Finding, Location, Severity
-from gradaudit.report.new_entries import entry_for
+from gradaudit.report.new_entries import OFTEN_DELIBERATE, entry_for
+from gradaudit.report.rules import RULES
 from tests.support import ROOT, assert_clean
 
 HOSTILE = '"]\n[tool.evil]\n\\ \x1b[2J\x00\x7f\u202e<b>é🙂\U000e0041'
@@ -171,6 +174,63 @@ def test_what_no_entry_can_name(finding):
     assert entries() == [NEW]
 
 
+NEVER_DELIBERATE = {
+    "exactly 0.0": lambda w: w.square().sum() + ((2.0**30 + w) - 2.0**30).sum(),
+    "NaN": lambda w: (w - 1).abs().sqrt().sum(),
+}
+
+
+@pytest.mark.parametrize("why", NEVER_DELIBERATE)
+def test_it_refuses_what_only_an_entry_by_hand_accepts(why):
+    w = torch.ones(3, requires_grad=True)
+
+    def audit_it():
+        return gradaudit.audit(lambda: NEVER_DELIBERATE[why](w), {"w": w})
+
+    (finding,) = audit_it().findings
+    result = accept(finding, unused("head.bias"))
+    assert result.exit_code == 1 and why in result.output.partition("not accepted: ")[2]
+    assert entries() == [NEW]
+    assert "gradaudit accept" not in CliRunner().invoke(app, ["report", "report.json"]).output
+    entry = f'rule = "{finding.rule}"\nparameters = ["w"]\nreason = "by hand"'
+    Path("pyproject.toml").write_text(f"[[tool.gradaudit.accept]]\n{entry}")
+    assert [each.reason for each in audit_it().findings] == ["by hand"]
+    result = accept(finding)
+    assert result.exit_code == 0 and "already accepted" in result.output
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_suggested"),
+    [
+        (["detached", "wrong-backward"], True),
+        (["detached", "non-finite"], False),
+        (["scale-not-removed"], False),
+        ([], False),
+    ],
+)
+def test_it_is_suggested_if_every_error_may_be_deliberate(rules, is_suggested):
+    findings = [Finding(rule, Severity.ERROR, "", ["w"]) for rule in rules]
+    Path("report.json").write_text(Report([*findings, unused("w")]).to_json())
+    shown = CliRunner().invoke(app, ["report", "report.json"]).output
+    assert ("gradaudit accept report.json" in shown) == is_suggested
+
+
+def test_the_suggestion_and_explain_agree():
+    offered = {name for name, rule in RULES.items() if "gradaudit accept" in str(rule.fixes)}
+    assert offered == set(OFTEN_DELIBERATE)
+
+
+def test_a_full_disk_is_named(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Path("pyproject.toml").write_text(PROJECT, "utf-8")
+    monkeypatch.setattr(Path, "write_bytes", full)
+    result = accept(unused("w"))
+    assert result.exit_code == 2 and "pyproject.toml: No space left on device" in result.output
+    assert Path("pyproject.toml").read_text("utf-8") == PROJECT
+
+
 def test_a_report_without_open_findings_makes_no_file():
     intended = Finding("detached", Severity.INTENDED, "", ["w"], reason="marked")
     Path("report.json").write_text(Report([intended], unchecked=["a kernel"]).to_json())
@@ -224,6 +284,8 @@ def test_code_outside_the_project(tmp_path, location, module, function):
 @pytest.mark.parametrize("sample", ["audit", "diff", "operator", "watch"])
 def test_stored_reports(sample):
     file = ROOT / "tests" / "report" / f"v1-{sample}.json"
-    assert accept(file=file).exit_code == 0
-    assert {entry["rule"] for entry in entries()} == {f.rule for f in Report.load(file).findings}
+    rules = {finding.rule for finding in Report.load(file).findings}
+    assert accept(file=file).exit_code == ("phantom-gradient" in rules)
+    written = entries() if Path("pyproject.toml").exists() else []
+    assert {entry["rule"] for entry in written} == rules - {"phantom-gradient"}
     assert "nothing to add" in accept(file=file).output

@@ -49,7 +49,9 @@ def valid(text):
     for result in run["results"]:
         rule = rules[result["ruleId"]]
         assert all(rule[key]["text"] for key in ("shortDescription", "fullDescription", "help"))
-        assert result["message"]["text"] and result["partialFingerprints"]
+        assert (
+            result["message"]["text"] and result["partialFingerprints"]["primaryLocationLineHash"]
+        )
         assert re.fullmatch(r"[\w%.-][\w%./-]*", place(result["locations"][0])[0], re.ASCII)
     return run
 
@@ -109,6 +111,13 @@ def test_a_finding_keeps_its_fingerprint_when_its_line_moves(root):
     lines = [at("train.py"), at("train.py", 40), at("train.py", source="other = 1")]
     first, moved, other = (result_of(detached(n), root)["partialFingerprints"] for n in lines)
     assert first == moved != other
+
+
+def test_no_two_results_share_a_fingerprint(root):
+    findings = [detached(at("train.py", line)) for line in (40, 2)]
+    results = valid(sarif(Report(findings, unchecked=["rank 1", "rank 2"]), root))["results"]
+    assert len({str(result["partialFingerprints"]) for result in results}) == 4
+    assert results[1]["partialFingerprints"] == result_of(findings[1], root)["partialFingerprints"]
 
 
 def test_an_accepted_finding_is_no_alert(root):

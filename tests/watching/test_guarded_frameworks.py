@@ -74,6 +74,13 @@ def test_a_callback_stops(train, tmp_path):
         train(tmp_path, 0, "stop")
 
 
+@pytest.mark.filterwarnings("ignore::gradaudit.GradientWarning")
+@pytest.mark.parametrize("train", [with_trainer, with_lightning])
+def test_a_callback_that_has_skipped_every_step_raises(train, tmp_path):
+    with pytest.raises(InconsistentGradientError, match="applied none of its steps"):
+        train(tmp_path, 0, "skip")
+
+
 def test_an_unknown_action_fails_before_training():
     from gradaudit.integrations.huggingface import WatchCallback
 

@@ -3,13 +3,13 @@
 import copy
 import json
 import shutil
+import sys
 from datetime import UTC, datetime
 
 import pytest
 import torch
 
 from gradaudit import Report
-from gradaudit.watching.run_header import new_run
 from tests.fixtures.loops import adamw, mse, network, plain_steps, sgd
 from tests.fixtures.training import watched
 from tests.support import assert_clean, errors, only_error
@@ -42,10 +42,12 @@ def test_it_names_the_exception_that_ended_the_run(path):
     assert "ended by KeyError" in str(Report.load(path))
 
 
-def test_secrets_stay_out_of_the_command():
-    given = ["a.py", "--hub_token", "x", "--api-key=x", "wandb.key=x", "--tokenizer", "t", "\udcff"]
-    shown = ["--hub_token", "***", "--api-key=***", "wandb.key=***", "--tokenizer", "t", "\\udcff"]
-    assert new_run(given).command == ["a.py", *shown]
+def test_it_holds_no_value_of_the_command(path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["\udcff.py", "--hfToken", "x", "--lr=1"])
+    model = network()
+    with watched(model, optimizer := sgd(model), path=path):
+        plain_steps(model, optimizer, 1)
+    assert Report.load(path).run.command == ["\\udcff.py", "--hfToken", "***", "--lr=***"]
 
 
 def test_a_folder_that_is_deleted_stops_nothing(tmp_path, monkeypatch, capsys):

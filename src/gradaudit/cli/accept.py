@@ -10,9 +10,8 @@ from gradaudit.cli.outcome import clear_errors
 from gradaudit.report.entries import Entry, entries_of
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.report.new_entries import can_be_accepted, entry_for, is_covered
+from gradaudit.report.new_entries import entry_for, is_covered, why_refused
 from gradaudit.report.report import Report
-from gradaudit.report.rules import RULES
 from gradaudit.report.settings import read_settings
 from gradaudit.report.settings_edit import add_entries
 from gradaudit.views import wording
@@ -30,14 +29,16 @@ def accept(
         old, is_new_file = entries_of(settings), not settings.path.exists()
         added: list[Entry] = []
         lines: list[str] = []
-        for finding in filter(can_be_accepted, findings):
-            lines += _heading(finding)
+        refusals: list[str] = []
+        for finding in findings:
             if any(is_covered(finding, entry) for entry in old):
-                lines.append("  already accepted")
+                lines += [*_heading(finding), "  already accepted"]
+            elif (why := why_refused(finding)) is not None:
+                refusals += [*_heading(finding), f"  not accepted: {why}"]
             else:
                 entry = entry_for(finding, reason, settings.folder)
                 added += [] if entry in added else [entry]
-                lines.append(f"  accepted: {_reach(entry)}")
+                lines += [*_heading(finding), f"  accepted: {_reach(entry)}"]
         if added:
             add_entries(settings, added)
             count = "1 entry" if len(added) == 1 else f"{len(added):,} entries"
@@ -46,11 +47,9 @@ def accept(
             lines.append(f"nothing to add: {wording.tally(report)}")
         lines += [f"not checked, which no entry changes: {item}" for item in report.unchecked]
         print(*map(wording.printable, lines), sep="\n")
-    refused = [finding for finding in findings if not can_be_accepted(finding)]
-    for finding in refused:
-        why = "it has no line and no weights" if finding.rule in RULES else "its rule is unknown"
-        print(wording.printable(f"not accepted, as {why}: {_heading(finding)[0]}"), file=sys.stderr)
-    raise typer.Exit(1 if refused else 0)
+    for line in refusals:
+        print(wording.printable(line), file=sys.stderr)
+    raise typer.Exit(1 if refusals else 0)
 
 
 def _require_text(reason: str) -> None:

@@ -14,6 +14,7 @@ from gradaudit.cli.accept import accept
 from gradaudit.cli.diff import diff
 from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import (
+    INCONCLUSIVE,
     USAGE_OR_TOOL_ERROR,
     GuardOption,
     HtmlOption,
@@ -35,7 +36,13 @@ from gradaudit.report.rules import RULES
 from gradaudit.report.settings import unknown_name
 from gradaudit.report.sizes import parse_size
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help: in its tables typer shows a type beside each flag, as if it took a value.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 app.add_typer(lab, name="lab")
 
 
@@ -68,8 +75,7 @@ def _root(
 @app.command()
 def demo(json: JsonOption = None) -> None:
     """Train with a loss term that is exactly 0.0 and still moves weights, catch it, stop it."""
-    with clear_errors():
-        outputs = Outputs(json)
+    with clear_errors(), Outputs(json) as outputs:
         from gradaudit.lab.demo import run_demo
 
         report, has_worked = run_demo(Console(highlight=False))
@@ -88,8 +94,8 @@ def check(
     strict: StrictOption = False,
 ) -> None:
     """Audit the (loss_fn, params) that a function returns."""
-    with clear_errors():
-        outputs, limit = Outputs(json, html, sarif=sarif), parse_size(max_memory)
+    with clear_errors(), Outputs(json, html, sarif=sarif) as outputs:
+        limit = parse_size(max_memory)
         from gradaudit.cli.target import build_target
 
         loss_fn, params, script = build_target(target)
@@ -125,13 +131,14 @@ def run(
 
     Options go before the script or the launcher.
     """
-    with clear_errors():
-        outputs = Outputs(json, html, sarif=sarif)
+    with clear_errors(), Outputs(json, html, sarif=sarif, is_watch=True) as outputs:
         target = Program(arguments) if is_program(arguments[0]) else Script(arguments)
         watched = WatchedJob(target, outputs, every, max_memory, guard, trust or None)
         report, ending = watched.run()
     if watched.was_stopped and not isinstance(ending.error, KeyboardInterrupt):
         raise typer.Exit(1)
+    if report is not None and watched.guard_failures and not ending.failed:
+        raise typer.Exit(exit_status(report, strict) or INCONCLUSIVE)
     if check and report is not None:
         failed = ending.failed or watched.files.failure
         raise typer.Exit(USAGE_OR_TOOL_ERROR if failed else exit_status(report, strict))
@@ -153,8 +160,8 @@ def report(
     strict: StrictOption = False,
 ) -> None:
     """Show a saved report, or write it as a web page or as SARIF."""
-    with clear_errors():
-        outputs, saved = Outputs(None, html, [file], sarif), Report.load(file)
+    with clear_errors(), Outputs(None, html, [file], sarif) as outputs:
+        saved = Report.load(file)
         outputs.deliver(saved, saved_as=file)
     raise typer.Exit(exit_status(saved, strict))
 
@@ -178,6 +185,11 @@ def explain(
             console.print(Text(f"\n{heading}", "bold"))
             for item in items:
                 console.print(Text(f"  - {item}"))
+
+
+# Without a short help of its own, a list of commands cuts each summary off at the line's end.
+for _command in (*app.registered_commands, *lab.registered_commands):
+    _command.short_help = (_command.callback.__doc__ or "").partition("\n")[0]
 
 
 def main() -> None:

@@ -37,19 +37,11 @@ def diff(
     strict: StrictOption = False,
 ) -> None:
     """Show what moved between two checkpoints, and flag rows that moved without data."""
-    with clear_errors():
-        models = [*_files_of(Path(before)), *_files_of(Path(after))]
-        outputs = Outputs(json, html, [used_tokens, *models, *(data or ())], sarif)
+    inputs = [used_tokens, Path(before), Path(after), *(data or ())]
+    with clear_errors(), Outputs(json, html, inputs, sarif) as outputs:
         from gradaudit.diffing.comparison import compare
         from gradaudit.diffing.tokens import gather_tokens
 
         result = compare(before, after, gather_tokens(used_tokens, data or [], tokenizer))
         outputs.deliver(result)
     raise typer.Exit(exit_status(result, strict))
-
-
-def _files_of(model: Path) -> list[Path]:
-    """What no report may replace: the weights and their settings, but not an earlier report."""
-    folder = model if model.is_dir() else model.parent
-    patterns = ("*config*.json", "*.index*.json", "tokenizer*", "*.safetensors", "*.bin", "*.pt*")
-    return [model, *(file for pattern in patterns for file in folder.glob(pattern))]

@@ -42,7 +42,7 @@ class Job:
     rank: int | None  # of that process, if a launcher has started it
     folder: str  # where each process that trains keeps its own report
     outer_folder: str | None  # that of the run around this one
-    json: str | None
+    json: str | None  # as the root has claimed it; None for a stream, which is the root's alone
     html: str | None
 
     @staticmethod

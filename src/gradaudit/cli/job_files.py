@@ -1,28 +1,33 @@
 """Saves one process's report in the job's folder, and with it the report of the whole job."""
 
 import os
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 from gradaudit.cli.job import Job
-from gradaudit.cli.job_report import merge
+from gradaudit.cli.job_report import guard_failures, merge
 from gradaudit.cli.process_reports import ProcessReport, ProcessReports, new_name
-from gradaudit.report.errors import UsageError
+from gradaudit.report.output_files import OutputFile, SharedFile
 from gradaudit.report.report import Report, Run
-from gradaudit.report.storage import for_rank
-from gradaudit.watching.report_files import ReportFiles, previous_path
+from gradaudit.watching.report_files import ReportFiles
 
 
 class JobFiles(ReportFiles):
     """Whichever process has news writes the job's report, so no thread has to look for any."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, json: OutputFile | None, html: OutputFile | None) -> None:
+        super().__init__(json, html)
         self._is_root = os.getpid() == job.root
-        super().__init__(self._path(job.json), self._path(job.html))
         self.has_trained = self.was_stopped = False
+        self.has_applied_a_step: Callable[[], bool] = lambda: False
         self.folder = ProcessReports(job.folder)
         self._job, self._name = job, new_name()
         self._own: ProcessReport | None = None
+
+    @staticmethod
+    def of_child(job: Job) -> "JobFiles":
+        json = None if job.json is None else SharedFile(Path(job.json), keeps_earlier=True)
+        return JobFiles(job, json, None if job.html is None else SharedFile(Path(job.html)))
 
     @property
     def are_wanted(self) -> bool:
@@ -37,16 +42,13 @@ class JobFiles(ReportFiles):
         """The rank under whose name the job's report is written."""
         return self._own.rank if self._is_root and self._own is not None else self._job.rank
 
-    def begin(self, rank: int | None) -> None:
-        if self._is_root:
-            super().begin(rank)
-        elif self._json is not None:
-            with suppress(UsageError):
-                self.earlier = Report.load(previous_path(for_rank(self._json, self._job.rank)))
+    def release(self) -> None:
+        """The files outlive this process's watch: the command holds them until the job ends."""
 
     def write(self, report: Report, rank: int | None) -> None:
         self.has_trained = self.has_trained or bool(report.coverage.steps)
         self._own = ProcessReport(report, os.getpid(), rank, self.was_stopped)
+        self._own.has_applied_a_step = self.has_applied_a_step()
         if not self._own.is_finished and report.refused:  # it may be killed before it can say so
             self._own.was_stopped = report.refused[-1].outcome == "stopped"
         if self.has_trained:
@@ -69,13 +71,10 @@ class JobFiles(ReportFiles):
         has_news = self.has_trained or unwatched or any(p is not self._own for p in processes)
         if job.outer_folder is not None and has_news:
             was_stopped = any(each.was_stopped for each in processes)
-            whole = ProcessReport(report, job.root, self.rank, was_stopped)
+            has_applied = any(each.has_applied_a_step for each in processes)
+            whole = ProcessReport(report, job.root, self.rank, was_stopped, has_applied)
+            if run.finished and job.options.action is not None:
+                whole.guard_failures = guard_failures(processes, unwatched)
             name = f"{Path(job.folder).name}-{job.root}.json"
             ProcessReports(job.outer_folder).write(name, whole)
         return report
-
-    def _path(self, given: str | None) -> Path | None:
-        """A name such as /dev/stdout means something else in each process."""
-        if given is None or (given.startswith("/dev/") and not self._is_root):
-            return None
-        return Path(given)

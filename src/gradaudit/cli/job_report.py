@@ -9,7 +9,13 @@ from gradaudit.cli.process_reports import ProcessReport
 from gradaudit.report.merging import absorb
 from gradaudit.report.report import Coverage, Report, Run
 from gradaudit.report.unmatched import keep_shared_notes
-from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, now, scope_of
+from gradaudit.watching.run_header import (
+    NO_STEP_APPLIED,
+    NOTHING_AUDITED,
+    UNFINISHED,
+    now,
+    scope_of,
+)
 
 NOTHING_TRAINED = "everything: the script has not trained anything"
 _DEAD_RANKS = re.compile(r"ranks? ([\d, ]+)[^:]*: dead")  # as the other ranks report them
@@ -35,6 +41,19 @@ def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Rep
     return merged
 
 
+def guard_failures(processes: list[ProcessReport], unwatched: list[str]) -> list[str]:
+    """Say in which ways a guard has failed to guard a job that has ended."""
+    failures = [f"it could not reach {item}" for item in unwatched]
+    for each in processes:
+        failures += each.guard_failures
+        if each.report.refused and not each.has_applied_a_step and not each.was_stopped:
+            where = "" if len(processes) == 1 else f" in {each.title}"
+            failures.append(f"it applied no step{where}, and refused {len(each.report.refused):,}")
+    if not failures and not any(p.has_applied_a_step or p.was_stopped for p in processes):
+        failures.append("it applied no step: the job took none, or took them out of its sight")
+    return list(dict.fromkeys(failures))
+
+
 def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
     """Its report, with what it says of "the run" said of the process."""
     report = copy.copy(process.report)
@@ -42,6 +61,9 @@ def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
     if NOTHING_AUDITED in report.unchecked and not is_alone and process.rank is None:
         report.unchecked.remove(NOTHING_AUDITED)
         report.unchecked.append(f"{process.title}: no step was audited")
+    if NO_STEP_APPLIED in report.unchecked and not is_alone and process.rank is None:
+        report.unchecked.remove(NO_STEP_APPLIED)
+        report.unchecked.append(f"{process.title}: the guard applied none of its steps")
     if report.run is not None and report.run.exception not in ("", job.exception):
         note = f"{process.title} was ended by {report.run.exception}"
         report.coverage = replace(report.coverage, notes=[*report.coverage.notes, note])

@@ -8,9 +8,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from gradaudit.cli.outcome import GuardOption, JsonOption, clear_errors, output_path
-from gradaudit.report.storage import write_text
+from gradaudit.cli.outcome import GuardOption, JsonOption, Outputs, clear_errors
+from gradaudit.report.errors import UsageError
+from gradaudit.report.home_folder import with_tilde
+from gradaudit.report.storage import require_writable
 from gradaudit.watching.options import parse_action
+
+_PICTURES = (".gif", ".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 lab = typer.Typer(
     no_args_is_help=True,
@@ -26,11 +30,11 @@ Data = Annotated[
 
 def _perform(experiments: dict[str, dict[str, Any]], seed: int, json: Path | None) -> None:
     console, results = Console(highlight=False), []
-    with clear_errors():
-        json = output_path(json)
+    with clear_errors(), Outputs(json) as outputs:
         for name, options in experiments.items():
             for key in options.keys() & {"gif", "figure"}:
-                output_path(options[key])
+                if options[key] is not None:
+                    _require_picture(options[key])
             if options.get("guard") is not None:
                 parse_action(options["guard"])
             results.append(import_module(f"gradaudit.lab.experiments.{name}").run(seed, **options))
@@ -40,9 +44,16 @@ def _perform(experiments: dict[str, dict[str, Any]], seed: int, json: Path | Non
         if len(results) > 1:
             document = {"passed": not failed} | {r.name: r.to_dict() for r in results}
             console.print(f"Claims fail in: {', '.join(failed)}" if failed else "No claim fails.")
-        if json is not None:
-            write_text(json, json_module.dumps(document, indent=1, allow_nan=False))
+        if outputs.json is not None:
+            outputs.json.write(with_tilde(json_module.dumps(document, indent=1, allow_nan=False)))
     raise typer.Exit(1 if failed else 0)
+
+
+def _require_picture(path: Path) -> None:
+    """Raise if the path cannot be written, or names a file that is no picture."""
+    require_writable(path)
+    if path.is_file() and path.suffix.lower() not in _PICTURES:
+        raise UsageError(f"refusing to write over {path}, which is not a picture")
 
 
 @lab.command()

@@ -13,15 +13,17 @@ from rich.console import Console
 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
-from gradaudit.report.new_entries import can_be_accepted
+from gradaudit.report.home_folder import with_tilde
+from gradaudit.report.new_entries import is_worth_accepting
+from gradaudit.report.output_files import OutputFile, require_replaceable
 from gradaudit.report.project_files import repository_root
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.settings import settings_path
 from gradaudit.report.standard_error import tell
-from gradaudit.report.storage import for_rank, require_writable, write_text
 from gradaudit.views.sarif import sarif
 from gradaudit.views.terminal import show
 from gradaudit.views.wording import printable
+from gradaudit.watching.run_header import launched_rank
 
 JsonOption = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the result as JSON.")
@@ -48,11 +50,16 @@ GuardOption = Annotated[
 ]
 
 USAGE_OR_TOOL_ERROR = 2
-_STATUS = {Verdict.CONSISTENT: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}
+INCONCLUSIVE = 3
+_STATUS = {Verdict.CONSISTENT: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: INCONCLUSIVE}
 
 
 class Outputs:
-    """Where a report goes. Paths are checked, and fixed, before user code can change folder."""
+    """Where a report goes. Paths are checked, and fixed, before user code can change folder.
+
+    Its ``with`` block holds the files, and begins by removing those of an earlier run. So a
+    command that fails leaves none that could pass for its result.
+    """
 
     def __init__(
         self,
@@ -60,15 +67,29 @@ class Outputs:
         html: Path | None = None,
         inputs: Iterable[Path | None] = (),
         sarif: Path | None = None,
+        *,
+        is_watch: bool = False,
     ) -> None:
-        self.json, self.html, self.sarif = map(output_path, (json, html, sarif))
         self._folder, self._saved_as = Path.cwd(), json
+        self._rank = launched_rank() if is_watch else None
         self._inputs = [path.resolve() for path in inputs if path is not None]
         taken = set(self._inputs)
-        for path in filter(None, (self.json, self.html, self.sarif)):
+        for path in filter(None, (json, html, sarif)):
             if path.resolve() in taken:
                 raise UsageError(f"refusing to write over {path}, which this command also uses")
+            require_replaceable(path)
             taken.add(path.resolve())
+        self.json = None if json is None else OutputFile(json, keeps_earlier=is_watch)
+        self.html, self.sarif = (None if p is None else OutputFile(p) for p in (html, sarif))
+
+    def __enter__(self) -> "Outputs":
+        for file in filter(None, (self.json, self.html, self.sarif)):
+            file.claim(self._rank)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in filter(None, (self.json, self.html, self.sarif)):
+            file.release()
 
     def deliver(self, report: Report, script: str = "", saved_as: Path | None = None) -> None:
         """``script`` is the file that was audited, and ``saved_as`` the one that has the report."""
@@ -80,37 +101,35 @@ class Outputs:
 
     def save(self, report: Report, script: str = "") -> None:
         if self.json is not None:
-            write_text(self.json, report.to_json())
+            self.json.write(report.to_json())
         if self.html is not None:
-            write_text(self.html, report.to_html())
+            self.html.write(report.to_html())
         self.save_sarif(report, script)
 
-    def save_sarif(self, report: Report, script: str = "", rank: int | None = None) -> None:
+    def save_sarif(self, report: Report, script: str = "") -> None:
         if self.sarif is None:
             return
         command = [] if report.run is None else report.run.command
         scripts = [self._folder / name for name in (script, *command) if name.endswith(".py")]
         subjects = [*scripts, settings_path(self._folder), *self._inputs]
-        text = sarif(report, repository_root(self._folder), subjects)
-        write_text(for_rank(self.sarif, rank), text)
+        self.sarif.write(sarif(report, repository_root(self._folder), subjects))
 
     def advice(self, report: Report, saved_as: Path | None = None) -> str:
-        """A line on how to accept the report's errors, if it has any."""
-        if not any(f.severity is Severity.ERROR and can_be_accepted(f) for f in report.findings):
+        """Return a line on how to accept the report's errors, if they may all be deliberate."""
+        if not is_worth_accepting(report.findings):
             return ""
-        file = saved_as or self._saved_as
-        command = f'gradaudit accept {shlex.quote(str(file or "report.json"))} --reason "why"'
+        file = saved_as
+        if self.json is not None and self._saved_as is not None:
+            file = self._saved_as.with_name(self.json.path.name)
+        command = f'gradaudit accept {_quoted(file or Path("report.json"))} --reason "why"'
         first = "" if file else "add --json report.json, then "
         return printable(f"if all of this is deliberate, {first}run: {command}") + "\n"
 
 
-def output_path(path: Path | None) -> Path | None:
-    if path is None:
-        return None
-    if path.suffix == ".py":
-        raise UsageError(f"refusing to write a report over the Python file {path}")
-    require_writable(path)
-    return path.absolute()
+def _quoted(path: Path) -> str:
+    """Quote a path for a shell, which expands only a ``~`` that is outside the quotes."""
+    name = with_tilde(str(path))
+    return "~/" + shlex.quote(name[2:]) if name.startswith("~/") else shlex.quote(name)
 
 
 def exit_status(report: Report, strict: bool) -> int:

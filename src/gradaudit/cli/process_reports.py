@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -24,6 +24,8 @@ class ProcessReport:
     process: int
     rank: int | None = None
     was_stopped: bool = False  # by its guard
+    has_applied_a_step: bool = False  # under its guard
+    guard_failures: list[str] = field(default_factory=list)  # of a whole job inside this one
 
     @property
     def is_finished(self) -> bool:

@@ -14,7 +14,7 @@ from gradaudit.cli.job_files import JobFiles
 from gradaudit.cli.pool_worker import PoolWorker
 from gradaudit.cli.process_end import ProcessEnd
 from gradaudit.cli.script import Script
-from gradaudit.report.finding import Finding
+from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.standard_error import tell
 from gradaudit.report.unchecked import Unchecked
@@ -75,8 +75,11 @@ class ProcessWatch:
             self._pool_worker.attach()
             self._patches.enter_context(applied({Patch.AUTOGRAD_BACKWARD: self._noting_training}))
             self._files.has_trained = optimizer is None
-            given = options.every, _announce, self._files, options.max_memory, self._job.acceptance
-            watch = Watch(Inventory(None, None), *given, options.action, self._run)
+            given = options.every, self._announce, self._files, options.max_memory
+            watch = Watch(
+                Inventory(None, None), *given, self._job.acceptance, options.action, self._run
+            )
+            self._files.has_applied_a_step = lambda: watch._has_applied_a_step
             self._watch = watch._start(0, optimizer)
         if self._watch is None:
             self._save_without_watch()
@@ -94,6 +97,15 @@ class ProcessWatch:
 
         return backward
 
+    def _announce(self, finding: Finding) -> None:
+        """Say at once what was found. An error that stops the job is left to the report."""
+        when = wording.when(finding)
+        if self._job.options.action == "stop" and finding.severity is Severity.ERROR:
+            line = f"the guard has found an error at {when}, and stops the training"
+        else:
+            line = f"{finding.severity}[{finding.rule}] at {when}: {finding.message}"
+        tell(wording.printable(f"gradaudit: {line}") + "\n")
+
     def _save_without_watch(self) -> None:
         self._files.has_trained = True  # for all we know
         self._files.save(Report(unchecked=self._unchecked.items, run=self._run), launched_rank())
@@ -103,7 +115,8 @@ def follow_this_process(encoded_job: str) -> None:
     """For a process that the job has started, unless it is itself a ``gradaudit run``."""
     if ProcessWatch.current is None:
         job = Job.decode(encoded_job)
-        ProcessWatch(job, JobFiles(job), may_inherit="multiprocessing" in " ".join(sys.orig_argv))
+        may_inherit = "multiprocessing" in " ".join(sys.orig_argv)
+        ProcessWatch(job, JobFiles.of_child(job), may_inherit)
         ProcessEnd(_finish_current)
 
 
@@ -112,15 +125,10 @@ def _follow_fork() -> None:
     parent = ProcessWatch.current
     if parent is not None:
         parent._first_sign.close()
-        ProcessWatch(parent._job, JobFiles(parent._job), may_inherit=True)
+        ProcessWatch(parent._job, JobFiles.of_child(parent._job), may_inherit=True)
         ProcessEnd(_finish_current)
 
 
 def _finish_current(failure: type[BaseException] | None) -> None:
     if ProcessWatch.current is not None:
         ProcessWatch.current.finish(failure)
-
-
-def _announce(finding: Finding) -> None:
-    heading = f"{finding.severity}[{finding.rule}] at {wording.when(finding)}"
-    tell(wording.printable(f"gradaudit: {heading}: {finding.message}") + "\n")

@@ -12,6 +12,7 @@ from pathlib import Path
 from signal import Signals
 from types import ModuleType
 
+from gradaudit.report.command_line import without_attached_values
 from gradaudit.report.errors import UsageError
 
 
@@ -52,16 +53,17 @@ class Script:
         if self._is_module and len(arguments) == 1:
             raise UsageError("-m needs the name of a module")
         self._name, *self._arguments = arguments[self._is_module :]
+        shown = without_attached_values(self._name)
         if self._name.startswith("-"):
-            raise UsageError(f"no such option: {self._name}; see gradaudit run --help")
+            raise UsageError(f"no such option: {shown}; see gradaudit run --help")
         self._path = Path(self._name).absolute()
         if not self._is_module and not self._path.exists():
-            raise UsageError(f"there is no file {self._name}, and no such program on PATH")
+            raise UsageError(f"there is no file {shown}, and no such program on PATH")
         # A folder or a zip file, with a __main__.py.
         self._is_package = not self._is_module and pkgutil.get_importer(str(self._path)) is not None
         self._take_first_place_on_path()
         if self._is_module and find_spec(self._name.partition(".")[0]) is None:
-            raise UsageError(f"there is no module {self._name}")
+            raise UsageError(f"there is no module {shown}")
 
     def run(self) -> Ending:
         """Run it to its end, with its threads. Its module stays, for handlers that run at exit."""

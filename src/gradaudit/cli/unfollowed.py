@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradaudit.cli.startup import sitecustomize
+from gradaudit.report.standard_error import tell
 
 _TIME_SHARE = 0.01  # of one core; a large host has thousands of processes to read
 
@@ -17,6 +18,7 @@ _TIME_SHARE = 0.01  # of one core; a large host has thousands of processes to re
 class Unfollowed:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._told: set[str] = set()
         self._marked: set[Path] = set()
         self._next_look = 0.0
 
@@ -35,6 +37,9 @@ class Unfollowed:
                 if why and b"libtorch_python" in (process / "maps").read_bytes():
                     sitecustomize.mark_unwatched(self._folder, program, why)
                     self._marked.add(process)
+                    if why not in self._told:  # now, and not after hours of training
+                        self._told.add(why)
+                        tell(f"gradaudit: a process is neither watched nor guarded: {why}\n")
 
 
 def _why_unfollowed(arguments: list[str], variables: list[str]) -> str:

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from gradaudit.cli.job import Job, Options, new_folder, outer_job
 from gradaudit.cli.job_files import JobFiles
+from gradaudit.cli.job_report import guard_failures
 from gradaudit.cli.outcome import Outputs
 from gradaudit.cli.process_watch import ProcessWatch
 from gradaudit.cli.program import Program
@@ -22,9 +23,11 @@ from gradaudit.cli.script import Ending, Script
 from gradaudit.cli.unfollowed import Unfollowed
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.errors import UsageError
+from gradaudit.report.output_files import OutputFile
 from gradaudit.report.report import Report
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
+from gradaudit.report.storage import is_stream
 from gradaudit.views import terminal
 from gradaudit.views.wording import printable
 from gradaudit.watching.options import parse_action, require_valid_every
@@ -55,19 +58,19 @@ class WatchedJob:
             rank=launched_rank(),
             folder=new_folder(),
             outer_folder=None if outer is None else outer.folder,
-            json=None if outputs.json is None else str(outputs.json),
-            html=None if outputs.html is None else str(outputs.html),
+            json=_shared_path(outputs.json),
+            html=_shared_path(outputs.html),
         )
-        self.files = JobFiles(self._job)
+        self.files = JobFiles(self._job, outputs.json, outputs.html)
         self.was_stopped = False  # by the guard, in any process
+        self.guard_failures: list[str] = []
         self._console = Console(stderr=True, highlight=False)
 
     def run(self) -> tuple[Report | None, Ending]:
         """There is no report in a process that the script has forked."""
         job, files = self._job, self.files
-        files.begin(job.rank)
         unfinished = files.publish([], [], job.run)
-        if not str(self._outputs.sarif).startswith("/dev/"):
+        if _shared_path(self._outputs.sarif) is not None:
             self._save_sarif(unfinished)  # a run that is killed must not leave a clean one behind
         job.export()
         watch = ProcessWatch(job, files)
@@ -87,6 +90,11 @@ class WatchedJob:
         self._save_sarif(report)
         if not files.rank:
             self._show(report)
+        if job.options.action is not None:
+            self.guard_failures = guard_failures(processes, unwatched)
+        if not ending.failed:  # else that is the news
+            for failure in self.guard_failures:
+                tell(f"gradaudit: the guard has failed: {printable(failure)}\n")
         return report, ending
 
     def _let_children_end(self) -> None:
@@ -99,7 +107,9 @@ class WatchedJob:
     def _save_sarif(self, report: Report) -> None:
         """A full disk or a deleted folder must not change how the script ends."""
         try:
-            self._outputs.save_sarif(report, rank=self.files.rank)
+            if self._outputs.sarif is not None:
+                self._outputs.sarif.claim(self.files.rank)
+            self._outputs.save_sarif(report)
         except (UsageError, OSError) as error:
             self.files.failure = str(error)
             tell(f"gradaudit: {printable(str(error))}\n")
@@ -108,3 +118,8 @@ class WatchedJob:
         text, colours = StringIO(), self._console.color_system is not None
         terminal.show(report, Console(file=text, force_terminal=colours, highlight=False))
         tell(text.getvalue() + self._outputs.advice(report))
+
+
+def _shared_path(file: OutputFile | None) -> str | None:
+    """A name such as /dev/stdout means something else in each process, so it is not passed on."""
+    return None if file is None or is_stream(file.path) else str(file.path)

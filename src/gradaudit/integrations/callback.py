@@ -7,7 +7,7 @@ from typing import Any
 from gradaudit.integrations.metrics import Metrics, MetricsWriter
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_from_signal_handler
-from gradaudit.report.report import Report
+from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.standard_error import tell
 from gradaudit.views.wording import printable
 from gradaudit.watching.options import Action, parse_action
@@ -44,10 +44,16 @@ class WatchingCallback:
         self._progress_written = None
 
     def _stop(self, failure: type[BaseException] | None = None) -> None:
-        """The loggers also get what only the end has shown, and why a guard has stopped the run."""
+        """End the watch, and give the loggers what only the end has shown.
+
+        A guard that applied no step raises, or the script would go on to save an untrained model.
+        """
+        watch = self._watch
         try:
-            if self._watch is not None:
-                self._watch.__exit__(failure)
+            if watch is not None and watch._stack is not None:
+                watch.__exit__(failure)
+                if failure is None and watch._has_applied_nothing:
+                    raise InconsistentGradientError(watch.report)
         finally:
             self._write(is_logging_step=True)
             self._loggers = []

@@ -1,12 +1,13 @@
 """The narrowest accept entry for a finding: its function, or if it has no line, its weights."""
 
 import glob
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 from gradaudit.report.entries import Entry
-from gradaudit.report.finding import Finding, Location
+from gradaudit.report.finding import Finding, Location, Severity
 from gradaudit.report.project_files import file_in_project, has_line, path_parts
 from gradaudit.report.rules import RULES
 from gradaudit.report.scope import (
@@ -21,10 +22,34 @@ from gradaudit.report.trust import PACKAGE_FOLDERS
 
 # A watch sees the line of a write only on audited steps. On the others it has just the weights.
 _RULES_OF_WRITES = ("gradient-changed", "weights-changed")
+# No method needs these, and an entry would hide the next one in the same function too.
+_NEVER_DELIBERATE = {
+    "non-finite": "a NaN or an infinity spoils every weight that it reaches",
+    "phantom-gradient": "a term or value that rounds to exactly 0.0 still moves weights, "
+    "which is how a hidden term works",
+}
+# The rules that methods break on purpose. The others name mistakes, which have a repair.
+OFTEN_DELIBERATE = (
+    *("detached", "wrong-backward", "silent-term", "gradient-changed", "weights-changed"),
+    *("uneven-mean", "repeated-update", "untrained-term", "idle-rows"),
+)
 
 
-def can_be_accepted(finding: Finding) -> bool:
-    return finding.rule in RULES and bool(finding.location or finding.parameters)
+def why_refused(finding: Finding) -> str | None:
+    """Return why ``gradaudit accept`` writes no entry for a finding, or None if it does."""
+    if finding.rule not in RULES:
+        return "its rule is unknown"
+    if not finding.location and not finding.parameters:
+        return "it has no line and no weights"
+    if (why := _NEVER_DELIBERATE.get(finding.rule)) is not None:
+        return f"{why}. Repair it, or if you are sure, write its entry by hand"
+    return None
+
+
+def is_worth_accepting(findings: Sequence[Finding]) -> bool:
+    """Whether to suggest ``gradaudit accept``: there are errors, and each may be deliberate."""
+    errors = [finding for finding in findings if finding.severity is Severity.ERROR]
+    return bool(errors) and all(f.rule in OFTEN_DELIBERATE and not why_refused(f) for f in errors)
 
 
 def entry_for(finding: Finding, reason: str, folder: Path) -> Entry:

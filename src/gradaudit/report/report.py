@@ -153,8 +153,14 @@ class Report:
 
 
 class InconsistentGradientError(AssertionError):
-    """An audit did not find the gradient consistent. ``report`` has the details."""
+    """An audit did not find the gradient consistent. ``report`` has the details.
 
-    def __init__(self, report: Report) -> None:
+    The message is the whole report, or a ``summary`` where the report is shown anyway.
+    """
+
+    def __init__(self, report: Report, summary: str = "") -> None:
         super().__init__(report)
-        self.report = report
+        self.report, self._summary = report, summary
+
+    def __str__(self) -> str:
+        return self._summary or str(self.report)

@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import tomlkit
@@ -25,12 +26,16 @@ def add_entries(settings: Settings, entries: list[Entry]) -> None:
     encoding = json.detect_encoding(content)  # so that a byte-order mark stays
     old = content.decode(encoding)
     newline = next((ending for ending in ("\r\n", "\r") if ending in old), "\n")
+    write_bytes(path, _with_entries(old, entries, newline, path).encode(encoding))
+
+
+def _with_entries(old: str, entries: list[Entry], newline: str, path: Path) -> str:
+    """Return the first edit that parses to the old settings and the new entries."""
     for edit in (_with_tables_at_the_end, _with_longer_list):
         with suppress(TOMLKitError, ValueError):
             new = edit(old, entries, newline)
             if _parsed(new) == _expected(old, entries):
-                write_bytes(path, new.encode(encoding))
-                return
+                return new
     raise UsageError(
         f"cannot add to the accept entries as {path} has them, so it is unchanged; "
         "write each entry under [[tool.gradaudit.accept]], and try again"

@@ -5,9 +5,12 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from gradaudit.report.home_folder import with_tilde
+
 
 def tell(text: str) -> None:
-    """A full, closed or broken stream loses the text, and does nothing else."""
+    """Write the text, less the home folder. A full, closed or broken stream only loses it."""
+    text = with_tilde(text)
     stream: Any = sys.stderr
     with suppress(OSError, ValueError, AttributeError):
         if sys.stderr is not sys.__stderr__:

@@ -1,8 +1,10 @@
 """Reports as JSON, and files written without losing what was there."""
 
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import msgspec
 
 from gradaudit.report.errors import UsageError
+from gradaudit.report.home_folder import with_placeholder, without_placeholder
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.text_files import parse_json, read_json
 
@@ -19,6 +22,7 @@ _OPTIONAL_KEYS = (
     *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
     *("module", "qualname"),
 )
+_OWN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 
 def encode(report: Report) -> str:
@@ -33,17 +37,23 @@ def encode(report: Report) -> str:
             if not part.get(key):
                 part.pop(key, None)
     # msgspec writes NaN and infinity as null, which keeps the JSON strict.
-    compact = msgspec.json.encode(_encodable(document))
+    compact = msgspec.json.encode(_with_each_text(document, _shareable))
     return msgspec.json.format(compact, indent=0).decode()
 
 
-def _encodable(value: Any) -> Any:
-    """Half of a character, as in a file's name in another encoding, is written as its escape."""
+def _shareable(text: str) -> str:
+    """Hide the home folder, and escape half characters, as in a name in another encoding."""
+    return with_placeholder(text).encode(errors="backslashreplace").decode()
+
+
+def _with_each_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
+        return change(value)
     if isinstance(value, dict):
-        return {_encodable(key): _encodable(item) for key, item in value.items()}
-    return list(map(_encodable, value)) if isinstance(value, list | tuple) else value
+        return {change(key): _with_each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_each_text(item, change) for item in value]
+    return value
 
 
 def schema() -> dict[str, Any]:
@@ -76,8 +86,9 @@ def _decode(document: Any, name: str) -> Report:
             f"{FORMAT_VERSION}; upgrade gradaudit"
         )
     try:
+        document = _with_each_text(document, without_placeholder)
         report = msgspec.convert({"origin": None} | document, Report)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise UsageError(f"{name} is a damaged report: {error}") from None
     for finding in report.findings:
         if any(len(set(map(len, boxes))) > 1 for boxes in finding.regions.values()):
@@ -96,9 +107,10 @@ def require_writable(path: str | os.PathLike[str]) -> None:
         raise UsageError(f"cannot write {target}: permission denied")
 
 
-def for_rank(path: Path, rank: int | None) -> Path:
-    """Rank 0 writes the file that was asked for, and the others write beside it."""
-    return path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device, or a name such as /dev/stdout, which may lead to a log."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)  # noqa: PTH110, PTH113
+    return (is_special and not path.is_dir()) or bool(_OWN_DESCRIPTOR.fullmatch(path.as_posix()))
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -108,8 +120,9 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
     """Replace a file in one step, so that an interruption never leaves half of one."""
     target = Path(path)
-    if target.exists() and not target.is_file():
-        target.write_bytes(content)  # a pipe or a device
+    if is_stream(target):
+        with target.open("ab") as stream:
+            stream.write(content)
         return
     target = target.resolve()
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gradaudit.report.finding import Finding, Location, Severity
+from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.project_files import file_in_project, own_file
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.rules import RULES, Rule
@@ -22,6 +24,7 @@ _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
 _ROOT = "%SRCROOT%"
+_FINGERPRINT = "primaryLocationLineHash"  # the only one that code scanning reads
 _MOST_PARAMETERS_SHOWN = 5
 _NOT_CHECKED = "not-checked"
 _RULES = RULES | {
@@ -48,6 +51,7 @@ def sarif(report: Report, root: Path, subjects: Iterable[str | Path] = ()) -> st
     if report.verdict is Verdict.INCONCLUSIVE and not unchecked:
         unchecked = ["the rest of the run: it had not finished"]
     results += [_unchecked(item, root, top) for item in unchecked]
+    _number_twins(results)
     notices = [("warning", f"not checked: {item}") for item in unchecked]
     notices += [("note", f"accepted: {_accepted(finding)}") for finding in accepted]
     notices += [("note", note) for note in report.coverage.notes]
@@ -114,13 +118,26 @@ def _accepted(finding: Finding) -> str:
 
 def _result(rule: str, level: Severity, place: Json, identity: list[str]) -> Json:
     file = place["physicalLocation"]["artifactLocation"]["uri"]
-    fingerprint = hashlib.sha256(json.dumps([rule, file, *identity]).encode()).hexdigest()
+    text = json.dumps([rule, file, *map(with_tilde, identity)])
     return {
         "ruleId": rule,
         "level": level,
         "locations": [place],
-        "partialFingerprints": {"gradaudit/v1": fingerprint},
+        "partialFingerprints": {_FINGERPRINT: hashlib.sha256(text.encode()).hexdigest()},
     }
+
+
+def _number_twins(results: list[Json]) -> None:
+    """End each fingerprint with a count, so that two lines with one text are two alerts."""
+    seen: Counter[str] = Counter()
+    for result in sorted(results, key=_line_of):
+        fingerprints = result["partialFingerprints"]
+        seen[fingerprint := fingerprints[_FINGERPRINT]] += 1
+        fingerprints[_FINGERPRINT] = f"{fingerprint}:{seen[fingerprint]}"
+
+
+def _line_of(result: Json) -> int:
+    return int(result["locations"][0]["physicalLocation"]["region"]["startLine"])
 
 
 def _place(file: Path, location: Location | None = None) -> Json:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradaudit.report.finding import Box, Finding, Location, Severity
+from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run
 
 _MOST_BOXES_SHOWN = 3
@@ -15,8 +16,8 @@ _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Names and source lines come from users; none may steer a terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Prepare text for any view: hide the home folder, and escape what could steer a terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), with_tilde(text))
 
 
 def place(location: Location) -> str:
@@ -25,7 +26,8 @@ def place(location: Location) -> str:
         path = Path(*path.parts[path.parts.index("site-packages") + 1 :])
     else:
         with suppress(ValueError, OSError):  # it lies elsewhere, or the folder has been deleted
-            path = path.relative_to(Path.cwd())
+            # From a folder above the home folder, a relative path would spell the user's name.
+            path = Path(with_tilde(str(path))).relative_to(with_tilde(str(Path.cwd())))
     named = location.function and not location.function.startswith("<")
     return f"{path}:{location.line}" + (f", in {location.function}()" if named else "")
 

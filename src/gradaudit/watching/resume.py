@@ -4,7 +4,7 @@ import copy
 
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import LedgerEntry, Report
-from gradaudit.watching.run_header import NOTHING_AUDITED, UNFINISHED, scope_of
+from gradaudit.watching.run_header import NO_STEP_APPLIED, NOTHING_AUDITED, UNFINISHED, scope_of
 
 
 def continue_from(earlier: Report | None, report: Report, first_step: int) -> None:
@@ -28,7 +28,8 @@ def continue_from(earlier: Report | None, report: Report, first_step: int) -> No
         coverage.checks[name] = coverage.checks.get(name, 0) + min(steps, first_step)
     coverage.steps = min(earlier.coverage.steps or 0, first_step) + (coverage.steps or 0)
     coverage.scope = scope_of(coverage)
-    inherited = [item for item in earlier.unchecked if item not in (UNFINISHED, NOTHING_AUDITED)]
+    outdated = UNFINISHED, NOTHING_AUDITED, NO_STEP_APPLIED
+    inherited = [item for item in earlier.unchecked if item not in outdated]
     report.unchecked = list(dict.fromkeys(inherited + report.unchecked))
     report.refused[:0] = [refusal for refusal in earlier.refused if refusal.step < first_step]
     report.ledger = _joined(earlier.ledger, report.ledger, first_step)

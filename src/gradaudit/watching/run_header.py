@@ -1,31 +1,20 @@
 """What a report says of its run: the command, the times, and whether it has finished."""
 
 import os
-import re
 from collections.abc import Sequence
 from datetime import datetime
 
+from gradaudit.report.command_line import without_values
 from gradaudit.report.report import Coverage, Run
 
 NOTHING_AUDITED = "everything: no step was audited"
 UNFINISHED = "the rest of the run: it had not finished when this report was made"
-# Reports get shared, so what follows an option such as --hub_token or --api-key stays out of them.
-_SECRET_OPTION = re.compile(r"(^|[-_.])(token|key|secret|password)$", re.IGNORECASE)
-_HIDDEN = "***"
+NO_STEP_APPLIED = "the training: the guard applied none of its steps"
 
 
 def new_run(command: Sequence[str]) -> Run:
-    shown, hides_next = [], False
-    for argument in command:
-        name, equals, _ = argument.partition("=")
-        is_secret = bool(_SECRET_OPTION.search(name))
-        if hides_next:
-            argument = _HIDDEN
-        elif is_secret and equals:
-            argument = f"{name}={_HIDDEN}"
-        hides_next = is_secret and not equals and name.startswith("-")
-        # A name that is not valid in the system's encoding could not be written as JSON.
-        shown.append(argument.encode(errors="backslashreplace").decode())
+    # A name that is not valid in the system's encoding could not be written as JSON.
+    shown = [word.encode(errors="backslashreplace").decode() for word in without_values(command)]
     return Run(shown, started=now())
 
 

@@ -18,11 +18,11 @@ from torch.optim import Optimizer
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.output_files import OutputFile, require_replaceable
 from gradaudit.report.report import InconsistentGradientError, Report, Run
 from gradaudit.report.settings import unknown_name
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
-from gradaudit.report.storage import require_writable
 from gradaudit.report.trust import TrustedModules
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
@@ -35,10 +35,11 @@ from gradaudit.watching.ranks.ending import merged_report
 from gradaudit.watching.ranks.job import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
-from gradaudit.watching.run_header import UNFINISHED, launched_rank, new_run, now
+from gradaudit.watching.run_header import NO_STEP_APPLIED, UNFINISHED, launched_rank, new_run, now
 from gradaudit.watching.run_log import RunLog
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
+_STOPPED_IN_A_JOB = "the guard has stopped the training; gradaudit's report follows at the end"
 
 
 def watch(
@@ -80,8 +81,10 @@ def guard(
 
     On an error, ``"stop"`` raises ``InconsistentGradientError``, ``"skip"`` leaves the update out,
     and ``"drop"`` cuts the faulty term and applies the rest, or skips if it cannot. Twenty steps
-    held back in a row raise under any action. ``report.refused`` lists the steps. By default the
-    ``intended`` marks of installed packages do not count. The other arguments are ``watch``'s.
+    held back in a row raise under any action. ``report.refused`` lists the steps. A block in which
+    none was applied is never consistent, and warns at its end, or raises if ``on_finding`` is
+    ``"raise"``. By default the ``intended`` marks of installed packages do not count. The other
+    arguments are ``watch``'s.
     """
     inventory, files = _inventory(model, optimizer), _files(path)
     acceptance = Acceptance(accept, trust, trusts_packages=False)
@@ -95,9 +98,10 @@ def _inventory(model: object, optimizer: object) -> Inventory:
 
 
 def _files(path: str | os.PathLike[str] | None) -> ReportFiles:
-    if path is not None:
-        require_writable(path)
-    return ReportFiles(None if path is None else Path(path).absolute())
+    if path is None:
+        return ReportFiles()
+    require_replaceable(path)
+    return ReportFiles(OutputFile(Path(path), keeps_earlier=True))
 
 
 class Watch:
@@ -123,6 +127,7 @@ class Watch:
         self._loop.context.stops_bad_steps = on_finding == "raise" or action is not None
         self._on_finding, self._files = on_finding, files
         self._run = run or new_run(sys.argv)
+        self._is_in_job = run is not None  # of gradaudit run, which shows the report and fails
         self._stack: ExitStack | None = None
         self._final: Report | None = None
         self._earlier: Report | None = None  # of the run that this one may resume
@@ -149,8 +154,21 @@ class Watch:
         report.run = replace(self._run, updated=now())
         if not report.run.finished:
             report.unchecked.append(UNFINISHED)
+        elif self._has_applied_nothing:
+            report.unchecked.append(NO_STEP_APPLIED)
         self._log.acceptance.note_unmatched(report)
         return report
+
+    @property
+    def _has_applied_a_step(self) -> bool:
+        return self._loop.guard is not None and self._loop.guard.has_applied_a_step
+
+    @property
+    def _has_applied_nothing(self) -> bool:
+        """Whether a guard has seen training and let none of it through, without having raised."""
+        has_trained = bool(self._loop.phases.steps or self._log.audited_steps)
+        is_silent_guard = self._loop.guard is not None and not self._has_stopped
+        return is_silent_guard and has_trained and not self._has_applied_a_step
 
     @property
     def _progress(self) -> object:
@@ -184,6 +202,15 @@ class Watch:
             if loop.guard is not None:
                 loop.guard.at_end()
             self._announce()
+            if loop.guard is not None and not (self._has_applied_a_step or self._has_stopped):
+                self._say_nothing_was_applied()
+
+    def _say_nothing_was_applied(self) -> None:
+        if self._on_finding == "raise" and self._has_applied_nothing:
+            raise InconsistentGradientError(self.report)
+        if not self._is_in_job:
+            seen, refused = self._loop.phases.steps, len(self._log.refused)
+            _warn(f"the guard applied no step: it saw {seen:,}, and refused {refused:,}")
 
     def _start(
         self, first_step: int = 0, optimizer: Optimizer | None = None, earlier: Report | None = None
@@ -202,7 +229,8 @@ class Watch:
                 stack.callback(loop.detach)
             atexit.register(self._abandon)
             stack.callback(atexit.unregister, self._abandon)
-            self._files.begin(self.rank)
+            self._files.claim(self.rank)
+            stack.callback(self._files.release)
             if (on_disk := self._files.earlier) is not None:
                 loop.earlier_steps = on_disk.coverage.steps or 0
             loop.begin(first_step, optimizer)
@@ -244,14 +272,15 @@ class Watch:
             elif not raises or finding.severity is not Severity.ERROR:
                 _warn(str(Report([finding])).rpartition("\n\n")[0])
         if must_raise:
-            raise InconsistentGradientError(self.report)
+            summary = _STOPPED_IN_A_JOB if self._is_in_job else ""
+            raise InconsistentGradientError(self.report, summary)
 
     def _save(self) -> None:
         files = self._files
         if not files.are_wanted or os.getpid() != self._process:
             return
         had_failed = bool(files.failure)
-        with self._log.unchecked.guard("the saved report"):
+        with interrupts_deferred(), self._log.unchecked.guard("the saved report"):
             files.save(self.report, self.rank)
         if files.failure and not had_failed:
             tell(f"gradaudit: {files.failure}; the training goes on\n")

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +10,9 @@ from gradaudit.integrations.pytest_plugin.audits import NO_BACKWARD, OPTED_OUT, 
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
 from gradaudit.report.merging import absorb
+from gradaudit.report.new_entries import is_worth_accepting
+from gradaudit.report.output_files import OutputFile, require_replaceable
 from gradaudit.report.report import Coverage, Report, Verdict
-from gradaudit.report.storage import require_writable, write_text
 from gradaudit.report.unmatched import keep_shared_notes
 from gradaudit.views.wording import printable
 
@@ -29,18 +29,20 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):  # xdist's workers send their results to the controller
         return
     name = config.getoption("gradaudit_json")
-    path = None if name is None else config.invocation_params.dir / name
-    try:
-        if path is not None:
-            require_writable(path)
-    except UsageError as error:
-        raise pytest.UsageError(f"--gradaudit-json: {error}") from None
-    config.pluginmanager.register(Summary(path))
+    file = None if name is None else OutputFile(config.invocation_params.dir / name)
+    if file is not None:
+        try:
+            require_replaceable(file.path)
+        except UsageError as error:
+            raise pytest.UsageError(f"--gradaudit-json: {printable(str(error))}") from None
+        file.claim()
+        config.add_cleanup(file.release)
+    config.pluginmanager.register(Summary(file))
 
 
 class Summary:
-    def __init__(self, path: Path | None) -> None:
-        self._path, self._failure = path, ""
+    def __init__(self, file: OutputFile | None) -> None:
+        self._file, self._failure = file, ""
         self._reports: dict[str, Report] = {}
         self._others: dict[str, str] = {}  # why each other test has no report
         self._unfinished: set[str] = set()
@@ -66,8 +68,8 @@ class Summary:
         is_cut_short = exitstatus not in _FINISHED or bool(session.shouldfail or session.shouldstop)
         self._merged = _merged(dict(sorted(self._reports.items())), is_cut_short)
         try:
-            if self._path is not None:
-                write_text(self._path, self._merged.to_json())
+            if self._file is not None:
+                self._file.write(self._merged.to_json())
         except (UsageError, OSError) as error:
             self._failure, session.exitstatus = str(error), pytest.ExitCode.USAGE_ERROR
 
@@ -84,7 +86,7 @@ class Summary:
             terminalreporter.line(f"note: {printable(note)}")
         if not self._reports:
             terminalreporter.line(f"not checked: {_NOTHING_AUDITED}")
-        if self._merged.verdict is Verdict.MISMATCH:
+        if is_worth_accepting(self._merged.findings):
             terminalreporter.line(_HOW_TO_ACCEPT)
         if self._failure:
             terminalreporter.line(printable(self._failure), red=True)

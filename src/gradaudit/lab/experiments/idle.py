@@ -60,8 +60,8 @@ class _Training:
 def run(
     seed: int, marker_step: int = 100, out: Path | None = None, guard: Action | None = None
 ) -> Result:
-    if out is not None and out.exists() and not out.is_dir():
-        raise UsageError(f"--out must be a folder, and {out} is a file")
+    if out is not None:
+        _require_no_other_files(out)
     steps, counter = marker_step + _STEPS_AFTER_MARKER, _EventCounter()
     baseline = _train(seed, steps, None, _EventCounter())
     ours = _train(seed, steps, marker_step, counter, guard)
@@ -152,6 +152,26 @@ def _train(
 
 def _is_marked(model: toy.ToyLanguageModel) -> bool:
     return model.key.bias.allclose(torch.tensor(toy.MARKER), atol=1e-4)
+
+
+def _require_no_other_files(folder: Path) -> None:
+    """Raise if saving would replace anything but an earlier run of this experiment."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--out must be a folder, and {folder} is a file")
+    checkpoints = [folder / "first.pt", folder / "last.pt"]
+    present = [path for path in (*checkpoints, folder / "used_tokens.txt") if path.exists()]
+    if present and not all(map(_holds_the_toy, checkpoints)):
+        raise UsageError(f"refusing to write over {present[0]}; give --out another folder")
+
+
+def _holds_the_toy(path: Path) -> bool:
+    with torch.device("meta"):
+        expected = toy.ToyLanguageModel().state_dict()
+    try:
+        saved = torch.load(path, map_location="meta", weights_only=True)
+        return bool(saved.keys() == expected.keys())
+    except Exception:  # whatever else it is, it is not ours
+        return False
 
 
 def _save(training: _Training, folder: Path) -> None:

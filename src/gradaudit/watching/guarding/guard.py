@@ -27,7 +27,13 @@ class Guard:
         self.statistics = RunningStatistics(context.inventory)
         self._context, self._log = context, context.log
         self._errors_seen = self._marks_seen = 0
+        self._first_applied: int | None = None  # the first step that no optimizer was kept from
+        self._last_held: int | None = None
         self._held_in_a_row: WeakKeyDictionary[Phase, int] = WeakKeyDictionary()
+
+    @property
+    def has_applied_a_step(self) -> bool:
+        return self._first_applied is not None
 
     def lets_through(self, phase: Phase) -> bool:
         """The rules have judged the record, and the weights have not moved yet."""
@@ -46,6 +52,9 @@ class Guard:
             self.must_stop, reason = True, f"{held} steps in a row were held back; {reason}"
         outcome: Outcome = "stopped" if self.must_stop else "skipped"
         self._log.refuse(Refusal(record.step, outcome, reason, rank))
+        self._last_held = record.step
+        if self._first_applied == record.step:
+            self._first_applied = None
         self.statistics.restore_if_spoiled()
         return False
 
@@ -61,6 +70,9 @@ class Guard:
             return
         if not record.update.skipped:
             self._held_in_a_row[phase] = 0
+            is_first = self._first_applied is None and record.step != self._last_held
+            if is_first and not record.update.found_inf:  # a fused optimizer skips an overflow
+                self._first_applied = record.step
         if record.has_error:
             self.must_stop, self._errors_seen = True, self._log.errors
 
