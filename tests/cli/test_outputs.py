@@ -37,7 +37,7 @@ def invoke(*arguments):
 @pytest.mark.parametrize(
     ("line", "kept"),
     [
-        (["bash", "train.sh", *SECRETS], "bash train.sh --hub_token"),
+        (["bash", "train.sh", *SECRETS], "bash train.sh --hub_token *** --storage=***"),
         (["bash", "-c", "bash train.sh --hub_token SECRET9"], "bash -c"),
     ],
 )

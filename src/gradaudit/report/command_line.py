@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 
-_HIDDEN = "***"
+HIDDEN = "***"
 _SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz", ".sh", ".bash", ".zsh")
 # One dash names one letter: the rest of -pSECRET is its value.
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*(?:=|\Z)|--\Z|-[A-Za-z]=?", re.ASCII)
@@ -27,16 +27,16 @@ def without_values(command: Sequence[str]) -> list[str]:
             shown.append(word)
             takes_values = False
         elif name is None:
-            shown.append(_HIDDEN)
+            shown.append(HIDDEN)
         else:
             takes_values = name[0] == word
-            shown.append(word if takes_values else name[0] + _HIDDEN)
+            shown.append(word if takes_values else name[0] + HIDDEN)
     return shown
 
 
 def without_attached_values(word: str) -> str:
     """Shorten a word that was taken for a program, as ``TOKEN=x`` or a whole quoted command."""
-    return re.sub(r"(?s)(=|\s+(?=-)).+", rf"\1{_HIDDEN}", word)
+    return re.sub(r"(?s)(=|\s+(?=-)).+", rf"\1{HIDDEN}", word)
 
 
 def _position_of_script(command: Sequence[str]) -> int | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from gradaudit.report.command_line import HIDDEN
 from gradaudit.report.finding import Box, Finding, Location, Severity
 from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run
@@ -126,7 +127,8 @@ def steps_checked(coverage: Coverage) -> str:
 def what_ran(run: Run) -> str:
     ending = "ended by " + run.exception if run.exception else "finished"
     ending = ending if run.finished else "unfinished when last saved"
-    return f"{shlex.join(run.command) or 'Python'}, started {run.started}, {ending} {run.updated}"
+    command = " ".join(w if w.endswith(HIDDEN) else shlex.quote(w) for w in run.command)
+    return f"{command or 'Python'}, started {run.started}, {ending} {run.updated}"
 
 
 def movers(entry: LedgerEntry) -> str:
