@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from gradaudit import Report
-from tests.fixtures.on_ranks import collectives, four, reductions, sharded
+from tests.fixtures.on_ranks import collectives, experts, four, messages, reductions, sharded
 from tests.fixtures.on_ranks.launch import ENVIRONMENT, assert_as_labelled, results_in, torchrun
 from tests.fixtures.on_ranks.loop import scenarios_of
 from tests.fixtures.scripts import assert_is_as_labelled, labels
@@ -18,7 +18,7 @@ from tests.support import ROOT, assert_clean, command
 SLOW = pytest.mark.slow
 SCENARIOS = [
     pytest.param(module, name, marks=[SLOW] if module is four else [], id=name)
-    for module in (collectives, reductions, sharded, four)
+    for module in (collectives, reductions, sharded, messages, experts, four)
     for name in scenarios_of(module)
 ]
 SCRIPTS = sorted((ROOT / "tests" / "runs" / "ranks").glob("*.py"))
@@ -45,6 +45,8 @@ def launched(tmp_path_factory):
 def test_scenario(launched, module, name):
     if module is four:
         results = launched("on_ranks", "four", ranks=4)
+    elif module in (messages, experts):
+        results = launched("on_ranks", "messages", "experts")
     else:
         results = launched("on_ranks", "collectives", "reductions", "sharded")
     assert_as_labelled(getattr(module, name), [of_rank[name] for of_rank in results])

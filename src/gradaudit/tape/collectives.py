@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.tape.transfers import Route
 from gradaudit.torch_api import distributed
 
 _NOTHING = slice(0, 0)
@@ -74,6 +75,10 @@ class Collective:
     def scale(self) -> float:
         return 1 / len(self.members) if self.reduction == "avg" else 1.0
 
+    @property
+    def sends(self) -> bool:
+        return any(part != _NOTHING for n, part in enumerate(self.sent) if n != self.index)
+
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         new, old = tensors[: self.inputs], tensors[self.inputs : 2 * self.inputs]
         outputs = tensors[2 * self.inputs :]
@@ -98,6 +103,11 @@ class CollectiveCall:
         group = arguments["process_group" if "process_group" in arguments else "group_name"]
         self._members = distributed.members_of(group)
         self._index, self._arguments = self._members.index(rank), arguments
+
+    @property
+    def route(self) -> Route:
+        dtype = next((tensor.dtype for tensor in (*self.inputs, *(self.written or ()))), None)
+        return Route(self._members, f"{self.pattern} {dtype}", None)
 
     def as_linear_map(self, outputs: list[Tensor]) -> Collective:
         senders, sends_parts, receivers, adds = _PATTERNS[self.pattern]

@@ -21,6 +21,10 @@ def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def world_size() -> int:
+    return dist.get_world_size() if is_initialized() else 1
+
+
 def _c10d() -> Any:
     return dist.distributed_c10d
 

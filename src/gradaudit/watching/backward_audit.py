@@ -17,6 +17,7 @@ from gradaudit.torch_api import distributed, private
 from gradaudit.watching.audits import arming
 from gradaudit.watching.audits.across_ranks import AuditAcrossRanks
 from gradaudit.watching.audits.live_recording import LiveRecording
+from gradaudit.watching.audits.scalings import Scalings
 from gradaudit.watching.audits.step_audit import restrict_to_its_optimizers
 from gradaudit.watching.events import Backward
 from gradaudit.watching.loop import Loop
@@ -25,7 +26,6 @@ from gradaudit.watching.ranks.heartbeat import beating
 from gradaudit.watching.ranks.lockstep import WHAT
 from gradaudit.watching.tripwires.inspection import Inspection
 
-_PIPELINE = "the gradient between pipeline stages: send and recv are not followed"
 _CANNOT_DROP = (
     'with sharded parameters or collectives in the loss, "drop" skips the whole step: a term that '
     "one rank cuts could leave the others waiting"
@@ -186,15 +186,13 @@ class BackwardAudit:
                 loop.schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
 
     def _audit_with_other_ranks(
-        self, start: float, examination: Examination, builder: TapeBuilder
+        self, start: float, examination: Examination, builder: TapeBuilder, scalings: Scalings
     ) -> None:
         loop, backward, ranks = self._loop, self._backward, self._loop.context.ranks
         if ranks is None:
             return
         with loop.log.unchecked.guard(WHAT, backward.step):
-            if (backward.feeds_inputs or backward.seeded) and _sends_or_receives(builder):
-                loop.log.unchecked.mark(_PIPELINE, backward.step)
-            audit = AuditAcrossRanks(examination, builder, ranks, loop.log.acceptance)
+            audit = AuditAcrossRanks(examination, builder, scalings, ranks, loop.log.acceptance)
             backward.crossings = audit.crossings
             if audit.is_needed:
                 # The others may have more to look into. For a tripped wire they may not come.
@@ -243,7 +241,3 @@ def _is_spread_over_ranks(recording: LiveRecording, loop: Loop) -> bool:
     tape = recording.tape
     is_sharded = any(distributed.is_dtensor(p.tensor) for p in loop.inventory.tracked)
     return is_sharded or not tape.collectives.isdisjoint(tape.live)
-
-
-def _sends_or_receives(builder: TapeBuilder) -> bool:
-    return any(op.traits.name.endswith(("send", "recv_", "recv")) for op in builder.calls)

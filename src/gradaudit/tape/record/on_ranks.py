@@ -5,7 +5,7 @@ operators that DTensor runs on local tensors, tied to the nodes of the DTensors 
 """
 
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors, is_freed, is_plain
 from gradaudit.tape.collectives import EXTREMES, CollectiveCall, is_collective
-from gradaudit.tape.graph import Kind, Op, Slot, Value, with_parents
+from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Value, with_parents
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
@@ -24,6 +24,14 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker, Emit, StorageState
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.operator_call import OperatorCall
+from gradaudit.tape.transfers import (
+    Posting,
+    Reading,
+    Traffic,
+    Transfer,
+    is_point_to_point,
+    postings_of,
+)
 from gradaudit.torch_api import deepspeed, distributed, private
 from gradaudit.torch_api.distributed import inner
 
@@ -139,7 +147,10 @@ class RankBuilder(TapeBuilder):
         super().__init__(name_of, budget)
         self.aliasing = PartTracker(self.emit, self.tape.store, self.tape.placements)
         self.aliasing.frozen, self.is_on_ranks = frozen, True
+        self.traffic = Traffic()
         self._undelivered: set[StorageState] = set()
+        self._given_storages: set[StorageState] = set()  # by ``set_``, as pickle does
+        self._with_messages: set[FunctionCall] = set()  # whose forward sends or receives
         self.is_within_wrapper = False  # within a wrapper's operator, autograd is not at work
 
     def before_wrapped(self, func: Any, tensors: list[Tensor]) -> bool:
@@ -162,17 +173,48 @@ class RankBuilder(TapeBuilder):
         if on_parts:
             self.tape.on_parts.update(self.tape.ops[start:])
 
-    def arrive_at(self, roots: Sequence[Tensor]) -> None:
-        """A loss may itself be the result of a collective."""
+    def arrive_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
+        """Backward is about to start. Its loss or its seed may have come from another rank."""
         self.aliasing.arrive([distributed.finished_inner(root) for root in roots])
+        self.use_unrecorded(seeds)
+        self.tape.crossed.update(value for call in self._with_messages for value in call.inputs)
+
+    def use_unrecorded(self, items: Iterable[object]) -> None:
+        """Note that the tensors among these go into the gradient, in work that is not recorded."""
+        for item in items:
+            if isinstance(item, Tensor):
+                self.traffic.used_unrecorded += self._values_in(item)
+
+    def note_pickling(self, tensor: Tensor) -> None:
+        """Note that a tensor's storage is handed out, since it may go into a message."""
+        if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and tensor.numel():
+            self.meet_leaf(tensor)
+        self.traffic.events.append(Reading(self._values_in(tensor), len(self.tape.ops)))
+
+    def _values_in(self, tensor: Tensor) -> list[Value]:
+        """Those in its storage. Unlike ``read`` it copies nothing, and adds nothing to the tape."""
+        return [value for _, value in self.aliasing.storage(tensor).layers]
 
     def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value:
-        return super().read(tensor, contents, differentiable and not self.is_within_wrapper)
+        value = super().read(tensor, contents, differentiable and not self.is_within_wrapper)
+        if value.op is None:
+            storage = self.aliasing.storage(tensor)
+            if storage.memory_owner is not None or storage in self._given_storages:
+                self.traffic.imported.add(value)
+        return value
+
+    def after(self, call: OperatorCall, result: Any) -> None:
+        super().after(call, result)
+        if call.traits.name == "set":
+            self._given_storages.add(self.aliasing.storage(result))
 
     def escape(self, tensor: Tensor, exposes_memory: bool) -> None:
-        if not exposes_memory and not distributed.is_wrapper(type(tensor)):
+        may_be_a_pickle = tensor.dtype is torch.uint8
+        if (may_be_a_pickle or not exposes_memory) and not distributed.is_wrapper(type(tensor)):
             self.aliasing.arrive([tensor])
         super().escape(tensor, exposes_memory)
+        value = self.read(tensor, contents=may_be_a_pickle, differentiable=False)
+        self.traffic.events.append(Reading([value], len(self.tape.ops)))
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
         traits = traits_of(func)
@@ -200,23 +242,47 @@ class RankBuilder(TapeBuilder):
             return lambda result: None
         if name == _WAIT:
             return lambda result: self.aliasing.arrive([args[0]])
+        names = (argument.name for argument in private.schema_arguments(func))
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if is_point_to_point(name):
+            return self._before_postings(postings_of(name, arguments))
         if not is_collective(name):
             return None
-        names = (argument.name for argument in private.schema_arguments(func))
-        call = CollectiveCall(name, dict(zip(names, args, strict=False)) | kwargs, dist.get_rank())
+        call = CollectiveCall(name, arguments, dist.get_rank())
         is_known = call.reduction in ("sum", "avg", *EXTREMES)
         if not is_known or not all(map(is_plain, call.inputs)):
             return None
         self.settle()
         self.aliasing.arrive(call.inputs)
-        for tensor in call.written or ():
-            if self.aliasing.storage(tensor).borrowed:
-                self.aliasing.before_write(tensor)
+        self._copy_if_borrowed(call.written or ())
         grad_enabled = torch.is_grad_enabled()
         inputs = [self.read(tensor, False, grad_enabled) for tensor in call.inputs]
-        if any(value.depends_on_weights for value in inputs):
+        if any(value.depends_on_weights or value in self.traffic.imported for value in inputs):
             inputs = [self.read(tensor, True, grad_enabled) for tensor in call.inputs]
         return lambda result: self._after_collective(call, inputs, result)
+
+    def _before_postings(self, postings: list[Posting]) -> Callable[[Any], None]:
+        """Note sends and receives. What is received becomes a constant of the tape."""
+        self.settle()
+        calls, origin = list(with_parents(self.function_calls.current)), Origin.here()
+        self.tape.communicating.update(calls)
+        self._with_messages.update(calls)
+        for route, tensors, is_send in postings:
+            sent = received = None
+            if is_send:
+                self.aliasing.arrive(tensors)
+                sent = [self.read(tensor, True, torch.is_grad_enabled()) for tensor in tensors]
+            else:
+                self._copy_if_borrowed(tensors)
+                received = self.aliasing.expect(tensors, False, list(map(Value.like, tensors)))
+            transfer = Transfer(route, origin, len(self.tape.ops), sent, received)
+            self.traffic.events.append(transfer)
+        return lambda result: None
+
+    def _copy_if_borrowed(self, written: Iterable[Tensor]) -> None:
+        for tensor in written:
+            if self.aliasing.storage(tensor).borrowed:
+                self.aliasing.before_write(tensor)
 
     def _after_collective(self, call: CollectiveCall, inputs: list[Value], result: Any) -> None:
         self.tape.communicating.update(with_parents(self.function_calls.current))
@@ -226,11 +292,16 @@ class RankBuilder(TapeBuilder):
         outputs = self.aliasing.expect(tensors, is_functional, recorded)
         if call.pattern == "reduce_scatter":
             self._undelivered.update(map(self.aliasing.storage, tensors))
-        if not any(value.depends_on_weights for value in inputs):
-            return  # its results are constants
+        collective, origin = call.as_linear_map(tensors), Origin.here()
+        is_followed = any(value.depends_on_weights for value in inputs)
+        sent, received = inputs if collective.sends else [], [] if is_followed else outputs
+        transfer = Transfer(call.route, origin, len(self.tape.ops), sent, received)
+        self.traffic.events.append(transfer)
+        if not is_followed:
+            return  # its results are constants of this tape
         operands = [*inputs, *(Value.like(value, value.stored) for value in inputs), *recorded]
         slots = tuple(map(Slot, range(len(operands))))
-        op = Op(Kind.VIEW, call.as_linear_map(tensors), operands, outputs, Origin.here(), slots)
+        op = Op(Kind.VIEW, collective, operands, outputs, origin, slots)
         # Autograd knows nothing of what a collective writes into a buffer.
         op.grad_enabled = is_functional and torch.is_grad_enabled()
         self._append(op)
@@ -252,7 +323,9 @@ class RankBuilder(TapeBuilder):
         return super()._tie_to_autograd(tensor, value)
 
     def _raw_write(self, tensor: Tensor, old: Value) -> Value:
-        return super()._raw_write(inner(tensor), old)
+        value = super()._raw_write(inner(tensor), old)
+        self.traffic.overwritten[value] = old
+        return value
 
 
 def _is_a_bucket(tensor: Tensor) -> bool:

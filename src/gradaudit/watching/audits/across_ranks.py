@@ -17,10 +17,13 @@ from gradaudit.report.finding import Severity
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Visibility, differentiating_call
 from gradaudit.tape.record.builder import TapeBuilder
+from gradaudit.tape.record.on_ranks import RankBuilder
 from gradaudit.tape.replay.jitter import points
 from gradaudit.torch_api import distributed
 from gradaudit.watching.audits.job_backward import JobBackward, exchanges_of
-from gradaudit.watching.audits.sites import regions_of, sites_of
+from gradaudit.watching.audits.messages import messages_of
+from gradaudit.watching.audits.scalings import Scalings
+from gradaudit.watching.audits.sites import regions_of, sites_of, sites_of_scalings
 from gradaudit.watching.ranks.crossings import Crossings
 from gradaudit.watching.ranks.job import Ranks
 from gradaudit.watching.ranks.lockstep import WHAT
@@ -30,19 +33,28 @@ from gradaudit.watching.ranks.statement import group_id
 
 class AuditAcrossRanks:
     def __init__(
-        self, examination: Examination, builder: TapeBuilder, ranks: Ranks, acceptance: Acceptance
+        self,
+        examination: Examination,
+        builder: TapeBuilder,
+        scalings: Scalings,
+        ranks: Ranks,
+        acceptance: Acceptance,
     ) -> None:
         self._examination, self._builder, self._ranks = examination, builder, ranks
+        self._scalings = scalings
         self._tape = tape = builder.tape
         self._between = BetweenRanks(tape, acceptance)
         self._exchanges = exchanges_of(tape)
         self._ratios: dict[FunctionCall, float] = {}
         self.crossings = Crossings(tape.total, last_multipliers(tape))
         self.crossings.groups = {group_id(each.members) for each, _ in self._exchanges}
+        self.crossings.scaled = {name for each in scalings.values() for name in each.parameters}
+        if isinstance(builder, RankBuilder):
+            self.crossings.messages = messages_of(tape, builder.traffic, acceptance)
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._exchanges or self._examination.for_the_job)
+        return bool(self._exchanges or self._examination.for_the_job or self._scalings)
 
     def run(self, occasion: str, wait: float) -> None:
         crossings, tape, at_points = self.crossings, self._tape, points()
@@ -59,6 +71,7 @@ class AuditAcrossRanks:
             crossings.true[name] = true, math.sqrt(sum(squares) / len(squares))
         disputes = self._examination.for_the_job
         crossings.sites = sites_of(tape, disputes, crossings.bits, self._ratios)
+        crossings.sites += sites_of_scalings(self._scalings, crossings.bits)
 
     def _sketches(self, backward: JobBackward) -> dict[str, Tensor]:
         tensors = {value: tensor for tensor, value in self._builder.parameters.values()}

@@ -29,7 +29,7 @@ from gradaudit.watching.audits.live_listeners import (
     LiveOperatorListener,
     Overhearer,
 )
-from gradaudit.watching.audits.rank_listener import RankOperatorListener
+from gradaudit.watching.audits.rank_listener import RankCallListener, RankOperatorListener
 
 REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
 
@@ -47,7 +47,8 @@ class LiveRecording(Recording):
         """``frozen`` is given on one of several ranks: the parameters that may be borrowed."""
         super().__init__(name_of, budget)
         operators = LiveOperatorListener if frozen is None else RankOperatorListener
-        self._modes = operators(self, overhearer), LiveCallListener(self, overhearer)
+        calls = LiveCallListener if frozen is None else RankCallListener
+        self._modes = operators(self, overhearer), calls(self, overhearer)
         self._fast_paths = FastPaths(self._modes[1])
         self.passive = False  # then only the overhearer is told, and the tape stays as it is
         self.outlived = False  # by a graph, after as many backward calls as one tape serves
@@ -122,6 +123,8 @@ class LiveRecording(Recording):
         if torch.is_grad_enabled() and not self.passive:
             self._begun = True
             self.safely(self.builder.settle)
+            if isinstance(self.builder, RankBuilder):
+                self.safely(self.builder.use_unrecorded, private.tree_leaves((args, kwargs)))
             self._call = self.safely(CompiledCall, function, args, kwargs)
 
     def leave_compiled(self, result: Any) -> None:
@@ -208,7 +211,7 @@ class LiveRecording(Recording):
 
     def end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         if isinstance(self.builder, RankBuilder):
-            self.safely_unobserved(self.builder.arrive_at, roots)
+            self.safely_unobserved(self.builder.arrive_at, roots, seeds)
         super().end_at(roots, seeds)
         differentiated = self.tape.differentiated() if self._retired else set()
         self.tape.unrecorded.update(

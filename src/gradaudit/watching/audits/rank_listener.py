@@ -2,11 +2,24 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.record.on_ranks import RankBuilder
 from gradaudit.torch_api import distributed, private
-from gradaudit.watching.audits.live_listeners import LiveOperatorListener
+from gradaudit.watching.audits.live_listeners import LiveCallListener, LiveOperatorListener
+
+
+class RankCallListener(LiveCallListener):
+    """Also hears a tensor being pickled, as for ``send_object_list``: that asks for its storage."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording = self._recording
+        if func is Tensor.untyped_storage and recording.listening:
+            assert isinstance(recording.builder, RankBuilder)
+            recording.safely_unobserved(recording.builder.note_pickling, args[0])
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class RankOperatorListener(LiveOperatorListener):

@@ -1,7 +1,10 @@
 """Reads from a tape where ranks meet, so that a later answer can be given its line."""
 
+from collections.abc import Iterator
+
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Tape, Value, differentiating_call
+from gradaudit.watching.audits.scalings import Scalings, only_scales
 from gradaudit.watching.ranks.crossings import Site
 from gradaudit.watching.ranks.replicas import connected
 
@@ -31,8 +34,18 @@ def sites_of(
             call = differentiating_call(cause.ops[0])
             ratio = None if call is None else ratios.get(call)
             behind = _behind(cause.ops, upstream)
-            sites.append(Site(cause.rule, cause.origin, cause.label, behind, ratio))
+            # A Function that sums equal gradients over the ranks scales them too, and rightly.
+            is_of_function = any(op.kind is Kind.EXIT for op in cause.ops)
+            scales = cause.rule == "wrong-backward" and not is_of_function and only_scales(cause)
+            sites.append(Site(cause.rule, cause.origin, cause.label, behind, ratio, scales=scales))
     return sites + _meetings(tape, upstream)
+
+
+def sites_of_scalings(scalings: Scalings, bits: dict[str, int]) -> Iterator[Site]:
+    for cause, finding in scalings.items():
+        if cause.origin is not None:
+            behind = sum(bits[name] for name in finding.parameters)
+            yield Site(cause.rule, cause.origin, cause.label, behind, scales=True)
 
 
 def regions_of(tape: Tape) -> dict[str, int]:

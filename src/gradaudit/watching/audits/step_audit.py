@@ -24,6 +24,7 @@ from gradaudit.watching.audits.live_recording import LiveRecording
 from gradaudit.watching.audits.means import means_of
 from gradaudit.watching.audits.returned_numbers import returned_numbers
 from gradaudit.watching.audits.rollouts import Rollouts
+from gradaudit.watching.audits.scalings import Scalings, take_scalings
 from gradaudit.watching.audits.stale_copies import stale_copies
 from gradaudit.watching.events import Backward
 from gradaudit.watching.inventory import Inventory
@@ -66,7 +67,7 @@ class StepAuditor:
         phases: Sequence[Phase],
         joined_midway: bool,
         inspection: Inspection | None,
-        with_other_ranks: Callable[[Examination, TapeBuilder], None],
+        with_other_ranks: Callable[[Examination, TapeBuilder, Scalings], None],
     ) -> None:
         """``phases`` are those that it sent gradient to."""
         tape, log, step = recording.tape, self._log, backward.step
@@ -93,8 +94,11 @@ class StepAuditor:
         undecided = self._hold_back_early_verdicts(examination, recording, step)
         if inspection is not None and _feed_empty_terms(undecided, inspection):
             backward.doubts.append(_UNDECIDED)
+        scalings: Scalings = {}
+        with log.unchecked.guard("factors for the number of ranks", step):
+            scalings = take_scalings(examination, phases, self._inventory)
         self._enter(examination, backward)
-        with_other_ranks(examination, recording.builder)
+        with_other_ranks(examination, recording.builder, scalings)
         with (
             log.unchecked.guard("compiled code", step),
             closing(EagerRerun(recording, analysis, self._inventory)) as rerun,

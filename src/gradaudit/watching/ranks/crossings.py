@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.tape.origin import Origin
+from gradaudit.watching.ranks.statement import Message
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Site:
     upstream: int  # a bit for each weight whose gradient passes through it
     ratio: float | None = None  # of the gradient that it passed on to the true one
     meets: str | None = None  # the weight that a value meets here, with no collective before it
+    scales: bool = False  # its backward multiplies the gradient by a constant
 
 
 @dataclass
@@ -28,22 +30,24 @@ class Crossings:
     bits: dict[str, int] = field(default_factory=dict)  # of the weights
     regions: dict[str, int] = field(default_factory=dict)
     sites: list[Site] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    scaled: set[str] = field(default_factory=set)  # the weights behind a factor in backward
     # For each weight a sketch and its noise; None if the rank's own backward needs no other's.
     true: dict[str, tuple[Tensor, float]] | None = None
 
     def suspect(self, names: list[str], shards: list[str], ratio: float | None) -> Site | None:
-        """The site that most of these weights lie behind, and the fewest others.
+        """Return the site that most of these weights lie behind: a scaling, or with fewest others.
 
         Without a ``ratio`` a sum is known to be missing, so no site that has one is meant.
         """
         wrong, own = sum(self.bits.get(name, 0) for name in set(names)), set(shards)
 
-        def likelihood(site: Site) -> tuple[int, int, float]:
+        def likelihood(site: Site) -> tuple[int, bool, int, float]:
             off = thresholds.USELESS_ERROR_SHARE if site.meets else 1.0
             if site.ratio is not None and ratio is not None:
                 off = abs(site.ratio / ratio - 1)
             behind = site.upstream
-            return (behind & wrong).bit_count(), -(behind & ~wrong).bit_count(), off
+            return (behind & wrong).bit_count(), site.scales, -(behind & ~wrong).bit_count(), off
 
         sites = [s for s in self.sites if s.meets in own or (s.meets is None and ratio is not None)]
         return max((s for s in sites if s.upstream & wrong), key=likelihood, default=None)

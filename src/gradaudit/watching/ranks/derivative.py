@@ -22,6 +22,7 @@ class _Claim:
         entries = [each.copies.entries[rank] for rank in group]
         self.applied: Vector = factor * np.sum([vector(e.audited) for e in entries], axis=0)
         self.true: Vector = np.sum([vector(e.true) for e in entries], axis=0)
+        self.is_scaled = any(entry.is_scaled for entry in entries)
         self._rounding = factor * each.allowed * len(group) / len(each.group)
         self._noise = thresholds.TENSOR_MARGIN * sum(entry.noise for entry in entries)
 
@@ -41,7 +42,9 @@ def against_the_derivative(
     """``is_rescaled`` says that the factors may hold one by hand, such as that of a clipping."""
     claims = {each: _Claim(each, each.group, factor) for each, factor in factors.items()}
     shares = _right_shares(factors, statements)
-    measured = [share for claim in claims.values() if (share := claim.share) is not None]
+    # A factor in backward must not pass for one of the loop's.
+    plain = (claim for claim in claims.values() if not claim.is_scaled)
+    measured = [share for claim in plain if (share := claim.share) is not None]
     if is_rescaled and measured and not _are_plain_sums_or_means(factors):
         shares = [median_low(measured)]
     share = max(shares, key=lambda share: sum(claim.holds(share) for claim in claims.values()))

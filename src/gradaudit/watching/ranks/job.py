@@ -25,4 +25,4 @@ class Ranks:
 
 
 def is_distributed() -> bool:
-    return distributed.is_initialized() and dist.get_world_size() > 1
+    return distributed.world_size() > 1

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.means import count_equally_though_uneven
 from gradaudit.watching.ranks.derivative import against_the_derivative
+from gradaudit.watching.ranks.messages import unfollowed_messages
 from gradaudit.watching.ranks.replicas import Copies, Group, Replicas, copies_in, jobs, size, vector
 from gradaudit.watching.ranks.statement import Answer, Kind, Problem, Statement
 from gradaudit.watching.ranks.sums import Sum, sum_of, usual_factor, weigh_ranks
@@ -25,9 +26,15 @@ def judge(statements: Mapping[int, Statement], is_complete: bool) -> dict[int, A
     for copies in parameters:
         for rank in copies.followers:
             answers[rank].stepped_elsewhere.append(copies.name)
+    unfollowed: set[int] = set()
+    for ends, item in unfollowed_messages(statements):
+        unfollowed |= ends
+        for rank in ends:
+            answers[rank].unchecked += [] if item in answers[rank].unchecked else [item]
     for ranks in jobs(statements, parameters):
         own = {rank: statements[rank] for rank in ranks}
-        job = _Job(own, parameters if len(own) == len(statements) else copies_in(own))
+        own_parameters = parameters if len(own) == len(statements) else copies_in(own)
+        job = _Job(own, own_parameters, is_derived=unfollowed.isdisjoint(ranks))
         for group, problem in job.problems():
             for rank in group:
                 _enter(answers[rank], problem, is_complete)
@@ -39,7 +46,7 @@ def judge(statements: Mapping[int, Statement], is_complete: bool) -> dict[int, A
 
 def _enter(answer: Answer, problem: Problem, is_complete: bool) -> None:
     if not is_complete:  # what the missing ranks delivered might explain it
-        answer.unchecked = [_INCOMPLETE]
+        answer.unchecked += [] if _INCOMPLETE in answer.unchecked else [_INCOMPLETE]
         return
     for known in answer.problems:
         if (known.kind, known.term) == (problem.kind, problem.term):
@@ -50,7 +57,11 @@ def _enter(answer: Answer, problem: Problem, is_complete: bool) -> None:
 
 
 class _Job:
-    def __init__(self, statements: Mapping[int, Statement], parameters: list[Copies]) -> None:
+    def __init__(
+        self, statements: Mapping[int, Statement], parameters: list[Copies], is_derived: bool
+    ) -> None:
+        """``is_derived`` is false if the ranks' derivatives lack what passes through messages."""
+        self._is_derived = is_derived
         self.unchecked: list[str] = []
         self.shards = [
             p.name for p in parameters if p.is_sharded or not p.are_alike(p.weight, p.entries)
@@ -148,7 +159,7 @@ class _Job:
 
     def _wrong_derivatives(self, factors: dict[Sum, float], after_edits: bool) -> Found:
         statements = self._statements.values()
-        if not any(statement.crosses for statement in statements):
+        if not self._is_derived or not any(statement.crosses for statement in statements):
             return
         if len({tuple(statement.audited) for statement in statements}) > 1:
             self.unchecked.append(_OTHER_AUDITS)

@@ -39,6 +39,24 @@ class Entry(msgspec.Struct, array_like=True):
     audited: Sketch | None = None
     true: Sketch | None = None  # the derivative of the sum of all ranks' losses
     noise: float = 0.0
+    is_scaled: bool = False  # backward multiplied its gradient by a factor, for the job to judge
+
+
+class Message(msgspec.Struct, array_like=True):
+    """One end of a send or of a collective, as an audit saw it."""
+
+    group: int
+    tag: int | str
+    peer: int | None  # None if it may be any member of the group
+    where: str  # its line, as words for a sentence
+    is_sent: bool
+    has_weights: bool = False  # it is sent, and depends on this rank's weights
+    made_from: list[int] = []  # it is sent, and depends on the received ones at these positions
+    is_used: bool = False  # it is received, and reaches this rank's loss
+
+    @property
+    def is_collective(self) -> bool:
+        return isinstance(self.tag, str)
 
 
 class Statement(msgspec.Struct, array_like=True):
@@ -54,6 +72,8 @@ class Statement(msgspec.Struct, array_like=True):
     loss: float = 0.0
     multipliers: list[float] = []  # the constants by which the loss was last multiplied
     means: dict[str, list[tuple[float, float]]] = {}  # each term's counts and shares
+    messages: list[Message] = []  # of the latest step that this rank audited
+    is_audited: bool = False  # that step is this one
 
 
 class Kind(Enum):

@@ -99,7 +99,8 @@ class RanksDisagree(Rule):
             return ()
         crosses = any(b.crossings and b.crossings.true is not None for b in record.applied)
         is_alone = record.checked and ranks.size == 1 and update.optimizer is not None
-        if not (record.on_all_ranks or crosses or is_alone):
+        receives = self._statements is not None and self._statements.uses_new_messages(record)
+        if not (record.on_all_ranks or crosses or is_alone or receives):
             return ()
         self._posted = record.step
         if self._statements is None:
@@ -129,7 +130,7 @@ class RanksDisagree(Rule):
     ) -> None:
         log = self.context.log
         if answer.problems and record.subject < 0:
-            answer.problems, answer.unchecked = [], [_BY_HAND]
+            answer.problems, answer.unchecked = [], [*answer.unchecked, _BY_HAND]
         for item in answer.unchecked:
             log.unchecked.mark(item, record.step)
         self.context.stepped_elsewhere.update(answer.stepped_elsewhere)

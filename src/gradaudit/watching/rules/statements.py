@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
@@ -13,7 +14,7 @@ from gradaudit.torch_api.optimizers import has_stock_step
 from gradaudit.watching import events
 from gradaudit.watching.ranks.crossings import Crossings
 from gradaudit.watching.ranks.sketch import narrowest_dtype, sketch_of
-from gradaudit.watching.ranks.statement import Entry, Sketch, Statement, group_id, packed
+from gradaudit.watching.ranks.statement import Entry, Message, Sketch, Statement, group_id, packed
 from gradaudit.watching.rules.wrappers import Declared
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.tracked import Tracked
@@ -31,6 +32,11 @@ class Statements:
         self._beginnings: dict[str, tuple[Sketch, bool]] = {}
         self._groups: set[int] = set()
         self._regions: dict[str, int] = {}
+        self._messages: list[Message] = []
+
+    def uses_new_messages(self, record: StepRecord) -> bool:
+        """Whether an audit saw the loss use what came by a route that no statement has shown."""
+        return not _routes_to_the_loss(_messages_in(record)) <= _routes_to_the_loss(self._messages)
 
     def of(self, record: StepRecord, orphans: list[Tracked]) -> Statement:
         """``orphans`` are in no optimizer of this rank. Another rank may step them."""
@@ -51,6 +57,8 @@ class Statements:
         if record.all(events.Unscaled) and applied and applied[-1].scale is not None:
             statement.loss_scale = float(applied[-1].scale)
         statement.is_rescaled = any(parameter.is_partitioned for parameter in trainable)
+        self._messages = _messages_in(record) if audited else self._messages
+        statement.messages, statement.is_audited = self._messages, bool(audited)
         statement.groups = sorted(self._groups)
         statement.is_model_parallel = bool(self._groups) or self.crossings is not None
         statement.has_lossy_hook = self.declared.has_lossy_hook
@@ -100,6 +108,20 @@ class Statements:
         return entry
 
 
+def _messages_in(record: StepRecord) -> list[Message]:
+    """Join the messages of a step's audits into one list."""
+    messages: list[Message] = []
+    for crossings in (b.crossings for b in record.applied if b.crossings is not None):
+        start = len(messages)
+        for message in crossings.messages:
+            messages.append(replace(message, made_from=[start + n for n in message.made_from]))
+    return messages
+
+
+def _routes_to_the_loss(messages: list[Message]) -> set[tuple[int, int | str, int | None]]:
+    return {(message.group, message.tag, message.peer) for message in messages if message.is_used}
+
+
 def _part_in_zero(tensor: Tensor) -> distributed.Part:
     members = deepspeed.members_of(tensor)
     return distributed.Part((), min(members), mesh=members)
@@ -120,6 +142,7 @@ def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backw
             audited.append(delivery.own)
             true.append(derived)
             entry.noise += noise
+            entry.is_scaled |= entry.name in crossings.scaled
         elif crossings is not None and not crossings.groups:
             audited.append(delivery.own)
             true.append(delivery.own)
@@ -127,7 +150,7 @@ def _add_deliveries(entry: Entry, parameter: Tracked, applied: list[events.Backw
     dtypes |= set() if gradient is None else narrowest_dtype(gradient)
     entry.rounding = max(map(eps, dtypes))
     smallest = max(torch.finfo(dtype).tiny * eps(dtype) for dtype in dtypes)
-    ranks = torch.distributed.get_world_size() if distributed.is_initialized() else 1
+    ranks = distributed.world_size()
     entry.underflow = (
         smallest * math.sqrt(deepspeed.whole_shape(parameter.tensor).numel()) * ranks * len(applied)
     )
