@@ -17,6 +17,10 @@ from gradaudit.numerics.sampling import Direction, Function, Sampler, Sides
 from gradaudit.numerics.slopes import Limit, Slope, best_limit, kink_allowance, smooth_part
 from gradaudit.numerics.tensors import dense, like_layout
 
+# Elements below this share of the largest, like far covariances, do not set the size of a move:
+# the large elements would absorb it.
+_NEGLIGIBLE_SHARE = 1e-6
+
 
 class Outcome(Enum):
     """In the order of how much they say."""
@@ -75,7 +79,7 @@ class BlackBox:
         rounding: float,
         kernel: bool = False,
     ) -> None:
-        self.sampler = Sampler(function, inputs, recorded, grad_outputs, rounding)
+        self.sampler = Sampler(function, inputs, recorded, grad_outputs, rounding, kernel)
         self.inputs, self.claimed = [dense(tensor) for tensor in inputs], claimed
         self.rounding, self.kernel = rounding, kernel
         self.claim_error = 0.0  # the share by which rounded inputs change the claimed gradient
@@ -87,7 +91,10 @@ class BlackBox:
         tensor = Precision.SINGLE.cast(self.inputs[index])
         magnitude = finite(tensor).abs()
         sampled = sample(magnitude)
-        typical = sampled[sampled > 0].median() if sampled.any() else magnitude.new_ones(())
+        typical = magnitude.new_ones(())
+        if sampled.any():
+            # Beside a mask of -1e38 every number is negligible, so the largest counts as 1 at most.
+            typical = sampled[sampled > _NEGLIGIBLE_SHARE * sampled.max().clamp(max=1)].median()
         positive = not tensor.is_complex() and bool((tensor > 0).all())
         scale = (magnitude.minimum(typical) if positive else typical) * tensor.isfinite()
         if self.confined and not tensor.is_complex():

@@ -13,6 +13,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Measurement, Outcome, Probe
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, finite, rms, rows
+from gradaudit.numerics.slopes import Slope
 from gradaudit.report.unchecked import UncheckedError
 
 
@@ -39,6 +40,14 @@ def measure(box: BlackBox, indices: list[int]) -> Result:
     if one_input_of_a_kernel and _one_element_would_drown(box, indices[0], noise):
         return next(_wrong_small_sets(box, indices[0]), Result(agreeing[0]))
     return Result(agreeing[0])
+
+
+def slopes_along(box: BlackBox, index: int) -> list[Slope]:
+    """Return the differences, at one usual step, along those probes that stay in the domain."""
+    precision = box.sampler.widest_precision()
+    assert precision is not None
+    step, probes = box.usual_step(precision), _whole_tensor_probes(box, [index])
+    return list(filter(None, (box.slope(probe.direction, step, precision) for probe in probes)))
 
 
 def _narrowed(box: BlackBox, index: int, probe: Probe) -> Result | None:

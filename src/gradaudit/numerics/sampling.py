@@ -9,7 +9,7 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.reductions import finite, norm
+from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
@@ -50,8 +50,9 @@ class Sampler:
         recorded: Sequence[Tensor],
         grad_outputs: Sequence[Tensor | None],
         rounding: float,
+        kernel: bool,
     ) -> None:
-        self._function, self.inputs = function, inputs
+        self._function, self.inputs, self._kernel = function, inputs, kernel
         self._recorded, self._grad_outputs, self._rounding = recorded, grad_outputs, rounding
         self._centres: dict[Precision, list[Tensor] | None] = {}
 
@@ -88,6 +89,17 @@ class Sampler:
         ]
         return Sample(moves, outputs)
 
+    def rise(self, start: list[Tensor], end: list[Tensor], precision: Precision) -> float:
+        """Return how far the weighted outputs move between two points; 0 outside the domain."""
+        before, after = (self._evaluate(inputs, precision) for inputs in (start, end))
+        if before is None or after is None:
+            return 0.0
+        return sum(
+            float(dot(gradient, _wide(new) - _wide(old)).abs().sum())
+            for gradient, old, new in zip(self._grad_outputs, before, after, strict=False)
+            if gradient is not None and old.shape == new.shape == gradient.shape
+        )
+
     def _moved(self, direction: Direction, step: float, precision: Precision) -> list[Tensor]:
         return [
             x if d is None else like_layout((_wide(x) + step * _wide(d)).to(x.dtype), x)
@@ -115,7 +127,13 @@ class Sampler:
         if not torch.equal(dense(new).isfinite(), dense(old).isfinite()):
             return False
         share = max(thresholds.JITTER_ROUNDINGS * self._rounding, thresholds.SMALLEST_RESEMBLANCE)
-        return norm(finite(_wide(new) - _wide(old))) <= share * norm(finite(_wide(old)))
+        gap = finite(_wide(new) - _wide(old))
+        if norm(gap) <= share * norm(finite(_wide(old))):
+            return True
+        # A saturated formula cancels its large input, whose rounding dwarfs the tiny result. Only
+        # for a kernel might that be a value which its own dtype erases on purpose.
+        rounding_of_input = thresholds.FAR_ABOVE_RESOLUTION * self._rounding
+        return not self._kernel and bool((gap.abs() <= rounding_of_input).all())
 
 
 def _wide(tensor: Tensor) -> Tensor:
