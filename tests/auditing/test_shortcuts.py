@@ -22,6 +22,7 @@ def test_reads_from_the_device_do_not_grow_with_depth():
         model, x = nn.Sequential(*sum(blocks, ())), torch.randn(4, 8)
         return host_reads(lambda: gradaudit.assert_consistent(lambda: model(x).std(), model))
 
+    reads(4)  # the first audit in a process also measures each kernel
     assert reads(16).total() <= reads(4).total() <= 60
 
 

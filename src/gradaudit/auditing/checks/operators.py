@@ -1,6 +1,10 @@
-"""Measures the operators whose derivative is not known to hold for every input."""
+"""Measures the derivatives of single operators by differences of their values.
 
-from collections.abc import Iterator
+An operator whose formula may not hold for every input is measured in each audit, where it stands.
+For the others only a device's kernel can be wrong, so each kernel is measured once in a process.
+"""
+
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,24 +17,46 @@ from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.probes import measure
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import finite, norm
+from gradaudit.numerics.sampling import Function
 from gradaudit.tape.graph import Kind, Op, Value, lies_within
+from gradaudit.tape.operators import TAKE_SAVED_STATISTICS
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
 from gradaudit.tape.replay.forward import ReplayError, contents, execute, precisions_for, run
 from gradaudit.tape.replay.jitter import points, rounding_of
-from gradaudit.tape.replay.point import Gradients, Point
+from gradaudit.tape.replay.miniature import kernel_signature, miniature, ordinary_gradient
+from gradaudit.tape.replay.point import AsRecorded, Gradients, Point
 
 _WRITE_TO_SLOTS = ("scatter", "index_put")
+# The others, such as float8, are only cast to and from.
+_WITH_ARITHMETIC = {
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.complex64,
+    torch.complex128,
+}
+
+# The signatures of the built-in kernels that were measured, and are right.
+_kernels_found_right: set[Hashable] = set()
 
 
 def check_operators(analysis: Analysis) -> Iterator[Cause]:
     found, black_boxes = analysis.rederivation, analysis.black_boxes
     for op in analysis.tape.live:
+        if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE) or lies_within(op, black_boxes):
+            continue
+        if not any(value in found.gradients for value in op.outputs):
+            continue
         cause = None
         try:
-            if not lies_within(op, black_boxes) and _needs_measuring(op, found):
-                cause = _measure(op, analysis)
+            if _has_doubtful_formula(op, found):
+                cause = _measure(op, analysis, Point())
+            elif _has_ordinary_kernel(op):
+                cause = _measure_kernel_once(op, analysis)
         except Exception as error:
             what = gradient_through(op.traits.name, op.origin)
             analysis.unchecked.mark_failure(what, error)
@@ -38,16 +64,54 @@ def check_operators(analysis: Analysis) -> Iterator[Cause]:
             yield cause
 
 
-def _needs_measuring(op: Op, found: Rederivation) -> bool:
-    if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE):
-        return False
+def _has_doubtful_formula(op: Op, found: Rederivation) -> bool:
     traits = op.traits
     scaled_by_frequency = traits.name == "embedding" and op.args[3:4] == (True,)
-    doubtful = op in found.failed or not traits.derivative_trusted or scaled_by_frequency
-    if not doubtful and traits.name not in _WRITE_TO_SLOTS:
+    if op in found.failed or not traits.derivative_trusted or scaled_by_frequency:
+        return True
+    return traits.name in _WRITE_TO_SLOTS and _writes_collide(op)
+
+
+def _has_ordinary_kernel(op: Op) -> bool:
+    """Return whether autograd runs a built-in backward for it that differences can check."""
+    # The derivative of a backward that takes saved statistics is, by design, not its own slope.
+    if not op.traits.builtin or not op.passes_grad or op.traits.name in TAKE_SAVED_STATISTICS:
         return False
-    carries_gradient = any(value in found.gradients for value in op.outputs)
-    return carries_gradient and (doubtful or _writes_collide(op))
+    return all(
+        value.is_strided and (value.dtype in _WITH_ARITHMETIC or not value.continuous)
+        for value in (*op.inputs, op.outputs[0])
+    )
+
+
+def _measure_kernel_once(op: Op, analysis: Analysis) -> Cause | None:
+    """Measure a small copy of the operation. If that does not clear it, measure it as recorded."""
+    signature = kernel_signature(op)
+    if signature in _kernels_found_right:
+        return None
+    if not _is_right_in_miniature(op, analysis):
+        marks = analysis.unchecked.marks
+        cause = _measure(op, analysis, AsRecorded())
+        has_gradient = any(g is not None and g.any() for g in _grad_outputs(op, analysis))
+        if cause is not None or analysis.unchecked.marks > marks or not has_gradient:
+            return cause
+    _kernels_found_right.add(signature)
+    return None
+
+
+def _is_right_in_miniature(op: Op, analysis: Analysis) -> bool:
+    copy = miniature(op)
+    if copy is None:
+        return False
+    grad_outputs = [
+        ordinary_gradient(value, recorded) if recorded in analysis.rederivation.gradients else None
+        for value, recorded in zip(copy.outputs, op.outputs, strict=True)
+    ]
+    try:
+        claims = _claims(copy, grad_outputs, AsRecorded())
+    except ReplayError:
+        return False
+    box = _black_box(copy, _as_function(copy), grad_outputs, claims)
+    return measure(box, list(range(len(box.inputs)))).measurement.outcome is Outcome.AGREES
 
 
 def _writes_collide(op: Op) -> bool:
@@ -64,39 +128,24 @@ def _writes_collide(op: Op) -> bool:
     return credited is not None and bool(credited.real.sum(dtype=torch.int64) != written)
 
 
-def _measure(op: Op, analysis: Analysis) -> Cause | None:
-    found = analysis.rederivation
+def _measure(op: Op, analysis: Analysis, point: Point) -> Cause | None:
+    """Hold the gradient that autograd gives at this point against differences."""
     traits = op.traits
-    varying = list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
-    code = MeasuredCode(traits.name, op.origin, [op], varying, traits.builtin)
-    grad_outputs = [found.gradients.get(value) for value in op.outputs]
-    grad_outputs = [None if g is None else finite(Precision.SINGLE.cast(g)) for g in grad_outputs]
+    code = MeasuredCode(traits.name, op.origin, [op], _varying(op), traits.builtin)
+    grad_outputs = _grad_outputs(op, analysis)
     claims: dict[Value, Tensor] = {}
     try:
-        claims = _claims(op, grad_outputs, Point())
+        claims = _claims(op, grad_outputs, point)
     except ReplayError as error:
         if op.kind is Kind.NOT_REPLAYABLE or (
             op.passes_grad and not isinstance(error, NoDerivativeError)
         ):
             raise code.unjudged(f"it cannot be run again ({error})") from None
-
-    def function(moved: list[Tensor], precision: Precision) -> list[Tensor]:
-        if precision not in precisions_for(op, Precision.DOUBLE):
-            raise ReplayError
-        given = dict(zip(varying, moved, strict=True))
-        return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
-
-    box = BlackBox(
-        analysis.budget.limited(function, code.title),
-        [contents(value) for value in varying],
-        [contents(value) for value in op.outputs],
-        grad_outputs,
-        [claims.get(value) for value in varying],
-        rounding_of(op),
-        kernel=not traits.builtin,
-    )
+    function = analysis.budget.limited(_as_function(op), code.title)
+    box = _black_box(op, function, grad_outputs, claims)
     cause = judge(box, code, analysis)
-    if cause is not None and claims and traits.builtin:
+    # A kernel that has failed in miniature, on ordinary values, cannot plead its input.
+    if cause is not None and claims and traits.builtin and not isinstance(point, AsRecorded):
         box.claim_error = _sensitivity(op, grad_outputs, claims)
         if box.claim_error > thresholds.USELESS_ERROR_SHARE:
             raise code.unjudged("its input is too ill-conditioned for its dtype")
@@ -107,6 +156,41 @@ def _measure(op: Op, analysis: Analysis) -> Cause | None:
     elif cause is not None and _is_right_along_symmetric_directions(box):
         cause.advice = SYMMETRIC_ONLY
     return cause
+
+
+def _varying(op: Op) -> list[Value]:
+    return list(dict.fromkeys(value for value in op.inputs if value.depends_on_weights))
+
+
+def _grad_outputs(op: Op, analysis: Analysis) -> Gradients:
+    gradients = map(analysis.rederivation.gradients.get, op.outputs)
+    return [None if g is None else finite(Precision.SINGLE.cast(g)) for g in gradients]
+
+
+def _as_function(op: Op) -> Function:
+    """Return the operation as a function of its inputs that depend on weights."""
+
+    def function(moved: list[Tensor], precision: Precision) -> list[Tensor]:
+        if precision not in precisions_for(op, Precision.DOUBLE):
+            raise ReplayError
+        given = dict(zip(_varying(op), moved, strict=True))
+        return execute(op, [given[v] if v in given else contents(v) for v in op.inputs], precision)
+
+    return function
+
+
+def _black_box(
+    op: Op, function: Function, grad_outputs: Gradients, claims: dict[Value, Tensor]
+) -> BlackBox:
+    return BlackBox(
+        function,
+        [contents(value) for value in _varying(op)],
+        [contents(value) for value in op.outputs],
+        grad_outputs,
+        [claims.get(value) for value in _varying(op)],
+        rounding_of(op),
+        kernel=not op.traits.builtin,
+    )
 
 
 def _is_right_along_symmetric_directions(box: BlackBox) -> bool:
