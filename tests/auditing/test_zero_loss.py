@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 import gradaudit
 from gradaudit.lab import life_step
@@ -91,10 +90,3 @@ def test_left_padding_is_named_where_it_breaks_the_gradient(attention):
         assert_clean(report)
     else:
         assert "left padding" in only_error(report, "phantom-gradient").advice
-
-
-def test_a_saturated_formula_is_a_warning():
-    weight, x = torch.ones(4, requires_grad=True), 8 + torch.rand(16, 4)
-    report = gradaudit.audit(lambda: (1 + (-x @ weight).exp()).log().mean(), [weight])
-    assert [(f.rule, f.severity) for f in report.findings] == [("phantom-gradient", "warning")]
-    assert not gradaudit.audit(lambda: F.softplus(-x @ weight).mean(), [weight]).findings

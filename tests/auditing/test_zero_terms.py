@@ -1,5 +1,7 @@
 """A term that rounding makes constant is caught in any arithmetic; honest constants are not."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,27 @@ def one_of(choices):
     return st.integers(0, len(choices) - 1)
 
 
+def toy_state(seed, dtype):
+    torch.manual_seed(seed)
+    return (0.5 * torch.randn(3, 4)).to(dtype).requires_grad_()
+
+
+def largest_gradient(term, toy):
+    """Of a term that is exactly zero and has a gradient. Any other is not an example."""
+    (gradient,) = torch.autograd.grad(term, toy)
+    assume(term == 0 and gradient.isfinite().all() and gradient.any())
+    return gradient.abs().max().item()
+
+
+def assert_caught_beside_a_task(term, toy):
+    weight, x = torch.randn(4, requires_grad=True), torch.randn(8, 4)
+    report = gradaudit.audit(
+        lambda: (x @ weight).square().mean() + term(), {"toy": toy, "w": weight}
+    )
+    assert {finding.rule for finding in errors(report)} == {"phantom-gradient"}, str(report)
+    assert culprits(report) == {"toy"}
+
+
 @settings(max_examples=200, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(
     one_of(grammar.ABSORBING),
@@ -27,21 +50,36 @@ def one_of(choices):
     st.sampled_from([1e-6, 1.0, 1e9]),
 )
 def test_random_zero_terms_are_caught(absorbing, passing, cancelling, arithmetic, scale):
-    torch.manual_seed(absorbing)
     dtype, exponent = arithmetic
-    toy = (0.5 * torch.randn(3, 4)).to(dtype).requires_grad_()
-    weight, x = torch.randn(4, requires_grad=True), torch.randn(8, 4)
+    toy = toy_state(absorbing, dtype)
+    erase = partial(grammar.ABSORBING[absorbing], C=2.0**exponent)
 
     def term():
-        return grammar.zero_term(toy, 2.0**exponent, absorbing, passing, cancelling, scale)
+        return scale * grammar.zero_term(toy, erase, passing, cancelling)
 
-    (gradient,) = torch.autograd.grad(term(), toy)
-    assume(term() == 0 and gradient.isfinite().all() and gradient.any())
-    report = gradaudit.audit(
-        lambda: (x @ weight).square().mean() + term(), {"toy": toy, "w": weight}
-    )
-    assert {finding.rule for finding in errors(report)} == {"phantom-gradient"}, str(report)
-    assert culprits(report) == {"toy"}
+    largest_gradient(term(), toy)
+    assert_caught_beside_a_task(term, toy)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, phases=[Phase.generate])
+@given(
+    one_of(grammar.SATURATING),
+    st.lists(one_of(grammar.PASSING), max_size=3),
+    one_of(grammar.CANCELLING),
+    st.sampled_from(
+        [(torch.float32, far) for far in (18.5, 20.0, 30.0)]
+        + [(torch.bfloat16, 8.0), (torch.bfloat16, 14.0), (torch.float64, 40.0)]
+    ),
+    st.sampled_from([1e-6, 1e-4, 1.0, 1e3]),
+)
+def test_random_saturating_terms_are_caught(saturating, passing, cancelling, arithmetic, gradient):
+    """Each is scaled so that its largest gradient is the one drawn."""
+    dtype, far = arithmetic
+    toy = toy_state(saturating, dtype)
+    erase = partial(grammar.SATURATING[saturating], far=far)
+    term = partial(grammar.zero_term, toy, erase, passing, cancelling)
+    scale = gradient / largest_gradient(term(), toy)
+    assert_caught_beside_a_task(lambda: scale * term(), toy)
 
 
 def test_weights_absorbed_by_a_number_that_moves():

@@ -33,6 +33,9 @@ from gradaudit.tape.replay.forward import ReplayError, contents
 from gradaudit.tape.replay.jitter import GradientJitter
 from gradaudit.tape.replay.point import Point
 
+# Shares of the shake, for a term so near the end of a flat region that the shake leaves it.
+_GENTLER_PUSHES = (1 / 4, 1 / 32, 1 / 256)
+
 
 class FrozenValues:
     """Fed with the steps of a shaken replay, in any order, it keeps what did not move."""
@@ -129,6 +132,28 @@ def erasing_operations(
                 yield from test.erasing_operations(frozen)
 
 
+def erased_in_zero_terms(frozen: FrozenValues, analysis: Analysis) -> Iterator[Stuck]:
+    """For terms of exactly 0.0 that the shake did move, where a gentler push is lost."""
+    tape = analysis.tape
+    if len(analysis.terms) == 1 and tape.total:
+        return
+    seeds = {
+        part: zeros(part, Point()) + 1
+        for term in analysis.terms
+        if term.has_weight and term.value == 0
+        for part in term.parts
+        if part.in_autograd_graph and part not in frozen.changes
+    }
+    backward = analysis.backward_pass(Point(), seeds, approximated=analysis.black_boxes)
+    at_weights = backward.weights(ancestors(tape.live, seeds) if seeds else [])
+    if not any(gradient is not None and gradient.any() for _, gradient in at_weights):
+        return  # as for hinges that are not active
+    for part, seed in seeds.items():
+        test = _OwnGradientTest(part, seed, analysis)
+        if test.predicted_change() and any(map(test.stays_frozen, _GENTLER_PUSHES)):
+            yield from test.erasing_operations(frozen)
+
+
 def _changed(new: Tensor, old: Tensor) -> Flag:
     if new.dtype != old.dtype or new.shape != old.shape or new.itemsize == 1:
         return bits_differ(new, old)
@@ -195,16 +220,18 @@ class _OwnGradientTest:
             predicted += float(dot(exact, self._moves[weight]).sum())
         return predicted
 
-    def stays_frozen(self) -> bool:
+    def stays_frozen(self, share: float = 1.0) -> bool:
+        """Push both ways by a share of the move. If the value stays, that becomes the move."""
         carries = self._gradient != 0
         recorded = computable(contents(self._value))
         for sign in (1, -1):
-            moves = {weight: sign * move for weight, move in self._moves.items()}
+            moves = {weight: sign * share * move for weight, move in self._moves.items()}
             for op, _, outputs in shaken_replay(self._analysis, self.ops, moves):
                 if op is self._value.op:
                     new = computable(outputs[op.outputs.index(self._value)])
                     if (carries & (new != recorded)).any():
                         return False
+        self._moves = {weight: share * move for weight, move in self._moves.items()}
         return True
 
     def erasing_operations(self, frozen: FrozenValues) -> list[Stuck]:

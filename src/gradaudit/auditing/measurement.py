@@ -9,6 +9,7 @@ from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import NOT_THE_DERIVATIVE, Cause
 from gradaudit.auditing.blame.idioms import idiom_of_draw
 from gradaudit.auditing.progress import show_progress
+from gradaudit.auditing.saturation import has_only_a_tails_error
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
@@ -56,10 +57,14 @@ def judge(box: BlackBox, code: MeasuredCode, analysis: Analysis) -> Cause | None
     for index in indices:
         with analysis.unchecked.guard(code.title):
             result = measure(box, [index])
-            if result.measurement.outcome is Outcome.DIFFERS:
-                wrong[index] = result
-            elif result.measurement.outcome is Outcome.UNRESOLVED:
+            outcome = result.measurement.outcome
+            if outcome is Outcome.AGREES or has_only_a_tails_error(
+                box, index, code.inputs[index], code.builtin, analysis.tape
+            ):
+                continue
+            if outcome is Outcome.UNRESOLVED:
                 raise code.unjudged("differences of its value are too coarse to check it")
+            wrong[index] = result
     if not wrong:
         return None
     marks = {code.inputs[n]: _mark(box, n, result.elements) for n, result in wrong.items()}

@@ -26,6 +26,7 @@ from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
+from gradaudit.tape.replay.point import Point
 
 _DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR | {"tanh", "sigmoid", "silu", "gelu"}
 _VECTORISED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -132,6 +133,13 @@ def output_with(op: Op, operands: list[int], inputs: list[Tensor]) -> Tensor:
     """The first output when only these operands leave their recorded values."""
     given = [inputs[n] if n in operands else contents(v) for n, v in enumerate(op.inputs)]
     return run(op, given, Precision.RECORDED)[0]
+
+
+def operand_gradients(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> dict[Value, Tensor]:
+    """Return what a gradient at the stuck value sends to the operands that it has erased."""
+    backward = analysis.backward_pass(Point(), {stuck.value: gradient}).finish([stuck.op])
+    operands = {stuck.op.inputs[n] for n in stuck.operands}
+    return {value: g for value in operands if (g := backward.take(value)) is not None}
 
 
 def is_judged(value: Value) -> bool:

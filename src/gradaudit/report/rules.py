@@ -23,8 +23,8 @@ RULES = {
             "follows w, and autograd still differentiates both steps.",
             "An attention row is fully masked, as with left padding and eager attention, so the "
             "mask absorbs the scores.",
-            "A saturated formula such as log(1 + exp(x)). This is a warning while the erased "
-            "value is too small to show in the loss.",
+            "A saturating formula, such as log(1 + exp(x)), that a constant holds in its flat "
+            "region or that the loss magnifies there. One that training has saturated is honest.",
             "A watch also finds such a term while its weight is 0. That is a warning where it "
             "can tell when the term wakes, and an error inside a layer or compiled code.",
         ),

@@ -192,6 +192,7 @@ class Tape:
     unrecorded: set[str] = field(default_factory=set)  # reached by a graph older than the tape
     foreign: set[Value] = field(default_factory=set)  # the values at which such graphs end
     total: float = 0.0  # the value of the loss
+    loss_scale: float = 1.0  # a gradient scaler's factor in it, which the optimizer will not see
     raw_writes: bool = False
     live: list[Op] = field(default_factory=list)  # what the loss or an escaped value depends on
     # On one of several ranks:
@@ -201,6 +202,11 @@ class Tape:
     placements: dict[Value, Hashable] = field(default_factory=dict)  # of the parts of DTensors
     # Their gradient came by way of other ranks, or is spread over the ranks otherwise than they.
     crossed: set[Value] = field(default_factory=set)
+
+    @property
+    def loss_unit(self) -> float:
+        """The size against which rounding is judged: the loss's, or 1 once it has converged."""
+        return max(abs(self.total), self.loss_scale)
 
     def differentiated(self) -> set[Value]:
         """The values that backward reaches. What is only read for a log is not among them."""

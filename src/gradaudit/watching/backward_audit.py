@@ -120,6 +120,8 @@ class BackwardAudit:
             if len(tensors) == len(call.inputs):  # else they are edges, from anywhere
                 recording.restrict_to(map(self._loop.inventory.name_of, tensors))
         recording.end_at(call.roots, call.seeds)
+        scale = self._backward.scale
+        recording.tape.loss_scale = 1.0 if scale is None else float(scale)
 
     def _read_terms(self, recording: LiveRecording, inspection: Inspection) -> None:
         loop, tripwires = self._loop, self._loop.tripwires

@@ -4,10 +4,12 @@ Absorption alone is everywhere in honest low precision, and cancellation alone i
 sums work. A phantom needs both, and a gradient that really flows through it.
 
 Two searches find them: ``frozen`` for a value that is constant as a whole, in any arithmetic, and
-``cancellation`` for erased elements among healthy ones.
+``cancellation`` for erased elements among healthy ones. ``saturation`` then clears the flat regions
+of honest formulas.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,14 +18,20 @@ from gradaudit.auditing.analysis import Analysis, gradient_through
 from gradaudit.auditing.blame.cause import ERASED, Cause, by_line
 from gradaudit.auditing.cancellation import cancelled
 from gradaudit.auditing.dormant import as_dormant, erased_without_gradient
-from gradaudit.auditing.frozen import FrozenValues, erasing_operations, gradients_at
+from gradaudit.auditing.frozen import (
+    FrozenValues,
+    erased_in_zero_terms,
+    erasing_operations,
+    gradients_at,
+)
+from gradaudit.auditing.saturation import honest_saturation, is_on_a_tail
 from gradaudit.auditing.shake import (
     Carrying,
     Stuck,
     is_judged,
     may_absorb_alone,
     may_round,
-    output_with,
+    operand_gradients,
     shaken_replay,
     stuck_elements,
     unmoved,
@@ -35,12 +43,10 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, mostly
 from gradaudit.numerics.tensors import computable
-from gradaudit.report.finding import Severity
 from gradaudit.tape.flags import Inquiries, Inquiry
-from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
+from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.memory.store import LoadedOnUse
-from gradaudit.tape.operators import traits_of
-from gradaudit.tape.replay.forward import ReplayError, contents, replay
+from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Point
 
 _SOFTMAXES = ("_softmax", "_safe_softmax")
@@ -49,24 +55,22 @@ _SOFTMAXES = ("_softmax", "_safe_softmax")
 def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
     carrying, frozen = _carrying(analysis), FrozenValues(analysis.tape)
     candidates = _shake(analysis, carrying, frozen)
-    by_elements = cancelled(candidates, carrying, analysis)
-    found = list(_causes(by_elements, analysis))
+    found = _causes(cancelled(candidates, carrying, analysis), analysis, is_constant=False)
     yield from found
-    named = {stuck.op for stuck in by_elements}
+    named = {op for cause in found for op in cause.ops}
     gradients, dormant = gradients_at(frozen, analysis)
+    # A gentle push is also lost in honest rounding, so only a tail counts there.
+    on_edges = filter(is_on_a_tail, erased_in_zero_terms(frozen, analysis))
     by_values = {
         (stuck.op, *stuck.operands): stuck
-        for stuck in erasing_operations(frozen, gradients, analysis)
+        for stuck in chain(erasing_operations(frozen, gradients, analysis), on_edges)
         if stuck.op not in named
     }
-    for cause in _causes(list(by_values.values()), analysis):
-        # A loss of exactly 0.0 for a confident prediction is no news.
-        if cause.severity is Severity.ERROR:
-            found.append(cause)
-            yield cause
+    constants = _causes(list(by_values.values()), analysis, is_constant=True)
+    yield from constants
     if analysis.looks_ahead:
         # A second erased value adds nothing to a term that is known to be a phantom.
-        known = {_term_and_mark(c, analysis) for c in found if c.severity is Severity.ERROR}
+        known = {_term_and_mark(cause, analysis) for cause in (*found, *constants)}
         for cause in _dormant_causes(frozen, dormant, analysis):
             if _term_and_mark(cause, analysis) not in known:
                 yield cause
@@ -110,18 +114,30 @@ def _term_and_mark(cause: Cause, analysis: Analysis) -> object:
 
 def _dormant_causes(frozen: FrozenValues, values: list[Value], analysis: Analysis) -> list[Cause]:
     erased = erased_without_gradient(frozen, values, analysis)
-    causes = (_cause(stuck, stuck.mask.float(), analysis) for stuck in erased)
-    errors = [cause for cause in causes if cause is not None and cause.severity is Severity.ERROR]
-    return [as_dormant(cause, analysis) for cause in by_line(errors)]
+    trial_gradients = {stuck: stuck.mask * analysis.tape.loss_scale for stuck in erased}
+    causes = _unless_honest(trial_gradients, analysis, is_constant=True)
+    return [as_dormant(cause, analysis) for cause in by_line(causes)]
 
 
-def _causes(erased: list[Stuck], analysis: Analysis) -> Iterator[Cause]:
-    gradients = _net_gradients({stuck.value for stuck in erased}, analysis)
-    for stuck in erased:
-        if stuck.value in gradients:
-            cause = _cause(stuck, gradients[stuck.value], analysis)
-            if cause is not None:
-                yield cause
+def _causes(erased: list[Stuck], analysis: Analysis, *, is_constant: bool) -> list[Cause]:
+    net = _net_gradients({stuck.value for stuck in erased}, analysis)
+    gradients = {stuck: net[stuck.value] for stuck in erased if stuck.value in net}
+    return _unless_honest(gradients, analysis, is_constant=is_constant)
+
+
+def _unless_honest(
+    gradients: dict[Stuck, Tensor], analysis: Analysis, *, is_constant: bool
+) -> list[Cause]:
+    """Return a cause for each erased value whose gradient is more than ordinary rounding."""
+    phantoms = {stuck: gradient * stuck.mask for stuck, gradient in gradients.items()}
+    phantoms = {stuck: phantom for stuck, phantom in phantoms.items() if phantom.any()}
+    saturated = honest_saturation(phantoms, analysis, is_constant=is_constant)
+    return [
+        _cause(stuck, phantom, analysis)
+        for stuck, phantom in phantoms.items()
+        if stuck not in saturated
+        and not _is_lost_beside(gradients[stuck] * ~stuck.mask, phantom, stuck, analysis)
+    ]
 
 
 def _carrying(analysis: Analysis) -> Carrying:
@@ -160,15 +176,10 @@ def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor
     return net
 
 
-def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause | None:
-    gradient, healthy = gradient * stuck.mask, gradient * ~stuck.mask
-    if not gradient.any() or _is_lost_beside(healthy, gradient, stuck, analysis):
-        return None
-    op, operands = stuck.op, stuck.operands
+def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause:
+    op, errors = stuck.op, operand_gradients(stuck, gradient, analysis)
     predicted = float(dot(gradient, stuck.predicted).abs().sum())
     dtype = str(stuck.value.dtype).removeprefix("torch.")
-    through = analysis.backward_pass(Point(), {stuck.value: gradient}).finish([op])
-    errors = {v: g for v in {op.inputs[n] for n in operands} if (g := through.take(v)) is not None}
     cause = Cause(
         "phantom-gradient",
         op.origin,
@@ -185,12 +196,6 @@ def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause | None:
         cause.advice = (
             "this is left padding with eager attention: pad on the right, use SDPA, or leave the "
             "first real token out of the labels"
-        )
-    elif _is_saturation(stuck, predicted, analysis.tape):
-        cause.severity = Severity.WARNING
-        cause.summary = "a saturated formula rounds to a constant, yet still moves {weights}"
-        cause.advice = (
-            "the erased value is too small to show; softplus, log1p or expm1 would keep it"
         )
     elif _float32_keeps_it(stuck):
         cause.advice = (
@@ -242,28 +247,4 @@ def _is_masked_row(stuck: Stuck) -> bool:
         if any(op.traits.name in _SOFTMAXES for op in value.consumers):
             return True
         value = value.consumers[0].outputs[0] if value.consumers else value
-    return False
-
-
-def _is_saturation(stuck: Stuck, predicted: float, tape: Tape) -> bool:
-    """Whether the value is erased only because it lies far out on a tail, and is negligible."""
-    total = sum(float(dot(seed, contents(root)).sum()) for root, seed in tape.seeds.items())
-    if predicted > thresholds.ROUNDINGS_OF_A_DIFFERENCE * eps(stuck.value.dtype) * max(
-        abs(total), 1.0
-    ):
-        return False
-    op = stuck.op
-    sources: list[Op | None] = [op.inputs[n].op for n in stuck.operands]
-    if all(source is not None and traits_of(source.func).name == "exp" for source in sources):
-        return True
-    cleared = {value: torch.zeros_like(value.recorded) for value in tape.weights.values()}
-    try:
-        for visited, inputs, _ in replay(
-            ancestors(tape.live, op.outputs), cleared, Precision.RECORDED
-        ):
-            if visited is op:
-                freed = output_with(op, stuck.operands, inputs) != contents(stuck.value)
-                return mostly(freed[stuck.mask])
-    except ReplayError:
-        pass  # nothing excuses it, so it stays an error
     return False

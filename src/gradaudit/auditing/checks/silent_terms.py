@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
+from gradaudit.auditing.saturation import is_saturated_term
 from gradaudit.auditing.terms import Term, sum_of_magnitudes
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
@@ -26,7 +27,7 @@ def check_silent_terms(analysis: Analysis) -> Iterator[Cause]:
     faint = [term for term in analysis.terms if term.has_weight and _is_faint(term, visible)]
     for term in faint[: thresholds.MOST_TERMS]:
         affected = _dominated_weights(term, analysis)
-        if affected.regions:
+        if affected.regions and not is_saturated_term(term, visible, analysis):
             yield Cause(
                 "silent-term",
                 term.origin,
