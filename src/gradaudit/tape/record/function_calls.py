@@ -102,6 +102,8 @@ class FunctionCallTracker:
             for n in kept:
                 self._exit(call, node, outputs[n], entered.get(values[n], values[n]))
             call.rerun_forward = ForwardOnCopies(pending, list(entered), kept)
+        else:
+            call.outputs = values
         self.end(pending)
 
     def end(self, pending: PendingFunctionCall) -> None:
