@@ -1,4 +1,4 @@
-"""Training data as text, JSON Lines, JSON or CSV, read as a stream of records."""
+"""Training data as text, JSON Lines, JSON, CSV or Parquet, read as a stream of records."""
 
 import csv
 import json
@@ -8,42 +8,52 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from gradaudit.diffing.containers import (
+    TOO_LONG,
+    format_suffix,
+    is_parquet,
+    lines_of,
+    open_unpacked,
+    require_text,
+)
+from gradaudit.diffing.examples import column_name, names_ids
+from gradaudit.diffing.parquet import parquet_rows
 from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
-from gradaudit.report.text_files import open_text
+from gradaudit.report.text_files import as_text
 
 _BETWEEN_VALUES = re.compile(r"[\s\x1a\ufeff]*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_TOO_LONG = f"is longer than the limit of {thresholds.LONGEST_RECORD:,} characters"
 
 Record = tuple[int, Any]
 """The number of a line, and a string or the lists and dictionaries that hold strings."""
 
 
-def records(path: Path) -> Iterator[Record]:
-    """How a trainer cut up the text is not known, so each piece comes in its common forms.
+def records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each record of a data file after its place, such as "line 3".
 
+    How a trainer cut up the text is not known, so each piece comes in its common forms.
     A token wrongly thought used hides one row, but one wrongly thought idle raises an alarm.
     """
-    with open_text(path, newline="") as file:  # a CRLF is part of the text, with its own tokens
-        suffix = path.suffix.lower()
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from _JsonStream(file, path).records(splits_lists=suffix == ".json")
-        elif suffix in (".csv", ".tsv"):
-            yield from _csv_records(lines_of(file, path), path)
-        else:
-            yield from _text_records(lines_of(file, path))
+    with open_unpacked(path) as stream:
+        if is_parquet(stream):
+            for number, row in enumerate(parquet_rows(stream, path), start=1):
+                yield f"row {number}", row
+            return
+        require_text(stream, path)
+        # A CRLF is part of the text, with its own tokens.
+        with as_text(stream, path, newline="") as file:
+            for number, record in _records_in_text(file, path):
+                yield f"line {number}", record
 
 
-def lines_of(file: TextIO, path: Path) -> Iterator[str]:
-    number = 0
-    while line := file.readline(thresholds.LONGEST_RECORD + 1):
-        number += 1
-        if "\0" in line and number == 1:
-            raise UsageError(f"{path} is not text; give plain text, JSON Lines or CSV")
-        if len(line) > thresholds.LONGEST_RECORD:
-            raise UsageError(f"{path}, line {number} {_TOO_LONG}")
-        yield line
+def _records_in_text(file: TextIO, path: Path) -> Iterator[Record]:
+    suffix = format_suffix(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _JsonStream(file, path).records(splits_lists=suffix == ".json")
+    if suffix in (".csv", ".tsv"):
+        return _csv_records(lines_of(file, path), path)
+    return _text_records(lines_of(file, path))
 
 
 def _forms(text: str) -> set[str]:
@@ -117,7 +127,7 @@ class _JsonStream:
     def _read_more(self) -> bool:
         waiting = len(self._text) - self._position
         if waiting > thresholds.LONGEST_RECORD:
-            raise self._refusal(f"begins a value that {_TOO_LONG}")
+            raise self._refusal(f"begins a value that {TOO_LONG}")
         wanted = max(thresholds.CHARACTERS_READ_AT_ONCE, waiting)
         more = self._file.read(min(wanted, thresholds.LONGEST_RECORD + 1 - waiting))
         if more:
@@ -133,15 +143,23 @@ def _csv_records(lines: Iterator[str], path: Path) -> Iterator[Record]:
     limit = csv.field_size_limit(thresholds.LONGEST_RECORD)
     try:
         delimiter, width = _layout(head)
-        reader, names = csv.reader(chain(head, lines), delimiter=delimiter), None
+        reader = csv.reader(chain(head, lines), delimiter=delimiter)
+        names: list[str] = []
+        has_rows = False
         for row in reader:
             cells = {form for cell in row for form in (*_forms(cell), cell.strip())}
             # An unquoted comma may belong to the text of a file with one column.
             yield reader.line_num, list(cells | (_forms(",".join(row)) if width == 1 else set()))
-            if names is not None:
-                yield reader.line_num, dict(zip(names, row, strict=False))
-            elif len(row) == width and sum(bool(cell.strip()) for cell in row) > 1:
-                names = [cell.strip().lower() for cell in row]
+            headings = list(map(column_name, row))
+            # Titles, or a row that groups the columns, may stand above the names.
+            may_head = not has_rows and reader.line_num <= thresholds.CSV_ROWS_SAMPLED
+            fills_the_width = len(row) == width and sum(map(bool, headings)) > 1
+            if (may_head and any(map(names_ids, headings))) or (fills_the_width and not names):
+                names = headings
+            elif names and headings != names:  # files that were joined repeat theirs
+                has_rows = True
+                whole = [delimiter.join(row)] if len(names) == 1 else row
+                yield reader.line_num, dict(zip(names, whole, strict=False))
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}") from None
     finally:

@@ -7,10 +7,10 @@ from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from gradaudit.diffing.data_files import lines_of
+from gradaudit.diffing.containers import lines_of, open_unpacked, require_text
 from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
-from gradaudit.report.text_files import open_text
+from gradaudit.report.text_files import as_text
 
 _IGNORED_LABEL = -100
 _LARGEST_ID = 2**63 - 1
@@ -68,7 +68,8 @@ def _is_collection(given: object) -> bool:
 def _read_ids(path: Path) -> set[int]:
     ids: set[int] = set()
     rows = counting_rows = 0
-    with open_text(path, errors="replace") as file:
+    with open_unpacked(path) as stream, as_text(stream, path, errors="replace") as file:
+        require_text(stream, path)
         numbered = enumerate((_COMMENT.sub("", line) for line in lines_of(file, path)), start=1)
         filled = ((number, line) for number, line in numbered if _WORD.search(line))
         for number, line in _without_headings(filled, path):

@@ -175,12 +175,12 @@ def _parts(text: str) -> Iterator[str]:
 
 def _tokens_in(path: Path, encoder: _Encoder) -> set[int]:
     encoder.unrendered.clear()
-    for line, record in records(path):
+    for place, record in records(path):
         try:
             for piece in pieces_of(record):
                 encoder.add(piece)
         except UsageError as error:
-            raise UsageError(f"{path}, line {line}: {error}") from None
+            raise UsageError(f"{path}, {place}: {error}") from None
     if not (ids := encoder.take()):
         raise UsageError(f"{path} holds no text")
     return ids

@@ -19,12 +19,29 @@ _MOST_DIGITS = 20  # of a 64-bit integer
 def open_text(
     path: str | os.PathLike[str], errors: str = "strict", newline: str | None = None
 ) -> Iterator[TextIO]:
+    with open_bytes(path) as raw, as_text(raw, path, errors, newline) as text:
+        yield text
+
+
+@contextmanager
+def open_bytes(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
     try:
         with Path(path).open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors, newline)
+            yield raw
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def as_text(
+    raw: io.BufferedReader,
+    path: str | os.PathLike[str],
+    errors: str = "strict",
+    newline: str | None = None,
+) -> Iterator[TextIO]:
+    try:
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors, newline)
     except UnicodeError as error:
         raise UsageError(
             f"{path} is not UTF-8 or UTF-16 text ({error}); save it as UTF-8"
