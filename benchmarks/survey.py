@@ -22,7 +22,15 @@ from benchmarks.third_party import LIBRARIES
 # Autograd and central differences agree to about 1e-7 on an honest float64 loss.
 REAL_GAP = 1e-4
 MODES = ("float32", "bfloat16", "autocast")
-COLUMNS = ("cases", "consistent", "confirmed", "false alarm", "inconclusive", "library fails")
+COLUMNS = (
+    "cases",
+    "consistent",
+    "intended, confirmed",
+    "mismatch, confirmed",
+    "false alarm",
+    "inconclusive",
+    "library fails",
+)
 
 
 def built(build, mode):
@@ -77,21 +85,25 @@ def outcome(name, build, mode):
     report = gradaudit.audit(*built(build, mode))
     if report.verdict == "inconclusive":
         print(f"{name}, {mode}: inconclusive: {report.unchecked[0]}")
-    if report.verdict != "mismatch":
-        return str(report.verdict)
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    names = sorted({name for finding in errors for name in finding.parameters})
-    if all(finding.rule == "non-finite" for finding in errors):
+        return "inconclusive"
+    # A known mismatch is still a detection, and is settled like any other.
+    found = [finding for finding in report.findings if finding.severity != "warning"]
+    if not found:
+        return "consistent"
+    kind = "mismatch" if report.verdict == "mismatch" else "intended"
+    names = sorted({name for finding in found for name in finding.parameters})
+    if all(finding.rule == "non-finite" for finding in found):
         real = not any(model.get_parameter(name).grad.isfinite().all() for name in names)
-        print(f"{name}, {mode}: mismatch; a plain backward is {'not ' * real}finite")
+        print(f"{name}, {mode}: {kind}; a plain backward is {'not ' * real}finite")
     else:
         gap = float64_gap(build, names)
         real = gap > REAL_GAP
-        print(f"{name}, {mode}: mismatch; float64 gap {gap:.0e}")
-    for finding in errors:
+        print(f"{name}, {mode}: {kind}; float64 gap {gap:.0e}")
+    for finding in found:
         file = finding.location.file.rpartition("site-packages/")[2]
-        print(f"    {finding.rule} {file}:{finding.location.line} {finding.advice.split(';')[0]}")
-    return "confirmed" if real else "false alarm"
+        why = finding.reason or finding.advice.split(";")[0]
+        print(f"    {finding.rule} {file}:{finding.location.line} {why}")
+    return f"{kind}, confirmed" if real else "false alarm"
 
 
 def main(wanted):

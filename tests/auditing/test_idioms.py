@@ -18,6 +18,11 @@ def sampled(kind, *parameters):
     return lambda w: kind(*(w[n].exp() + 1 for n in parameters)).rsample().square().sum()
 
 
+def hard_sample(logits):
+    soft = F.gumbel_softmax(logits)
+    return F.one_hot(soft.argmax(1), 4) - soft.detach() + soft
+
+
 def policy_gradient(w):
     advantage = RETURNS.to(w) - w[:, 3]
     policy = distributions.Categorical(logits=w[:, :3])
@@ -45,7 +50,7 @@ IDIOMS = {
     "dirichlet": (sampled(distributions.Dirichlet, 0), "in expectation"),
     "student_t": (sampled(distributions.StudentT, 0), "in expectation"),
     "gumbel": (
-        lambda w: (F.gumbel_softmax(w, hard=True) * w.new_tensor([1, 2, 3, 4])).sum(),
+        lambda w: (hard_sample(w) * w.new_tensor([1, 2, 3, 4])).sum(),
         "Gumbel",
     ),
     "spikes": (lambda w: (spike(w) * w.new_tensor([1, 2, 3, 4])).sum(), "surrogate"),

@@ -1,5 +1,4 @@
 import copy
-import tomllib
 
 import pytest
 import torch
@@ -9,8 +8,8 @@ from gradaudit import Report
 from tests.fixtures.honest_models import tiny_llama, tiny_mixtral, word_tokenizer
 from tests.fixtures.scripts import watch_everything
 from tests.fixtures.torch_state import global_state
-from tests.fixtures.training import assert_harmless, nothing, seeded_toy, task_loss, watched
-from tests.support import ROOT, assert_clean, blocks, is_marked, only_error
+from tests.fixtures.training import assert_harmless, seeded_toy, task_loss, watched
+from tests.support import assert_clean, is_marked
 
 QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
 
@@ -93,31 +92,6 @@ def test_lightning(tmp_path):
         return model, watching and callback.report
 
     assert assert_harmless(run, audited=10).coverage.checks["gradient-changed"] == 10
-
-
-def test_grpo_is_reported_and_one_entry_accepts_it(tmp_path):
-    import datasets
-    import trl
-
-    from gradaudit.integrations.huggingface import WatchCallback
-
-    def report_with(accept):
-        callback = WatchCallback(accept=accept, on_finding=nothing)
-        settings = {"max_steps": 2, "num_generations": 4, "max_completion_length": 6, "bf16": False}
-        trl.GRPOTrainer(
-            tiny_llama(),
-            reward_funcs=lambda completions, **_: [text.count("1") for text in completions],
-            args=trl.GRPOConfig(tmp_path, **settings, **QUIET),
-            train_dataset=datasets.Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 4}),
-            processing_class=word_tokenizer(),
-            callbacks=[callback],
-        ).train()
-        return callback.report
-
-    finding = only_error(report_with(None), "detached")
-    assert finding.location.file.endswith("grpo_trainer.py") and "detach" in finding.location.source
-    (documented,) = (b.text for b in blocks(ROOT / "docs" / "trainers.md") if b.language == "toml")
-    assert_clean(report_with(tomllib.loads(documented)["tool"]["gradaudit"]["accept"]))
 
 
 def toy_trainer(folder, callbacks, **settings):

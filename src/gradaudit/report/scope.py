@@ -12,10 +12,20 @@ SCRIPT_MODULES = ("__main__", "__mp_main__")  # the second is a spawned process'
 NOT_FUNCTIONS = {"<locals>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
+class Statement(NamedTuple):
+    """The line that a function was running."""
+
+    code: CodeType
+    line: int
+    caller: str  # the module that called the function
+    inside: int | None = None  # if the line opens a block, the line in it that had the effect
+
+
 class Scope(NamedTuple):
     module: str
     function: str
     file: str
+    statement: Statement | None = None  # only for the function that is blamed, not its callers
 
     @property
     def is_script(self) -> bool:

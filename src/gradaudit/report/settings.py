@@ -11,7 +11,7 @@ from pathlib import Path
 from gradaudit.report.errors import UsageError
 from gradaudit.report.text_files import open_text
 
-_KEYS = ("accept", "trust")
+_KEYS = ("accept", "known_mismatches", "trust")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Settings:
     path: Path
     accept: object = None
     trust: object = None
+    known_mismatches: bool = True
 
     @property
     def folder(self) -> Path:
@@ -60,6 +61,8 @@ def parse_settings(text: str, path: Path) -> Settings:
         raise UsageError(f"{path}: write each entry under [[tool.gradaudit.accept]]")
     for key in table.keys() - set(_KEYS):
         raise UsageError(f"{path}, [tool.gradaudit]: {unknown_name('setting', key, _KEYS)}")
+    if not isinstance(table.get("known_mismatches", True), bool):
+        raise UsageError(f"{path}, [tool.gradaudit]: known_mismatches must be true or false")
     return Settings(path, **table)
 
 

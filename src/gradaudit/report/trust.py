@@ -52,10 +52,16 @@ def is_installed(file: str) -> bool:
     if not PACKAGE_FOLDERS.isdisjoint(path.parts):
         return True
     # pip install --target puts packages in a folder of any name.
+    return belongs_to(path)
+
+
+def belongs_to(file: Path, distribution: str | None = None) -> bool:
+    """Whether this distribution, or without a name any, lists the file among those it installed."""
+    path = file.absolute()
     return any(
         f"\n{path.relative_to(folder).as_posix()}," in f"\n{package.read_text('RECORD')}"
         for folder in path.parents
-        for package in distributions(path=[str(folder)])
+        for package in distributions(name=distribution, path=[str(folder)])
     )
 
 

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Location
 from gradaudit.report.intent import Mark, current_mark
-from gradaudit.report.scope import Scope, function_name
+from gradaudit.report.scope import Scope, Statement, function_name
 from gradaudit.report.trust import is_installed
 
 _OUR_PACKAGE = __name__.partition(".")[0]
@@ -62,6 +62,7 @@ class Origin:
     # After them may come one more such tuple, of callers that other origins share.
     flat: tuple[Any, ...]
     mark: Mark | None = None
+    inside: "Origin | None" = None  # if the line opens a block, the operation within that
 
     @staticmethod
     def here(skipped: int = 0) -> "Origin":
@@ -138,12 +139,23 @@ class Origin:
 
     def scopes(self) -> set[Scope]:
         """The functions that hold the line itself: its callers do not count."""
-        names = set()
-        for code, instruction, module in self.frames:
-            names.add(Scope(module, function_name(code), code.co_filename))
-            if not _is_plumbing(module) and instruction >= 0:
-                break
+        names, is_blamed = set(), True
+        frames = map(Frame._make, chain(self.frames, [(None, 0, "")]))
+        for frame, caller in pairwise(frames):
+            code, statement = frame.code, None
+            if is_blamed:
+                line = _position(frame)[0]
+                statement = Statement(code, line, caller.module, self._line_inside(code))
+            names.add(Scope(frame.module, function_name(code), code.co_filename, statement))
+            if not _is_plumbing(frame.module):
+                is_blamed = False
+                if frame.instruction >= 0:
+                    break
         return names
+
+    def _line_inside(self, code: CodeType) -> int | None:
+        frames = map(Frame._make, self.inside.frames if self.inside else ())
+        return next((_position(frame)[0] for frame in frames if frame.code is code), None)
 
     def _triples(self) -> Iterator[tuple[CodeType, int, dict[str, Any]]]:
         flat = self.flat

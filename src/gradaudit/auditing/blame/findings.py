@@ -16,7 +16,7 @@ from gradaudit.tape.origin import Origin
 def findings_for(
     causes: list[Cause], analysis: Analysis, acceptance: Acceptance
 ) -> dict[Cause, Finding]:
-    untraced = by_line([cause for cause in causes if cause.affected is None])
+    untraced = _by_line([cause for cause in causes if cause.affected is None], acceptance)
     affected_by = _trace_what_can_be(untraced, analysis, acceptance)
     affected_by |= {cause: cause.affected for cause in causes if cause.affected is not None}
     findings: dict[Cause, Finding] = {}
@@ -28,6 +28,18 @@ def findings_for(
     # That a term is too small to see adds nothing once its fault is named.
     explained = {f.term for f in findings.values() if f.rule != "silent-term"}
     return {c: f for c, f in findings.items() if f.rule != "silent-term" or f.term not in explained}
+
+
+def _by_line(causes: list[Cause], acceptance: Acceptance) -> list[Cause]:
+    """Merge the causes on each line, but keep known mismatches apart from the others.
+
+    One line of the user's can both call a listed function of torch and have a fault of its own.
+    """
+    groups: dict[str | None, list[Cause]] = {}
+    for cause in causes:
+        scopes = cause.origin.scopes() if cause.origin else ()
+        groups.setdefault(acceptance.known_reason(cause.rule, scopes), []).append(cause)
+    return [cause for group in groups.values() for cause in by_line(group)]
 
 
 def _trace_what_can_be(

@@ -49,7 +49,7 @@ def place_of_break(op: Op) -> tuple[Origin, str]:
         return op.origin, "this output is marked as not differentiable"
     if op.grad_switch is not None:
         mark = op.origin.mark or op.grad_switch.mark
-        return Origin(op.grad_switch.flat, mark), "gradients are turned off here"
+        return Origin(op.grad_switch.flat, mark, op.origin), "gradients are turned off here"
     return op.origin, "the value goes on from here; its gradient does not come back"
 
 
