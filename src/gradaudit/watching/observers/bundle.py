@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.origin import Origin
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.observers.checkpoints import CheckpointObserver
 from gradaudit.watching.observers.deliveries import Deliveries
@@ -73,10 +74,17 @@ class Observers:
         self.gradient_reads.read(tensors)
 
     def written(self, tensors: list[Tensor]) -> None:
-        self.writes.written(tensors)
+        origin = Origin.here()
+        self.writes.written(tensors, origin)
+        self.gradients.before_write(tensors, origin)
 
     def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
-        self.writes.assigned(parameter, is_gradient)
+        origin = Origin.here()
+        self.writes.assigned(parameter, is_gradient, origin)
+        if not is_gradient:  # as in p.grad.data = ...
+            self.gradients.before_write([parameter], origin)
+        elif (tracked := self._inventory.get(parameter)) is not None:
+            self.gradients.before_replacing(tracked, origin)
 
     def combined(self, result: Tensor, parts: list[Tensor], adds: bool) -> None:
         self.logged_sums.combined(result, parts, adds)

@@ -4,8 +4,10 @@ Which backward a gradient came from is known on every step. Its contents are fol
 only while ``following``.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -18,8 +20,14 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.training_hooks import ClipCall
 from gradaudit.watching import events
 from gradaudit.watching.events import Backward
+from gradaudit.watching.observers.gradient_edits import EditTrail, editing_lines
 from gradaudit.watching.observers.rescaling import beyond_rescaling
-from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.observers.writes import (
+    Writes,
+    is_accounted_for,
+    line_of_accumulation_hook,
+    memory_key,
+)
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.phases import Phases
 from gradaudit.watching.tracked import Masks, Tracked
@@ -31,6 +39,7 @@ class _History:
     used_by: int | None = None  # the id of the phase that has stepped with it since
     writes: tuple[int, int] | None = None  # as of that backward, or the start of the running one
     expected: StoredTensor | None = None  # what it should hold now
+    trail: EditTrail | None = None  # who has written to it since, as far as that was heard
     used_checksum: int | None = None
     kept: bool = False  # a backward has begun while it was used and not cleared
     left_over_from: Origin | None = None
@@ -41,10 +50,14 @@ class GradientObserver:
     def __init__(self, phases: Phases, writes: Writes, budget: MemoryBudget) -> None:
         self.following = self._heard_backward = False
         self._phases, self._writes, self._budget = phases, writes, budget
+        # The parameters whose gradients are followed, by the memory of those. Several may share it.
+        self._by_memory: defaultdict[int, WeakSet[Tracked]] = defaultdict(WeakSet)
+        self._unlocated: WeakSet[Tracked] = WeakSet()  # their gradients may have new memory by now
 
     def drop_copies(self, parameters: Iterable[Tracked]) -> None:
         for history in map(_history, parameters):
-            history.expected = history.used_checksum = None
+            history.expected = history.trail = history.used_checksum = None
+        self._by_memory.clear()
 
     def before_backward(self, parameters: Sequence[Tracked]) -> None:
         self._heard_backward = True
@@ -86,6 +99,7 @@ class GradientObserver:
     ) -> None:
         """``delivered`` is what a tape saw arrive, since a hook may edit ``.grad`` at once."""
         self._writes.forget_gradients()
+        self._by_memory.clear()
         if self.following and id(self._phases.by_hand) in backward.phases:
             self._note_kept_by_hand(backward, reached)
         for parameter in reached:
@@ -105,7 +119,22 @@ class GradientObserver:
                     history.expected = self._budget.keep(delivered[parameter.name] + earlier)
                 else:
                     history.expected = self._budget.copy(gradient)
-            history.source, history.used_by = backward, None
+            history.source, history.used_by, history.trail = backward, None, None
+        if self.following:
+            self._unlocated.update(p for phase in self._phases for p in phase.parameters)
+
+    def before_write(self, tensors: Iterable[Tensor], origin: Origin) -> None:
+        """A line is about to write to these tensors, of which some may be gradients."""
+        for parameter in self._unlocated:
+            self._note_memory(parameter)
+        self._unlocated.clear()
+        for key in self._by_memory.keys() & set(map(memory_key, tensors)):
+            for parameter in self._by_memory[key]:
+                self._hand_over(parameter, origin)
+
+    def before_replacing(self, parameter: Tracked, origin: Origin) -> None:
+        """A line is about to assign to this parameter's ``.grad``."""
+        self._hand_over(parameter, origin)
 
     def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
         """Tell what has happened to the gradients that wait for a step, and accept them as is."""
@@ -123,7 +152,7 @@ class GradientObserver:
         for parameter in parameters:
             history, gradient = _history(parameter), parameter.gradient
             if history.expected is not None and gradient is not None:
-                history.expected = self._budget.copy(gradient)
+                history.expected, history.trail = self._budget.copy(gradient), None
 
     def clipping(self, call: ClipCall, parameters: Sequence[Tracked]) -> None:
         """Do to the copies what torch is about to do, so that it excuses no more than that."""
@@ -175,7 +204,7 @@ class GradientObserver:
         """A step has used these gradients, or a scaler has given up on them."""
         for parameter in parameters:
             history = _history(parameter)
-            history.source = history.expected = history.left_over_from = None
+            history.source = history.expected = history.trail = history.left_over_from = None
             history.used_checksum, history.kept, history.clipped_in_parts = None, False, False
             history.used_by = None if parameter.tensor.grad is None else id(phase)
 
@@ -184,6 +213,19 @@ class GradientObserver:
             history, gradient = _history(parameter), parameter.gradient
             if history.used_by is not None and gradient is not None:
                 history.used_checksum = checksum(sample(gradient))
+
+    def _note_memory(self, parameter: Tracked) -> None:
+        if parameter.tensor.grad is not None:
+            self._by_memory[memory_key(parameter.tensor.grad)].add(parameter)
+
+    def _hand_over(self, parameter: Tracked, writer: Origin) -> None:
+        history = _history(parameter)
+        if history.source is None or history.expected is None or is_accounted_for(writer):
+            return
+        self._unlocated.add(parameter)
+        history.trail = history.trail or EditTrail(history.expected)
+        with private.unobserved():
+            history.trail.hand_over(writer, parameter.gradient, self._budget)
 
     def _note_kept_by_hand(self, backward: Backward, reached: Sequence[Tracked]) -> None:
         """Without an optimizer, it is the moving of the weights that shows a gradient was used."""
@@ -239,18 +281,39 @@ class GradientObserver:
                 continue
             pairs[parameter] = history.expected, gradient
         changed = [parameter for parameter, pair in pairs.items() if not pair[0].matches(pair[1])]
+        trails = {p: trail for p in pairs if (trail := _history(p).trail) is not None}
+        for parameter in trails:
+            _history(parameter).trail = None
         if not changed:
             return
-        factor, masks = beyond_rescaling(
-            {p: pair for p, pair in pairs.items() if not _is_spoiled(pair[0])}
-        )
+        finite = {p: pair for p, pair in pairs.items() if not _is_spoiled(pair[0])}
+        factor, masks = beyond_rescaling(finite)
         if masks:
-            origin = self._writes.line_of_gradient_edit(masks)
-            self._phases.tell(events.GradientEdited(dict(masks), origin))
+            followed = [parameter for parameter, pair in finite.items() if _any(pair[0])]
+            self._tell_edits(masks, changed, trails, followed)
         elif factor != 1.0:
             origin = self._writes.line_of_gradient_edit(changed)
             self._phases.tell(events.Rescaled(dict.fromkeys(pairs), origin, factor=factor))
         self.accept(changed)
+
+    def _tell_edits(
+        self,
+        masks: Mapping[Tracked, Tensor],
+        changed: list[Tracked],
+        trails: dict[Tracked, EditTrail],
+        followed: list[Tracked],
+    ) -> None:
+        """Tell one event for each line that has edited, so that accepting one hides no other."""
+        edits: list[tuple[Origin | None, list[Tracked]]] = [*editing_lines(trails, followed)]
+        unheard = [p for p in changed if p not in trails or trails[p].has_unheard_write]
+        if not edits:
+            edits = [(self._writes.line_of_gradient_edit(masks), list(masks))]
+        elif unheard:
+            edits.append((line_of_accumulation_hook(unheard), unheard))
+        # A line that scales most gradients leaves the others as the odd ones.
+        shown = [(origin, [p for p in own if p in masks]) for origin, own in edits]
+        for origin, own in [edit for edit in shown if edit[1]] or [(edits[0][0], list(masks))]:
+            self._phases.tell(events.GradientEdited({p: masks[p] for p in own}, origin))
 
 
 def _provenance(

@@ -25,42 +25,49 @@ class Writes:
         self._to_others: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
 
     def watch(self, parameters: Iterable[Tracked]) -> None:
-        self._weight_memory = {_memory(parameter.tensor) for parameter in parameters}
+        self._weight_memory = {memory_key(parameter.tensor) for parameter in parameters}
 
-    def written(self, tensors: Iterable[Tensor]) -> None:
-        origin = Origin.here()
-        for memory in map(_memory, tensors):
+    def written(self, tensors: Iterable[Tensor], origin: Origin) -> None:
+        for memory in map(memory_key, tensors):
             log = self._to_weights if memory in self._weight_memory else self._to_others
             log.append((memory, origin))
 
-    def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
+    def assigned(self, parameter: Tensor, is_gradient: bool, origin: Origin) -> None:
         log = self._to_others if is_gradient else self._to_weights
-        log.append((id(parameter), Origin.here()))
+        log.append((id(parameter), origin))
 
     def forget_gradients(self) -> None:
         self._to_others.clear()
 
     def forget_weights(self, parameters: Collection[Tracked]) -> None:
         if self._to_weights:
-            places = {place for p in parameters for place in (p.key, _memory(p.tensor))}
+            places = {place for p in parameters for place in (p.key, memory_key(p.tensor))}
             kept = [entry for entry in self._to_weights if entry[0] not in places]
             self._to_weights = deque(kept, thresholds.MOST_WRITES)
 
     def line_of_weight_edit(self, parameters: Iterable[Tracked]) -> Origin | None:
-        places = {place for p in parameters for place in (p.key, _memory(p.tensor))}
+        places = {place for p in parameters for place in (p.key, memory_key(p.tensor))}
         return _likeliest(self._to_weights, places)
 
     def line_of_gradient_edit(self, parameters: Collection[Tracked]) -> Origin | None:
         gradients = [p.tensor.grad for p in parameters if p.tensor.grad is not None]
-        places = {p.key for p in parameters} | set(map(_memory, gradients))
-        found = _likeliest(self._to_others, places)
-        # Backward is not listened to, but there only a hook could have done it.
-        hooks = (h for p in parameters for h in private.accumulation_hooks(p.tensor).values())
-        defined = (Origin(()).at_definition(hook) for hook in hooks)
-        return found or next((origin for origin in defined if origin.flat), None)
+        places = {p.key for p in parameters} | set(map(memory_key, gradients))
+        return _likeliest(self._to_others, places) or line_of_accumulation_hook(parameters)
 
 
-def _memory(tensor: Tensor) -> int:
+def line_of_accumulation_hook(parameters: Iterable[Tracked]) -> Origin | None:
+    """Backward is not listened to, but there only a hook could have edited a gradient."""
+    hooks = (h for p in parameters for h in private.accumulation_hooks(p.tensor).values())
+    defined = (Origin(()).at_definition(hook) for hook in hooks)
+    return next((origin for origin in defined if origin.flat), None)
+
+
+def is_accounted_for(origin: Origin) -> bool:
+    """Whether a write is torch's own clipping or unscaling, which the observers follow."""
+    return any(map(origin.outside, _ACCOUNTED_FOR))
+
+
+def memory_key(tensor: Tensor) -> int:
     tensor = inner(tensor)
     has_storage = not is_lazy(tensor) and is_plain(tensor)
     return private.storage_id(tensor) if has_storage else id(tensor)
@@ -73,7 +80,7 @@ def _likeliest(log: Iterable[tuple[int, Origin]], places: set[int]) -> Origin | 
     for place, origin in log:
         line = origin.instruction()
         touched.setdefault(line, set()).add(place)
-        if place in places and not any(map(origin.outside, _ACCOUNTED_FOR)):
+        if place in places and not is_accounted_for(origin):
             origins[line] = origin
     if not origins:
         return None
