@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.tensors import is_plain
+from gradaudit.numerics.tensors import held_tensors, is_plain
 
 
 def row_checksums(tensor: Tensor) -> Tensor:
@@ -17,6 +17,9 @@ def row_checksums(tensor: Tensor) -> Tensor:
     result the same on any device and in any order of summation.
     """
     count = len(tensor) if tensor.dim() > 1 else 1
+    if held := held_tensors(tensor):  # which of its rows they stand for is not known
+        sums = [row_checksums(part).sum(dtype=torch.int32) for part in held.values()]
+        return torch.stack(sums).sum(dtype=torch.int32).repeat(count)
     if not is_plain(tensor) or not tensor.numel():
         return torch.zeros(count, dtype=torch.int32, device="cpu")
     table = tensor.resolve_conj().resolve_neg().flatten().contiguous()

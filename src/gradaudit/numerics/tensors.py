@@ -1,5 +1,6 @@
 """Small facts about tensors' memory."""
 
+import copy
 import ctypes
 import math
 from operator import mul
@@ -41,6 +42,44 @@ def is_plain(tensor: Tensor) -> bool:
         and type(tensor).__torch_dispatch__ is _NO_DISPATCH
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )
+
+
+def held_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """The tensors in which a wrapper subclass keeps its numbers, by attribute; else nothing.
+
+    Quantised tensors are such wrappers. They support few operators, and even ``clone`` may
+    quantise anew, so only what they hold can be copied and compared. torch's own subclasses,
+    such as DTensor, are left out: they support the operators that we call.
+    """
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is _NO_DISPATCH or kind.__module__.startswith("torch."):
+        return {}
+    state = object.__getstate__(tensor)  # with __slots__, a pair of tables
+    tables: Any = state if isinstance(state, tuple) else (state,)
+    held = {k: v for table in tables for k, v in (table or {}).items() if isinstance(v, Tensor)}
+    # A subclass with memory of its own may have tensors as attributes too.
+    return held if held and not tensor.data_ptr() else {}
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy with the same bits, outside autograd's graph."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if not (held := held_tensors(tensor)):
+        return tensor.clone()
+    with torch.no_grad():
+        wrapper = copy.copy(tensor)
+    for name, part in held.items():
+        setattr(wrapper, name, copy_of(part))
+    return wrapper
+
+
+def _held_in_pairs(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The matching parts of two wrappers of one class; nothing for any other tensors."""
+    if type(first) is not type(second):
+        return []
+    ours, theirs = held_tensors(first), held_tensors(second)
+    return [(ours[name], theirs[name]) for name in ours] if ours.keys() == theirs.keys() else []
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -114,6 +153,8 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     """Exact equality, under which NaN equals itself."""
     if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
         return False
+    if pairs := _held_in_pairs(first, second):
+        return all(same_bits(*pair) for pair in pairs)
     first, second = dense(first), dense(second)
     if first.is_complex():
         first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
@@ -165,6 +206,10 @@ def overwrite(target: Tensor, source: Tensor) -> None:
     if type(target) in _ORDINARY and is_dense_block(target) and not target.is_inference():
         target.data.copy_(source.detach())  # the usual case, and much quicker
         return
+    if pairs := _held_in_pairs(target, source):
+        for pair in pairs:
+            overwrite(*pair)
+        return
     if target.layout is not torch.strided:
         target, source = stored_entries(target), stored_entries(source)
     stride = target.stride() if is_plain(target) else ()
@@ -175,14 +220,14 @@ def overwrite(target: Tensor, source: Tensor) -> None:
 def laid_out(tensor: Tensor, stride: tuple[int, ...] | None) -> Tensor:
     """A copy with these strides, since a kernel's faults can depend on them."""
     if stride is None:
-        return tensor.detach().clone()
-    copy = with_strides(tensor, stride)
+        return copy_of(tensor)
+    strided = with_strides(tensor, stride)
     try:
-        overwrite(copy, tensor.detach())
+        overwrite(strided, tensor.detach())
     except RuntimeError as error:  # overlapping windows, as from unfold
         raise_if_out_of_memory(error)
-        return tensor.detach().clone()
-    return copy
+        return copy_of(tensor)
+    return strided
 
 
 def with_strides(like: Tensor, stride: tuple[int, ...]) -> Tensor:

@@ -15,6 +15,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import (
     as_integers,
     dense,
+    held_tensors,
     is_large_on_host,
     is_plain,
     same_bits,
@@ -158,6 +159,8 @@ class AnyFlag:
 
 def as_small_mask(flag: Tensor) -> Tensor:
     """To copy a few elements to the host takes less than to start a reduction."""
+    if held_tensors(flag):  # NumPy cannot read a wrapper
+        return torch.tensor(bool(flag.any()), device="cpu")
     is_mask = flag.dtype is torch.bool and flag.layout is torch.strided
     if is_mask and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
         return flag

@@ -27,6 +27,7 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 LeafNode: Any = _C._functions.AccumulateGrad
 set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+function_modes_only: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
 _OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.tensors import has_overlaps, is_dense_block, is_plain
+from gradaudit.numerics.tensors import copy_of, has_overlaps, is_dense_block, is_plain
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.memory import heap, spare
 from gradaudit.tape.memory.handles import Parked, SpillableTensor, StoredTensor
@@ -48,7 +48,9 @@ class MemoryBudget:
         if tensor.requires_grad:
             tensor = tensor.detach()
         size = tensor.numel() * tensor.element_size()
-        if size < thresholds.SMALLEST_SPILLED_BYTES or not is_plain(tensor):
+        if not is_plain(tensor):
+            return StoredTensor(copy_of(tensor))
+        if size < thresholds.SMALLEST_SPILLED_BYTES:
             return StoredTensor(tensor.clone())
         if not is_dense_block(tensor):
             return self.keep(tensor.clone())

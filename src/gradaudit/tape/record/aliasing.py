@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.tensors import Geometry, is_plain, without_repeats
+from gradaudit.numerics.tensors import Geometry, held_tensors, is_plain, without_repeats
 from gradaudit.tape.flags import AnyFlag, elements_differ
 from gradaudit.tape.graph import Kind, OpKind, Value
 from gradaudit.tape.memory.handles import StoredTensor
@@ -126,7 +126,10 @@ class AliasTracker:
             storage.memory_owner = weakref.ref(tensor)
         storage.made_outside = storage.made_outside or not storage.layers
         storage.uninitialised = False
-        if borrow:
+        if not tensor.requires_grad and held_tensors(tensor):
+            # Operators run on the tensors that it holds, and those are stored when they are read.
+            storage.borrowed, stored = True, self._store.borrow(tensor)
+        elif borrow:
             storage.borrowed, stored = True, self._store.borrow(tensor.detach())
         elif stored is None:
             stored = self._store.copy(tensor)

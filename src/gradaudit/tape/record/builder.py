@@ -81,7 +81,7 @@ class TapeBuilder:
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
         traits = traits_of(func)
-        if self._unsettled:
+        if self._unsettled or self.function_calls.unclosed:
             self.settle()
         call = OperatorCall(traits, args, kwargs)
         grad_enabled = torch.is_grad_enabled()
@@ -202,6 +202,7 @@ class TapeBuilder:
             if node is not None:
                 self.edges.setdefault((node, tensor.output_nr), value)
         self._unsettled.clear()
+        self.function_calls.settle()
 
     def _is_cleared(self, new: Tensor) -> bool:
         return self.clears_new_memory and is_plain(new)

@@ -33,6 +33,20 @@ class OperatorAsFunction:
         self.apply = partial(operator, **kwargs)
 
 
+class OperatorOnWrappers:
+    """An operator that a tensor subclass implements. ``apply`` takes its arguments flattened."""
+
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.__name__ = str(operator)
+        self.forward = self.backward = operator
+        self._structure = private.tree_map(lambda _: None, (args, kwargs))
+
+    def apply(self, *leaves: Any) -> Any:
+        remaining = iter(leaves)
+        args, kwargs = private.tree_map(lambda _: next(remaining), self._structure)
+        return self.forward(*args, **kwargs)
+
+
 class PendingFunctionCall:
     """A Function between its start and its return."""
 
@@ -125,7 +139,7 @@ class ForwardOnCopies:
             if not isinstance(item, Value):
                 return item
             tensor = given.get(item, item.recorded)
-            if widened and tensor.is_floating_point() and item not in given:
+            if widened and is_plain(tensor) and tensor.is_floating_point() and item not in given:
                 tensor = tensor.to(widened.to_real())
             # A kernel may skip work for an input that needs no gradient.
             return laid_out(tensor, stride).requires_grad_(item in given)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.numerics.tensors import flat_tensors, held_tensors
 from gradaudit.tape.graph import (
     FunctionCall,
     Kind,
@@ -26,6 +26,7 @@ from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.forward_on_copies import (
     ForwardOnCopies,
     OperatorAsFunction,
+    OperatorOnWrappers,
     PendingFunctionCall,
 )
 from gradaudit.torch_api import private
@@ -60,6 +61,8 @@ class FunctionCallTracker:
         self.compiled_outputs: set[Value] = set()
         # For each node, the value that stands for each of its inputs.
         self.nodes: dict[Node, tuple[FunctionCall, list[Value | None]]] = {}
+        # An operator on wrappers with its result, until autograd has attached its node.
+        self.unclosed: tuple[PendingFunctionCall, Any] | None = None
 
     def mark_partly_recorded(self) -> None:
         for call in with_parents(self.current):
@@ -93,10 +96,15 @@ class FunctionCallTracker:
         if inside and call.origin.mark is None and not call.recomputes:
             call.origin = replace(call.origin, mark=inside[0].origin.mark)
         nodes = (tensor.grad_fn for tensor in outputs if call.grad_enabled)
-        node = next((n for n in nodes if private.function_class_of(n) is pending.cls), None)
+        is_operator = isinstance(pending.cls, OperatorOnWrappers)
+        own = (n for n in nodes if is_operator or private.function_class_of(n) is pending.cls)
+        node = next(filter(None, own), None)
         if node is not None:
             sources = zip(pending.tensors, pending.values, strict=True)
             wanted = [value if tensor.requires_grad else None for tensor, value in sources]
+            if is_operator:  # its node has no input for an index or a mask
+                wanted = [self._source(*edge) for edge in node.next_functions]
+            self._note_wrappers(pending.tensors, outputs)
             entered = self._enter(call, node, pending.start, wanted)
             kept = [n for n, value in enumerate(values) if value.continuous]
             for n in kept:
@@ -108,6 +116,24 @@ class FunctionCallTracker:
 
     def end(self, pending: PendingFunctionCall) -> None:
         self.current, self._builder.grad_switch = pending.function_call.parent, pending.outer_switch
+
+    def open_on_wrappers(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> PendingFunctionCall:
+        """Begin a call for an operator that autograd tracks and a tensor subclass implements."""
+        leaves = tuple(private.tree_leaves((args, kwargs)))
+        return self.open(OperatorOnWrappers(operator, args, kwargs), leaves, grad_enabled=True)
+
+    def close_later(self, pending: PendingFunctionCall, result: Any) -> None:
+        """Leave the call now. ``settle`` closes it, once its result has a node."""
+        self.end(pending)
+        self.unclosed = pending, result
+
+    def settle(self) -> None:
+        if self.unclosed is not None:
+            (pending, result), self.unclosed = self.unclosed, None
+            self.current, pending.outer_switch = pending.function_call, self._builder.grad_switch
+            self.close(pending, result)
 
     def close_cpp_function(self, node: Node, tensor: Tensor, value: Value) -> Value:
         """A C++ Function shows itself only afterwards, as a node that no operation explains."""
@@ -169,6 +195,18 @@ class FunctionCallTracker:
         output = self._exit(call, node, tensor, value)
         self.compiled_outputs.add(output)
         return output
+
+    def _note_wrappers(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Have the call measured if gradient enters or leaves it through a wrapper subclass.
+
+        Autograd follows the wrapper and the numbers are in the tensors that it holds. The tape
+        cannot link the two, so those that a result holds become constants.
+        """
+        if any(tensor.requires_grad and held_tensors(tensor) for tensor in (*inputs, *outputs)):
+            self.mark_partly_recorded()
+        for output in outputs:
+            for held in held_tensors(output).values() if output.requires_grad else ():
+                self._builder.aliasing.adopt(held, borrow=False)
 
     def _source(self, node: Node | None, index: int) -> Value | None:
         if node is None:

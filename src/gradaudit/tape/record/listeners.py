@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradaudit.numerics.tensors import flat_tensors, held_tensors
 from gradaudit.report.failures import is_out_of_memory
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
@@ -39,6 +40,7 @@ class Owner(Protocol):
     follower: Follower | None
     listening: bool
     must_be_undone: bool
+    writes_only: bool
     tampered_line: tuple[str, int] | None
 
     def raise_if_failed(self) -> None: ...
@@ -69,6 +71,8 @@ class OperatorListener(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs = self._recording, kwargs or {}
+        if types and recording.safely_unobserved(self._has_constant_wrappers, args, kwargs):
+            return self._run_inside_wrappers(func, types, args, kwargs)
         with private.no_function_modes():
             if not recording.admits(func, args, kwargs):
                 ready = recording.follower and recording.follower.ready_result(args)
@@ -83,6 +87,43 @@ class OperatorListener(private.TorchDispatchMode):
                 recording.safely(recording.builder.after, call, result)
         return result
 
+    def _has_constant_wrappers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether there are wrappers among the operands, and the tape follows none as a whole."""
+        storage_of = self._recording.builder.aliasing.storage
+        wrappers = list(filter(held_tensors, flat_tensors([args, list(kwargs.values())])))
+        return bool(wrappers) and not any(
+            wrapper.requires_grad or any(v.depends_on_weights for v in storage_of(wrapper).values)
+            for wrapper in wrappers
+        )
+
+    def _run_inside_wrappers(
+        self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Record what the wrappers do with the tensors that they hold, in place of the operator.
+
+        If autograd tracks the operator, it becomes a Function on the tape: its backward knows
+        nothing of that work, and is held against it.
+        """
+        recording, pending, result = self._recording, None, None
+        with private.no_function_modes():
+            grad_enabled = torch.is_grad_enabled()
+            operands = flat_tensors([args, list(kwargs.values())])
+            is_tracked = grad_enabled and any(tensor.requires_grad for tensor in operands)
+            if is_tracked and recording.admits(func, args, kwargs) and not recording.writes_only:
+                begin = recording.builder.function_calls.open_on_wrappers
+                pending = recording.safely_unobserved(begin, func, args, kwargs)
+            torch.set_grad_enabled(grad_enabled and not is_tracked)  # as in a Function's forward
+        try:
+            # torch has taken both of our modes off their stacks for this call.
+            with private.function_modes_only(), CallListener(recording), self:
+                result = call_interruptibly(_ask_subclasses, func, types, args, kwargs)
+        finally:
+            with private.no_function_modes():
+                torch.set_grad_enabled(grad_enabled)
+            if pending is not None:
+                recording.builder.function_calls.close_later(pending, result)
+        return result
+
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = traits_of(func)
         try:
@@ -92,6 +133,14 @@ class OperatorListener(private.TorchDispatchMode):
                 raise
         self._recording.make_way()
         return call_interruptibly(func, *args, **kwargs)
+
+
+def _ask_subclasses(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Do as the dispatcher does. Through that, the subclass would run with our modes off."""
+    for kind in types:
+        if (result := kind.__torch_dispatch__(func, types, args, kwargs)) is not NotImplemented:
+            return result
+    return NotImplemented
 
 
 class CallListener(TorchFunctionMode):

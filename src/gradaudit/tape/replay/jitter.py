@@ -22,7 +22,12 @@ def rounding_of(op: Op) -> float:
 
 
 def function_rounding(call: FunctionCall) -> float:
-    return max(rounding_of(op) for op in call.ops)
+    """The coarsest rounding in a Function's arithmetic.
+
+    float8 only stores numbers. Its own values are jittered by its rounding, but to spread that
+    over the scales and sums around them would hide even a backward with the wrong sign.
+    """
+    return min(max(rounding_of(op) for op in call.ops), eps(torch.bfloat16))
 
 
 def _may_use_tf32(op: Op) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradaudit.torch_api import private
 from gradaudit.watching.events import Backward, IdleRows
 from gradaudit.watching.inventory import Inventory
 from gradaudit.watching.tracked import Tracked, local
@@ -62,5 +63,7 @@ class RowObserver:
 
 
 def may_select_rows(module: nn.Module) -> bool:
-    own = module.parameters(recurse=False)
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(p.ndim == 3 for p in own)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return True
+    with private.no_function_modes():  # a subclass may refuse even to tell its dimensions
+        return any(parameter.ndim == 3 for parameter in module.parameters(recurse=False))
