@@ -181,6 +181,32 @@ def test_a_tail_that_the_weights_reach_is_an_error_if_the_loss_magnifies_it(marg
     only_error(gradaudit.audit(lambda: gain * logistic(), [w]), "phantom-gradient")
 
 
+BETWEEN_PATHS = {
+    "logsigmoid": lambda w: F.logsigmoid(w - 16.5) - (w - 16.5),
+    "softsign": lambda w: F.softsign(w + 1e5) - F.softsign(torch.tensor(1e5)),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_PATHS)
+def test_a_tail_between_two_paths_is_an_error_if_the_loss_magnifies_it(name):
+    w = torch.rand(8, requires_grad=True)
+
+    def term():
+        return BETWEEN_PATHS[name](w).sum()
+
+    assert term() == 0
+    only_error(beside_a_task(lambda: 1e6 * term(), w), "phantom-gradient")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_magnified_identity_is_not_on_a_tail(seed):
+    torch.manual_seed(seed)
+    w = torch.randn(8, requires_grad=True)
+    assert_no_finding(
+        gradaudit.audit(lambda: w.square().sum() + 1e3 * (w.softmax(0).sum() - 1), [w])
+    )
+
+
 class LogisticInNumpy(torch.autograd.Function):
     """Its backward subtracts from 1, so it is good to a rounding of 1 and no better."""
 

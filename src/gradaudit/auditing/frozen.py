@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.saturation import is_magnified, is_on_a_tail, value_is_on_a_tail
 from gradaudit.auditing.shake import (
     Stuck,
     changes_of,
@@ -130,6 +131,22 @@ def erasing_operations(
             bounds[value] = 0.0  # settled either way, for all that follows from it too
             if test.stays_frozen():
                 yield from test.erasing_operations(frozen)
+        elif is_magnified(value, gradient, analysis.tape):
+            yield from _erased_between_paths(value, gradient, frozen, analysis)
+
+
+def _erased_between_paths(
+    value: Value, gradient: Tensor, frozen: FrozenValues, analysis: Analysis
+) -> Iterator[Stuck]:
+    """Find a tail that is the difference of two paths, as in ``logsigmoid(x) - x``.
+
+    Its slope is a few roundings of either path, which is no finding until the loss magnifies it.
+    """
+    if not value_is_on_a_tail(value, gradient != 0):
+        return
+    test = _OwnGradientTest(value, gradient, analysis)
+    if test.predicted_change(counts_rounding=True) and test.stays_frozen():
+        yield from test.erasing_operations(frozen)
 
 
 def erased_in_zero_terms(frozen: FrozenValues, analysis: Analysis) -> Iterator[Stuck]:
@@ -151,7 +168,8 @@ def erased_in_zero_terms(frozen: FrozenValues, analysis: Analysis) -> Iterator[S
     for part, seed in seeds.items():
         test = _OwnGradientTest(part, seed, analysis)
         if test.predicted_change() and any(map(test.stays_frozen, _GENTLER_PUSHES)):
-            yield from test.erasing_operations(frozen)
+            # A gentle push is also lost in honest rounding, so only a tail counts.
+            yield from filter(is_on_a_tail, test.erasing_operations(frozen))
 
 
 def _changed(new: Tensor, old: Tensor) -> Flag:
@@ -201,9 +219,13 @@ class _OwnGradientTest:
         self.ops = ancestors(analysis.tape.live, [value])
         self._moves: dict[Value, Tensor] = {}
 
-    def predicted_change(self) -> float:
-        """Zero where the gradient is only the rounding of paths that cancel, as in ``x / x``."""
-        jittered = [GradientJitter(seed) for seed in range(thresholds.NOISE_SAMPLES)]
+    def predicted_change(self, counts_rounding: bool = False) -> float:
+        """Choose the move, and return the change of the loss that the gradient predicts for it.
+
+        Unless ``counts_rounding`` is set, the rounding of paths that cancel, as in ``x / x``, is
+        no gradient.
+        """
+        jittered = map(GradientJitter, range(0 if counts_rounding else thresholds.NOISE_SAMPLES))
         passes = [self._backward(point) for point in (Point(), *jittered)]
         predicted = 0.0
         for results in zip(*passes, strict=True):
@@ -211,7 +233,7 @@ class _OwnGradientTest:
             if weight.name is None or exact is None:
                 continue
             samples = [zeros(weight, Point()) if g is None else g for _, g in results]
-            if Difference.judge(samples).significant is None:
+            if not counts_rounding and Difference.judge(samples).significant is None:
                 continue
             # Weights that start near zero get a hard push, or 16 bits would absorb it honestly.
             least = thresholds.HARD_PUSH * thresholds.SMALLEST_WEIGHT_SCALE

@@ -43,10 +43,10 @@ InputChange = Callable[[Op, Value, Tensor], Tensor]
 """Given an operation, one of its inputs and that input's contents, the contents to use instead."""
 
 
-def honest_saturation(
+def honest_tails(
     gradients: Mapping[Stuck, Tensor], analysis: Analysis, *, is_constant: bool
 ) -> set[Stuck]:
-    """Return the erased values that are only the tails of honest formulas.
+    """Of some erased values that are on tails, return those that belong to honest formulas.
 
     ``gradients`` holds the loss's gradient at the erased elements. ``is_constant`` says that they
     make a whole tensor constant, and do not just lie among elements that follow the weights.
@@ -54,17 +54,16 @@ def honest_saturation(
     A tail is honest if the loss does not magnify it and the model's own signal put it there, or
     else if it is too faint for Adam. A term that rests on a tail whatever the weights are is not.
     """
-    on_tails = [stuck for stuck in gradients if is_on_a_tail(stuck)]
     doubtful = [
         stuck
-        for stuck in on_tails
-        if _is_magnified(stuck, gradients[stuck], analysis.tape)
+        for stuck in gradients
+        if is_magnified(stuck.value, gradients[stuck], analysis.tape)
         or (is_constant and not _comes_free(stuck, _without_signal))
     ]
     # They share the allowance, or a term could be split into many faint ones.
     faintest = _ADAM_EPSILON * analysis.tape.loss_scale / max(len(doubtful), 1)
     moving = [s for s in doubtful if _reaches_weights(s, gradients[s], faintest, analysis)]
-    return set(on_tails).difference(moving)
+    return set(gradients).difference(moving)
 
 
 def is_on_a_tail(stuck: Stuck) -> bool:
@@ -73,6 +72,15 @@ def is_on_a_tail(stuck: Stuck) -> bool:
     It then comes free when such inputs are brought within [-1, 1]. ``C + w`` does not.
     """
     return _comes_free(stuck, partial(_off_tails, 1.0))
+
+
+def value_is_on_a_tail(value: Value, mask: Tensor) -> bool:
+    """Return the same of some elements of any value, wherever in its formula they were erased."""
+    try:
+        (result,) = _replayed([value], partial(_off_tails, 1.0))
+    except ReplayError:
+        return False
+    return _mostly_differs(result, value, mask)
 
 
 def is_saturated_term(term: Term, visible: float, analysis: Analysis) -> bool:
@@ -138,8 +146,13 @@ def _ordinary_slope(box: BlackBox, index: int, source: Value) -> float:
 
 def _off_tails(bound: float, op: Op, value: Value, tensor: Tensor) -> Tensor:
     """Bring the large inputs of a nonlinear function back within a bound."""
-    is_nonlinear = op.kind is Kind.COMPUTE and op.traits.name not in LINEAR | EXACT
-    return _large_elements_within(bound, value, tensor) if is_nonlinear else tensor
+    return _large_elements_within(bound, value, tensor) if _is_nonlinear(op) else tensor
+
+
+def _is_nonlinear(op: Op) -> bool:
+    if op.traits.name == "div":
+        return len(op.inputs) == 2 and op.inputs[1].depends_on_weights
+    return op.kind is Kind.COMPUTE and op.traits.name not in LINEAR | EXACT
 
 
 def _large_elements_within(bound: float, value: Value, tensor: Tensor) -> Tensor:
@@ -165,11 +178,16 @@ def _comes_free(stuck: Stuck, change: InputChange) -> bool:
         operands = _replayed([op.inputs[n] for n in stuck.operands], change)
         for n, tensor in zip(stuck.operands, operands, strict=True):
             inputs[n] = change(op, op.inputs[n], tensor)
-        result = dense(computable(run(op, inputs, Precision.RECORDED)[0]))
+        result = run(op, inputs, Precision.RECORDED)[0]
     except ReplayError:
         return False  # nothing excuses it
-    has_changed = result.isfinite() & (result != dense(computable(contents(stuck.value))))
-    return mostly(has_changed[stuck.mask])
+    return _mostly_differs(result, stuck.value, stuck.mask)
+
+
+def _mostly_differs(result: Tensor, value: Value, mask: Tensor) -> bool:
+    gap = (dense(computable(result)) - dense(computable(contents(value)))).abs()
+    rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(value.dtype) * _size_of(value)
+    return mostly((gap.isfinite() & (gap > rounding))[mask])
 
 
 def _replayed(values: list[Value], change: InputChange) -> list[Tensor]:
@@ -211,12 +229,15 @@ def _formula_of(values: list[Value]) -> list[Op]:
     return sorted(found, key=lambda op: op.index)
 
 
-def _is_magnified(stuck: Stuck, gradient: Tensor, tape: Tape) -> bool:
+def is_magnified(value: Value, gradient: Tensor, tape: Tape) -> bool:
     """Return whether one rounding of an erased element is worth many roundings of the loss."""
-    size = Precision.SINGLE.cast(dense(contents(stuck.value))).abs()
-    # A result of zero was cancelled inside its operation, from numbers of about 1.
-    gain = gradient.abs() * size.where(size > 0, 1)
-    return bool((gain > _LARGEST_GAIN * tape.loss_unit).any())
+    return bool((gradient.abs() * _size_of(value) > _LARGEST_GAIN * tape.loss_unit).any())
+
+
+def _size_of(value: Value) -> Tensor:
+    """Return the size at which each element is rounded. A zero is left of numbers of about 1."""
+    size = Precision.SINGLE.cast(dense(contents(value))).abs()
+    return size.where(size > 0, 1)
 
 
 def _reaches_weights(stuck: Stuck, gradient: Tensor, faintest: float, analysis: Analysis) -> bool:

@@ -24,7 +24,7 @@ from gradaudit.auditing.frozen import (
     erasing_operations,
     gradients_at,
 )
-from gradaudit.auditing.saturation import honest_saturation, is_on_a_tail
+from gradaudit.auditing.saturation import honest_tails, is_on_a_tail
 from gradaudit.auditing.shake import (
     Carrying,
     Stuck,
@@ -59,8 +59,7 @@ def check_phantoms(analysis: Analysis) -> Iterator[Cause]:
     yield from found
     named = {op for cause in found for op in cause.ops}
     gradients, dormant = gradients_at(frozen, analysis)
-    # A gentle push is also lost in honest rounding, so only a tail counts there.
-    on_edges = filter(is_on_a_tail, erased_in_zero_terms(frozen, analysis))
+    on_edges = erased_in_zero_terms(frozen, analysis)
     by_values = {
         (stuck.op, *stuck.operands): stuck
         for stuck in chain(erasing_operations(frozen, gradients, analysis), on_edges)
@@ -131,11 +130,12 @@ def _unless_honest(
     """Return a cause for each erased value whose gradient is more than ordinary rounding."""
     phantoms = {stuck: gradient * stuck.mask for stuck, gradient in gradients.items()}
     phantoms = {stuck: phantom for stuck, phantom in phantoms.items() if phantom.any()}
-    saturated = honest_saturation(phantoms, analysis, is_constant=is_constant)
+    tails = {stuck: phantom for stuck, phantom in phantoms.items() if is_on_a_tail(stuck)}
+    honest = honest_tails(tails, analysis, is_constant=is_constant)
     return [
-        _cause(stuck, phantom, analysis)
+        _cause(stuck, phantom, stuck in tails, analysis)
         for stuck, phantom in phantoms.items()
-        if stuck not in saturated
+        if stuck not in honest
         and not _is_lost_beside(gradients[stuck] * ~stuck.mask, phantom, stuck, analysis)
     ]
 
@@ -176,7 +176,7 @@ def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor
     return net
 
 
-def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause:
+def _cause(stuck: Stuck, gradient: Tensor, is_tail: bool, analysis: Analysis) -> Cause:
     op, errors = stuck.op, operand_gradients(stuck, gradient, analysis)
     predicted = float(dot(gradient, stuck.predicted).abs().sum())
     dtype = str(stuck.value.dtype).removeprefix("torch.")
@@ -188,6 +188,7 @@ def _cause(stuck: Stuck, gradient: Tensor, analysis: Analysis) -> Cause:
         [op],
         lambda point: errors,
         size=predicted,
+        exact=not is_tail,  # a tail's slope can be as small as rounding, and was weighed already
         evidence=f"the gradient predicts a change of {predicted:.1e}; measured 0, bit for bit",
     )
     if _is_masked_row(stuck):
