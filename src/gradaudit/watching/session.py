@@ -100,7 +100,8 @@ def _inventory(model: object, optimizer: object) -> Inventory:
 def _files(path: str | os.PathLike[str] | None) -> ReportFiles:
     if path is None:
         return ReportFiles()
-    require_replaceable(path)
+    with interrupts_deferred():  # a handler's TimeoutError would pass for a failure to read
+        require_replaceable(path)
     return ReportFiles(OutputFile(Path(path), keeps_earlier=True))
 
 
@@ -227,10 +228,10 @@ class Watch:
                 stack.enter_context(turns.taken())
                 stack.enter_context(Attachment(loop, self._deliver))
                 stack.callback(loop.detach)
+                stack.callback(interrupts_deferred()(self._files.release))
+                self._files.claim(self.rank)
             atexit.register(self._abandon)
             stack.callback(atexit.unregister, self._abandon)
-            self._files.claim(self.rank)
-            stack.callback(self._files.release)
             if (on_disk := self._files.earlier) is not None:
                 loop.earlier_steps = on_disk.coverage.steps or 0
             loop.begin(first_step, optimizer)
