@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gradaudit
+from gradaudit.diffing.worker import Worker
 from tests.auditing.test_no_harm import Stateful, snapshot
 from tests.fixtures.injection import Interrupt, InterruptInRestore
 from tests.fixtures.torch_state import global_state
@@ -105,6 +106,11 @@ def test_the_exception_of_a_users_handler_is_not_taken_for_our_failure(timeout, 
     with pytest.raises(raised):
         gradaudit.audit(loss_fn, [w])
     assert w.tolist() == [1, 1]
+
+
+def test_a_timeout_ends_the_wait_for_the_diffs_worker(timeout):
+    with pytest.raises(TimeoutError), Worker("os:kill", "a step", seconds=60) as worker:
+        worker.call(os.getpid(), timeout)
 
 
 def test_a_loss_may_catch_its_own_timeout(timeout):

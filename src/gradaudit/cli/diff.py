@@ -26,7 +26,7 @@ def diff(
     ] = None,
     data: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Training data: text, JSON Lines or CSV. May repeat."),
+        typer.Option(metavar="FILE", help="Training data: text, JSON, CSV or Parquet. May repeat."),
     ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="A Hugging Face name or folder.")

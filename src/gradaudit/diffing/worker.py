@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
-from gradaudit.report.failures import is_out_of_memory
+from gradaudit.report.failures import is_out_of_memory, raise_if_from_signal_handler
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import gradaudit.diffing.worker as w; w.serve()"
 _ENDED_BY_THE_TIMER = 1 if sys.platform == "win32" else -signal.SIGPROF
@@ -58,7 +58,8 @@ class Worker:
             pickle.dump((self._function, self._without, self._seconds, arguments), process.stdin)
             process.stdin.flush()
             failure, result = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            raise_if_from_signal_handler(error)  # a timeout is an OSError, and the worker lives
             if process.wait() == _ENDED_BY_THE_TIMER:
                 problem = f"does not end within the limit of {self._seconds:g} seconds"
             else:
