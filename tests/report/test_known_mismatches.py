@@ -73,8 +73,8 @@ def test_the_real_library_meets_each_entry_and_is_consistent(distribution, monke
     assert [e for e in ENTRIES if e.distribution == distribution and e not in met] == []
 
 
-def dora_run():
-    loss_fn, model = libraries.dora()
+def dora_run(**options):
+    loss_fn, model = libraries.dora(**options)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train():
@@ -90,6 +90,7 @@ def dora_run():
     "build",
     [
         pytest.param(dora_run, id="DoRA"),
+        pytest.param(lambda: dora_run(kind="transposed", dropout=0.1), id="DoRA as on GPT-2"),
         pytest.param(lambda: libraries.policy_run("GRPO"), id="GRPO"),
         pytest.param(lambda: libraries.opacus_run(steps=40), id="Opacus", marks=pytest.mark.slow),
     ],

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from gradaudit.numerics.tensors import is_plain
 from gradaudit.torch_api import private
 
 NO_GRADIENT = -1  # stands among a node's parents for an input that needs none
@@ -57,10 +58,21 @@ def name_of(kind: Kind) -> str:
     return str(kind[0] if isinstance(kind, tuple) else kind)
 
 
+def _key_of(parameter: Tensor) -> int:
+    """A transposed matrix goes by its memory, and any other parameter by its identity.
+
+    A layer may wrap the transpose of its weight in a new Parameter on each call, as DoRA does on
+    GPT-2. By identity, every step would then have a graph that no audit has seen.
+    """
+    if parameter.dim() == 2 and is_plain(parameter) and not parameter.is_contiguous():
+        return hash((private.storage_id(parameter), parameter.storage_offset()))
+    return id(parameter)
+
+
 def _kind_of(node: Node) -> Kind:
     if type(node) is private.LeafNode:
         leaf = node.variable  # type: ignore[attr-defined]
-        return Weight(id(leaf)) if isinstance(leaf, nn.Parameter) else OTHER_LEAF
+        return Weight(_key_of(leaf)) if isinstance(leaf, nn.Parameter) else OTHER_LEAF
     if (function := private.function_class_of(node)) is not None:
         return private.identity_of_function(function)
     name = _AS_RECORDED.get(node.name(), node.name())
