@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.tensors import flat_tensors
-from gradaudit.tape.transfers import Route
+from gradaudit.tape.transfers import Route, members_in
 from gradaudit.torch_api import distributed
 
 _NOTHING = slice(0, 0)
@@ -100,8 +100,7 @@ class CollectiveCall:
         self.inputs = flat_tensors(arguments[read])
         self.written = None if written is None else flat_tensors(arguments[written])
         self.reduction = distributed.reduction_name(arguments.get("reduce_op", "sum"))
-        group = arguments["process_group" if "process_group" in arguments else "group_name"]
-        self._members = distributed.members_of(group)
+        self._members = members_in(arguments)
         self._index, self._arguments = self._members.index(rank), arguments
 
     @property

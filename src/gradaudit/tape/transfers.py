@@ -71,10 +71,15 @@ def is_point_to_point(operator: str) -> bool:
     return operator in (*_SENDS, *_RECEIVES, _BATCH)
 
 
+def members_in(arguments: dict[str, Any]) -> tuple[int, ...]:
+    """Return the ranks of the process group among an operator's arguments, if there is one."""
+    group = arguments.get("process_group", arguments.get("group_name"))
+    return () if group is None else distributed.members_of(group)
+
+
 def postings_of(operator: str, arguments: dict[str, Any]) -> list[Posting]:
     """Read a call of an operator that ``is_point_to_point``, with its arguments by name."""
-    group = arguments["process_group" if "process_group" in arguments else "group_name"]
-    members = distributed.members_of(group)
+    members = members_in(arguments)
     tensors = flat_tensors(arguments["tensors" if "tensors" in arguments else "tensor"])
     if operator == _BATCH:
         lists = (arguments[name] for name in ("op_list", "peer_list", "tag_list"))

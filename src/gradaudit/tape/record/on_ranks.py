@@ -27,9 +27,11 @@ from gradaudit.tape.record.operator_call import OperatorCall
 from gradaudit.tape.transfers import (
     Posting,
     Reading,
+    Route,
     Traffic,
     Transfer,
     is_point_to_point,
+    members_in,
     postings_of,
 )
 from gradaudit.torch_api import deepspeed, distributed, private
@@ -246,11 +248,10 @@ class RankBuilder(TapeBuilder):
         arguments = dict(zip(names, args, strict=False)) | kwargs
         if is_point_to_point(name):
             return self._before_postings(postings_of(name, arguments))
-        if not is_collective(name):
-            return None
-        call = CollectiveCall(name, arguments, dist.get_rank())
-        is_known = call.reduction in ("sum", "avg", *EXTREMES)
-        if not is_known or not all(map(is_plain, call.inputs)):
+        call = CollectiveCall(name, arguments, dist.get_rank()) if is_collective(name) else None
+        is_known = call is not None and call.reduction in ("sum", "avg", *EXTREMES)
+        if call is None or not is_known or not all(map(is_plain, call.inputs)):
+            self._note_other_collective(name, arguments)
             return None
         self.settle()
         self.aliasing.arrive(call.inputs)
@@ -278,6 +279,14 @@ class RankBuilder(TapeBuilder):
             transfer = Transfer(route, origin, len(self.tape.ops), sent, received)
             self.traffic.events.append(transfer)
         return lambda result: None
+
+    def _note_other_collective(self, name: str, arguments: dict[str, Any]) -> None:
+        """Take all tensors of one that the tape cannot follow, as ``reduce``, to cross ranks."""
+        if members := members_in(arguments):
+            self.settle()
+            values = [self.read(t, False, False) for t in flat_tensors(list(arguments.values()))]
+            route, serial = Route(members, name, None), len(self.tape.ops)
+            self.traffic.events.append(Transfer(route, Origin.here(), serial, values, values))
 
     def _copy_if_borrowed(self, written: Iterable[Tensor]) -> None:
         for tensor in written:

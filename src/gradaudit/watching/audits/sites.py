@@ -34,9 +34,9 @@ def sites_of(
             call = differentiating_call(cause.ops[0])
             ratio = None if call is None else ratios.get(call)
             behind = _behind(cause.ops, upstream)
-            # A Function that sums equal gradients over the ranks scales them too, and rightly.
-            is_of_function = any(op.kind is Kind.EXIT for op in cause.ops)
-            scales = cause.rule == "wrong-backward" and not is_of_function and only_scales(cause)
+            # Only a hook's factor stands out: a collective that sums equal gradients has one too.
+            hooks = {value.hook for op in cause.ops for value in (*op.inputs, *op.outputs)}
+            scales = cause.origin in hooks and only_scales(cause)
             sites.append(Site(cause.rule, cause.origin, cause.label, behind, ratio, scales=scales))
     return sites + _meetings(tape, upstream)
 
