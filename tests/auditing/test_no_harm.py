@@ -89,7 +89,7 @@ def test_a_compiled_model_still_compiles_afterwards():
         nn.Linear(4, 2), backend=lambda g, _: graphs.append(g) or g, fullgraph=True
     )
     report = gradaudit.assert_consistent(lambda: model(x).sum(), model)
-    assert "eager" in report.coverage.notes[0]
+    assert "compiled" in report.coverage.notes[0]
     model(x)
     assert len(graphs) == 1
 

@@ -146,7 +146,7 @@ def test_compiled_with_inductor(dropout, whole_loss, request):
         return model, watching and watch.report
 
     report = assert_harmless(run, audited=10)
-    assert report.coverage.checks.get("compiler-changed", 0) == (0 if dropout else 10)
+    assert report.coverage.checks["compiler-changed"] == 10
 
 
 def test_two_optimizers_that_clear_their_own_gradients():

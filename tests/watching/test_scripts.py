@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch._functorch.config
 
 from gradaudit import Report
 from tests.fixtures.on_ranks.launch import torchrun
@@ -54,7 +55,9 @@ def in_this_process(script, arguments):
 def torch_and_accelerate_as_new():
     from accelerate.state import AcceleratorState, GradientState
 
-    yield
+    with torch._functorch.config.patch(activation_memory_budget=1.0):
+        yield
+    torch.compiler.reset()
     if "addcmul_" in vars(torch.Tensor):
         del torch.Tensor.addcmul_
     AcceleratorState._reset_state(reset_partial_state=True)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.call_budget import CallBudget
+from gradaudit.auditing.compiled.in_a_loss import check_compiled_code
 from gradaudit.auditing.examination import examine
 from gradaudit.auditing.inputs import Parameters, trainable
 from gradaudit.auditing.loss import Loss
@@ -20,10 +21,9 @@ from gradaudit.report.report import Coverage, InconsistentGradientError, Report,
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.trust import TrustedModules
 from gradaudit.report.unchecked import Unchecked, UncheckedError
-from gradaudit.tape.graph import Kind, Tape
+from gradaudit.tape.graph import Tape
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.heap import reuse_freed_pages, without_holes_in_addresses
-from gradaudit.tape.origin import any_is_compiled
 from gradaudit.tape.record.garbage_collection import young_collections_only
 from gradaudit.tape.record.recording import RecordingError
 from gradaudit.torch_api import private
@@ -103,8 +103,8 @@ def examine_loss(
             with private.analysing():
                 analysis = Analysis(tape, loss, trial, unchecked, budget or CallBudget())
                 report.findings = examine(analysis, acceptance).findings
-            if any_is_compiled(op.origin for op in tape.live if op.kind is Kind.COMPUTE):
-                report.coverage.notes.append("compiled code was audited as it runs in eager mode")
+                with unchecked.guard("compiled code"):
+                    check_compiled_code(loss, tape, acceptance, report, trial)
     finally:
         loss.release()
     order = {name: position for position, name in enumerate(loss.parameters)}

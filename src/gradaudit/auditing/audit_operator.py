@@ -125,6 +125,8 @@ class _Trials:
             compare_with_reference(trial, self._reference, self._acceptance, report)
         if not self.report.coverage.scope:
             self.report.coverage = report.coverage
+        notes = self.report.coverage.notes
+        notes += [note for note in report.coverage.notes if note not in notes]
         self.report.unchecked += [i for i in report.unchecked if i not in self.report.unchecked]
         for finding in report.findings:
             if finding.rule != "silent-term":  # the terms are ours

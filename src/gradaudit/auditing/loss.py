@@ -1,10 +1,12 @@
 """Calls the user's loss under a recording, and leaves no trace of the call."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradaudit.auditing.first_non_finite import first_non_finite
@@ -17,12 +19,14 @@ from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.flags import AnyFlag
 from gradaudit.tape.graph import FunctionCall, Kind, Tape, Value
 from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.tape.origin import OriginsInTurn, mark_audit_boundary
+from gradaudit.tape.origin import Origin, OriginsInTurn, mark_audit_boundary
 from gradaudit.tape.record.follower import Follower, without_saved_tensors
 from gradaudit.tape.record.moved_products import MovedProducts
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.interrupts import call_interruptibly
+from gradaudit.torch_api.patches import applied
+from gradaudit.torch_api.training_hooks import compiled_call_patches
 
 mark_audit_boundary(__name__)
 
@@ -30,8 +34,18 @@ Direction = Mapping[str, Callable[[], Tensor]]
 """For each parameter to move, a way to make its signs. All at once would be as large as a model."""
 
 
+class Output(NamedTuple):
+    """A tensor that a loss is a weighted sum of, and its weights, if it counts in the sum."""
+
+    tensor: Tensor
+    gradient: Tensor | None
+
+
 class Loss:
-    """A loss function and its parameters."""
+    """A loss function and its parameters.
+
+    If the loss is a weighted sum that we made, ``outputs`` makes the same call without the sum.
+    """
 
     def __init__(
         self,
@@ -39,10 +53,13 @@ class Loss:
         parameters: dict[str, Tensor],
         modules: list[nn.Module],
         budget: MemoryBudget | None = None,
+        outputs: Callable[[], dict[str, Output]] | None = None,
     ) -> None:
+        self.outputs = outputs or self._terms
         self.parameters = parameters
         self.without_gradient: list[str] = []
         self.recording: Recording | None = None
+        self.compiled_in_backward: list[Origin] = []  # the lines at which it called such code
         self.solitary = False  # whether this rank calls it alone
         self._function = function
         self._modules, self._budget = modules, budget
@@ -125,6 +142,32 @@ class Loss:
         recording.release()
         return recording.failure is None and follower.found_the_same()
 
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Undo the calls in the block without hearing them, as compiled code needs.
+
+        They are taken to touch the tensors, modules and generators that the recorded call did.
+        """
+        assert self.recording is not None
+        first = self.recording.builder
+        with (
+            self._state.borrowed(snapshots=False, finds_modules=False) as recording,
+            self._user_context(),
+            _no_accumulation_hooks(self.recording),
+        ):
+            recording.builder.aliasing.inherit_originals(first.aliasing)
+            recording.builder.generators.update(first.generators)
+            for leaf in first.leaves.values():
+                self._state.set_gradient_aside(leaf)
+            yield
+        recording.release()
+
+    def backward_from(self, roots: list[Tensor], seeds: list[Tensor]) -> None:
+        """Within ``unrecorded``. A graph that is older than the audit is kept for the user."""
+        assert self.recording is not None
+        retained = bool(self.recording.builder.older_nodes)
+        call_interruptibly(torch.autograd.backward, roots, seeds, retain_graph=retained)
+
     def rerun_function(
         self, tape: Tape, call: FunctionCall
     ) -> Callable[[list[Tensor]], list[Tensor]]:
@@ -157,6 +200,10 @@ class Loss:
             return [value.recorded for value in twin.outputs]
 
         return through_the_loss if call.rerun_forward is None else directly
+
+    def _terms(self) -> dict[str, Output]:
+        terms = terms_of(call_interruptibly(self._function))
+        return {_title(name): Output(term, torch.ones_like(term)) for name, term in terms.items()}
 
     def _replace_last_rerun(self, recording: Recording | None) -> None:
         if self._last_rerun is not None:
@@ -195,6 +242,7 @@ class Loss:
         with (
             recording.backward(hook_weights=lambda _: on_ranks),
             _no_accumulation_hooks(recording),
+            self._hearing_compiled_calls() if recording.tape.function_calls else nullcontext(),
         ):
             if loss.requires_grad:
                 call_interruptibly(loss.backward, retain_graph=bool(builder.older_nodes))
@@ -203,6 +251,14 @@ class Loss:
                 if tensor.grad is not None:
                     value.stored_grad = recording.tape.store.keep(dense(tensor.grad.detach()))
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
+
+    def _hearing_compiled_calls(self) -> AbstractContextManager[None]:
+        """The backward of a custom Function may call compiled code, which is on no tape."""
+
+        def hear(*_: object) -> None:
+            self.compiled_in_backward.append(Origin.here())
+
+        return applied(compiled_call_patches(hear, lambda _: None))
 
     @contextmanager
     def _user_context(self) -> Iterator[None]:
@@ -229,8 +285,7 @@ def _require_finite(terms: Mapping[str, Tensor], recording: Recording) -> None:
     for name, term in terms.items():
         if term.isfinite():
             continue
-        what = "the loss" if name == "loss" else f"the term {name!r}"
-        message = f"{what} is not finite ({term.item()}), so it has no derivative"
+        message = f"{_title(name)} is not finite ({term.item()}), so it has no derivative"
         with private.unobserved():
             source = first_non_finite(recording.builder.read(term))
         if source is not None:
@@ -240,6 +295,10 @@ def _require_finite(terms: Mapping[str, Tensor], recording: Recording) -> None:
                 for place in origin.locations()[:1]
             )
         raise UsageError(message)
+
+
+def _title(term: str) -> str:
+    return "the loss" if term == "loss" else f"the term {term!r}"
 
 
 def _tape_of(recording: Recording) -> Tape:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.auditing.inputs import trainable
-from gradaudit.auditing.loss import Loss
+from gradaudit.auditing.loss import Loss, Output
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
@@ -99,7 +99,10 @@ class Trial:
         parameters = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
         parameters = trainable(self.operator.parameters | parameters)[0]
         return Loss(
-            lambda: self._weighted_sum(leaves, parameters), parameters, self.operator.modules
+            lambda: self._weighted_sum(leaves, parameters),
+            parameters,
+            self.operator.modules,
+            outputs=lambda: self._outputs(leaves, parameters),
         )
 
     @torch.inference_mode(False)
@@ -134,6 +137,22 @@ class Trial:
                 total = total + WeightedSum.apply(output, weights, self.strided_gradient)  # type: ignore[no-untyped-call]
         return total  # type: ignore[no-any-return]
 
+    def _outputs(
+        self, leaves: dict[str, Tensor], parameters: dict[str, Tensor]
+    ) -> dict[str, Output]:
+        """Every tensor that the operator returns, with the gradient that this trial gives it."""
+        copies = {id(one.tensor): writable_copy(leaves[one.name]) for one in self.operator.inputs}
+        outputs = named_outputs(self.operator.call(self.operator.fn, copies))
+        if self.second_order:
+            outputs = _gradients_of(outputs, parameters)
+        gradients = {}
+        for index, name in enumerate(self.output_names):
+            if self.output in (None, index) and name in outputs:
+                with private.unobserved():
+                    weights = random_gradient(outputs[name], 2 * index + self.strided_gradient)
+                    gradients[name] = _as_handed_over(weights, self.strided_gradient)
+        return {name: Output(tensor, gradients.get(name)) for name, tensor in outputs.items()}
+
 
 class WeightedSum(torch.autograd.Function):
     """A weighted sum whose backward hands over the weights in a chosen memory layout."""
@@ -147,8 +166,11 @@ class WeightedSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
         gradient = (ctx.weights * scale).to(ctx.weights.dtype)
-        strides = column_major(gradient.shape, gap=2) if ctx.strided else None
-        return laid_out(gradient, strides), None, None
+        return _as_handed_over(gradient, ctx.strided), None, None
+
+
+def _as_handed_over(gradient: Tensor, strided: bool) -> Tensor:
+    return laid_out(gradient, column_major(gradient.shape, gap=2) if strided else None)
 
 
 def own_parameters(fn: Callable[..., object]) -> tuple[dict[str, Tensor], list[nn.Module]]:

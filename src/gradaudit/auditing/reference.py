@@ -6,12 +6,14 @@ in the operator's dtype.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit.auditing.compiled.in_a_loss import check_compiled_code
 from gradaudit.auditing.generators import generators_within_reach
 from gradaudit.auditing.operator_trial import (
     Trial,
@@ -39,7 +41,8 @@ from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
-from gradaudit.torch_api.training_hooks import substituted
+from gradaudit.torch_api.patches import applied
+from gradaudit.torch_api.training_hooks import compiled_call_patches, substituted
 
 _RULE = "reference-mismatch"
 
@@ -59,7 +62,8 @@ def compare_with_reference(
     show_progress("comparing with the reference")
     try:
         with torch.inference_mode(False):
-            findings = list(_Comparison(trial, reference).findings())
+            comparison = _Comparison(trial, reference)
+            findings = list(comparison.findings())
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -73,11 +77,34 @@ def compare_with_reference(
         finding.reason = acceptance.reason(_RULE, origin.scopes(), finding.parameters)
         finding.severity = Severity.INTENDED if finding.reason else Severity.ERROR
         report.findings.append(finding)
+    if comparison.reference_is_compiled and not trial.condition:
+        _check_compiled_reference(trial, reference, acceptance, report)
+
+
+def _check_compiled_reference(
+    trial: Trial, reference: Callable[..., object], acceptance: Acceptance, report: Report
+) -> None:
+    """The operator was held against the reference's eager form, so hold its compiled form too."""
+    operator = copy(trial.operator)
+    parameters, modules = own_parameters(reference)
+    operator.fn, operator.parameters = reference, parameters or operator.parameters
+    operator.modules = [*operator.modules, *modules]
+    loss, unchecked, found = Trial(operator).loss(), Unchecked(), Report()
+    with unchecked.guard("the compiled reference"), ExitStack() as stack:
+        stack.callback(loss.release)
+        tape = loss.record()
+        with private.analysing():
+            check_compiled_code(loss, tape, acceptance, found, trial)
+    for finding in found.findings:
+        finding.label = "this calls the compiled reference"
+    report.findings += found.findings
+    report.unchecked += unchecked.items
 
 
 class _Comparison:
     def __init__(self, trial: Trial, reference: Callable[..., object]) -> None:
         self._trial, self._reference = trial, reference
+        self.reference_is_compiled = False
         self._leaves = trial.leaves()
         self._grad_outputs: dict[str, Tensor] = {}
         self._compared: list[str] = []  # the operator's outputs, in the reference's order
@@ -104,7 +131,8 @@ class _Comparison:
     def _truth_and_errors(self) -> tuple[_Run, list[_Run]]:
         """The reference's best result, and samples of its own error, at and around the inputs."""
         try:
-            plain = self._run(self._reference, self._leaves)
+            with applied(compiled_call_patches(self._heard_compiled_code, lambda _: None)):
+                plain = self._run(self._reference, self._leaves)
         except Exception:
             if not self._trial.strides:
                 raise
@@ -122,6 +150,9 @@ class _Comparison:
             exact = self._in_float64(nudged) if truth else None
             errors.append(_minus(self._run(self._reference, nudged), exact or plain))
         return truth or plain, errors
+
+    def _heard_compiled_code(self, *_: object) -> None:
+        self.reference_is_compiled = True
 
     def _in_float64(self, leaves: dict[str, Tensor]) -> _Run | None:
         wide = {name: _widened(leaf) for name, leaf in leaves.items()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator
+from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator, devices_in_use
 from gradaudit.numerics.reductions import moved_by_a_share
 from gradaudit.numerics.tensors import is_dense_block, is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
@@ -38,15 +38,16 @@ class SavedState:
         self._modules: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
         self._moved: set[int] = set()
         self._buffers: list[tuple[Tensor, Tensor]] = []
-        self._random = GlobalRandomState(_devices_in_use(parameters.values()), generators)
+        self._random = GlobalRandomState(devices_in_use(parameters.values()), generators)
         for module in modules:
             self._save_module(module)
 
     @contextmanager
-    def borrowed(self, snapshots: bool = True) -> Iterator[Recording]:
+    def borrowed(self, snapshots: bool = True, finds_modules: bool = True) -> Iterator[Recording]:
         """Lend a recording for one call of the user's code, and undo that call afterwards.
 
         Use it within ``interrupts_deferred``, so that Ctrl-C cannot land in the undoing.
+        ``finds_modules`` takes a global hook, which compiled code would trace.
         """
         recording = Recording(lambda tensor: self._names.get(id(tensor)), self._budget, snapshots)
         recording.must_be_undone = recording.builder.clears_new_memory = True
@@ -60,7 +61,7 @@ class SavedState:
             for parameter in self.parameters.values():
                 parameter.grad = None
             torch.clear_autocast_cache()
-            with applied(patches):
+            with applied(patches if finds_modules else {}):
                 yield recording
         finally:
             torch.clear_autocast_cache()
@@ -180,10 +181,3 @@ def _is_writable_block(tensor: Tensor) -> bool:
 
 def _memory_key(tensor: Tensor) -> int:
     return private.storage_id(tensor) if is_plain(tensor) else id(tensor)
-
-
-def _devices_in_use(tensors: Iterable[Tensor]) -> set[torch.device]:
-    devices = {tensor.device for tensor in tensors}
-    if torch.cuda.is_initialized():
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
-    return devices

@@ -62,6 +62,23 @@ class GlobalRandomState(RandomState):
             restore()
 
 
+def devices_in_use(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """The devices whose default generators code on these tensors may draw from."""
+    devices = {tensor.device for tensor in tensors}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    return devices
+
+
+def seed_default_generators(devices: Iterable[torch.device], seed: int) -> None:
+    """Seed the host and these devices. ``torch.manual_seed`` would seed all, saved or not."""
+    torch.default_generator.manual_seed(seed)
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 def _restorer(generator: HostGenerator) -> Callable[[], None]:
     if isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())

@@ -46,8 +46,6 @@ FEWEST_FOR_TENSOR_TEST = 8  # fewer elements do not average out
 JITTER_ROUNDINGS = 32  # kernels accumulate many float32 roundings; 16 bits are rounded once
 SMALLEST_JITTER = 1e-9  # float64 libraries use series that are good to about this
 SMALLEST_ROW_SHARE = 0.1  # a row far smaller than its neighbours may underflow without harm
-# A compiler rounds the whole forward pass differently, so this is wider than TENSOR_MARGIN.
-COMPILER_MARGIN = 8.0
 
 # ---- Recording
 

@@ -231,10 +231,11 @@ RULES = {
         ("The ledger of a watched run names the term that reaches these rows.", _ACCEPT),
     ),
     "compiler-changed": Rule(
-        "Compiled and eager gradients differ beyond rounding.",
+        "Compiled code gives other values or gradients than eager code, beyond rounding.",
         (
             "Unsafe math reorders arithmetic that depends on rounding.",
             "A bug in a compiler back end or in a custom operator's decomposition.",
+            "The compiled backward draws dropout again, as under a low activation_memory_budget.",
         ),
         ('Narrow it down with backend="aot_eager", and with torch.compiler.disable.',),
     ),

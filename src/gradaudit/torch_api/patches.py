@@ -97,6 +97,10 @@ class Patch(Enum):
     # The wrapper of compiled code calls one of these on its first line, and the other on its last.
     SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "set_eval_frame")
     MAYBE_SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "_maybe_set_eval_frame")
+    # Since torch 2.13 the wrapper calls this to choose among separate caches of graphs.
+    CACHE_REGION = Attribute(
+        "torch._dynamo.eval_frame", "set_eval_frame_isolate_recompiles_id", may_be_missing=True
+    )
     # Custom Functions: the first until torch 2.13, the second once apply is written in C++.
     FUNCTION_APPLY = Attribute(
         "torch.autograd.function._SingleLevelFunction", "apply", may_be_missing=True

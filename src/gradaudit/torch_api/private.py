@@ -30,6 +30,7 @@ no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchF
 function_modes_only: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
 _OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
+_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -274,6 +275,11 @@ def identity_of_function(cls: Any) -> Hashable:
     """The same for a Function that is defined anew on every call. Each compiled graph differs."""
     code = [getattr(method, "__code__", None) for method in (cls.forward, cls.backward)]
     return cls.__name__, *code, getattr(cls, "_aot_id", None)
+
+
+def copy_compiler_marks(source: Tensor, target: Tensor) -> None:
+    """Give a copy the attributes that ``mark_dynamic`` and its kin set, which guards read."""
+    vars(target).update(item for item in vars(source).items() if item[0].startswith(_MARKS))
 
 
 def is_registered_operator(function: object) -> bool:

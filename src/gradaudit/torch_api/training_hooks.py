@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import stateless
 
+from gradaudit.torch_api.compiler import running_wrapper
 from gradaudit.torch_api.patches import Patch
 from gradaudit.torch_api.self_check import UnsupportedTorchError, resolve
 
@@ -35,7 +36,7 @@ def compiled_call_patches(
                 prior = original(callback)
                 running.append(frame)
                 last_line[0] = last_line[0] or max(n or 0 for *_, n in frame.f_code.co_lines())
-                entering(*(frame.f_locals[name] for name in ("fn", "args", "kwargs")))
+                entering(running_wrapper(frame), frame.f_locals["args"], frame.f_locals["kwargs"])
                 return prior
             if frame in running and frame.f_lineno == last_line[0]:
                 _on_return(running.pop(), leaving)

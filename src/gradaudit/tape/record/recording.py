@@ -25,7 +25,7 @@ from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
 from gradaudit.tape.replay.domains import has_domain, require_domain
-from gradaudit.torch_api import private
+from gradaudit.torch_api import compiler, private
 from gradaudit.torch_api.distributed import finished_inner
 from gradaudit.torch_api.function_hooks import Views, overheard_functions
 
@@ -182,8 +182,7 @@ class Recording:
 
     def _stance(self) -> AbstractContextManager[object]:
         # Compiled code that meets a dispatch mode would stay uncompiled for good.
-        stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
-        return stance
+        return compiler.eagerly()
 
     def as_read(self, tensor: Tensor) -> Tensor:
         if self.tampered_line is None or not tensor.is_floating_point():

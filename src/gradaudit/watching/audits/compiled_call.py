@@ -1,65 +1,124 @@
-"""One call of compiled code: what it needs to run again, and the gradients that it sent back."""
+"""One call of compiled code: what it needs to run again, and the values and gradients it gave."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from gradaudit.numerics.random_state import RandomState
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.random_state import GlobalRandomState, devices_in_use
+from gradaudit.numerics.tensors import dense, is_plain, laid_out
+from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import Edge
 from gradaudit.torch_api import private
 
 
 class CompiledCall:
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """Outputs are known by their position among the leaves of the result."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, store: TensorStore
+    ) -> None:
         self.function, self.origin = function, Origin.here()
-        self.result: Any = None
         self.sequences = range(0)  # of the nodes that it made
         self.inputs: dict[Edge, Tensor] = {}  # copies of the arguments that are part of a graph
-        self.sent: dict[Edge, Tensor] = {}  # the gradient that it gave each of them
-        self.arguments = private.tree_map(self._copied, (args, kwargs))
-        leaves = private.tree_leaves(self.arguments)
-        self.random = RandomState([t.device for t in leaves if isinstance(t, Tensor)])
+        self.outputs: dict[int, Edge] = {}
+        self.values: dict[int, StoredTensor] = {}
+        self.leaves: dict[int, Tensor] = {}  # those that its graph leads to, by id
         self.autocast = private.autocast_now()
+        self._store = store
+        self._sent: dict[Edge | int, list[StoredTensor]] = {}
+        self._copies: dict[int, Tensor] = {}
+        self.arguments = private.tree_map(self._copied, (args, kwargs))
+        self._devices = devices_in_use(self._copies.values())
+        self._random = GlobalRandomState(self._devices)
 
-    @property
-    def outputs(self) -> dict[int, Edge]:
-        """By position among the leaves of the result."""
-        return {
-            position: (leaf.grad_fn, leaf.output_nr)
-            for position, leaf in enumerate(private.tree_leaves(self.result))
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None
-        }
+    def returned(self, result: Any, sequences: range) -> None:
+        """Keep the outputs as they are now: the caller may go on to change them in place."""
+        self.sequences = sequences
+        for position, leaf in enumerate(private.tree_leaves(result)):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                self.outputs[position] = leaf.grad_fn, leaf.output_nr
+            if isinstance(leaf, Tensor) and is_plain(leaf):
+                self.values[position] = self._store.copy(leaf.detach())
+
+    def sent_to(self, target: Edge | Tensor) -> Tensor | None:
+        """The gradient that its backward gave to a leaf, or along an edge that leaves its graph."""
+        stored = self._sent.get(id(target) if isinstance(target, Tensor) else target, [])
+        parts = [Precision.SINGLE.cast(part.load()) for part in stored]
+        return sum(parts[1:], parts[0]) if parts else None
+
+    @contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """Set the generators as the call found them, and put them back afterwards."""
+        now = GlobalRandomState(self._devices)
+        try:
+            self._random.restore()
+            yield
+        finally:
+            now.restore()
 
     def observe_backward(self, stack: ExitStack, safely: Callable[..., object]) -> None:
-        def heard(edges: Sequence[Any], grad_inputs: Sequence[Tensor | None], _: Any) -> None:
-            safely(self._keep, edges, grad_inputs)
+        def heard(targets: Sequence[Any], grad_inputs: Sequence[Tensor | None], _: Any) -> None:
+            safely(self._keep, targets, grad_inputs)
 
-        pending: list[Node] = [node for node, _ in self.outputs.values()] if self.inputs else []
+        pending = [node for node, _ in self.outputs.values() if self._has_made(node)]
         seen: set[Node] = set()
         while pending:
             node = pending.pop()
-            if node in seen or private.node_sequence(node) not in self.sequences:
+            if node in seen:
                 continue
             seen.add(node)
-            edges = node.next_functions
-            if any(edge in self.inputs for edge in edges):
-                stack.enter_context(node.register_hook(partial(heard, edges)))
-            pending += [parent for parent, _ in edges if parent is not None]
+            targets = [self._target(edge) for edge in node.next_functions]
+            if any(target is not None for target in targets):
+                stack.enter_context(node.register_hook(partial(heard, targets)))
+            inner = zip(node.next_functions, targets, strict=True)
+            pending += [parent for (parent, _), target in inner if parent and target is None]
 
-    def _keep(self, edges: Sequence[Any], grad_inputs: Sequence[Tensor | None]) -> None:
-        for edge, gradient in zip(edges, grad_inputs, strict=False):
-            if edge in self.inputs and gradient is not None:
-                self.sent[edge] = self.sent.get(edge, 0) + gradient.detach()
+    def _has_made(self, node: Node) -> bool:
+        return private.node_sequence(node) in self.sequences
+
+    def _target(self, edge: Any) -> Edge | int | None:
+        """The id of the leaf that an edge leads to, or the edge if it leaves the call's graph."""
+        node = edge[0]
+        if node is None or edge in self.inputs:
+            return None if node is None else edge
+        # Autocast casts a weight once for all calls, so that cast belongs to none of them.
+        is_cast = node.name() == "ToCopyBackward0" and edge not in self.outputs.values()
+        leaf = getattr(node.next_functions[0][0] if is_cast else node, "variable", None)
+        if leaf is not None:
+            self.leaves[id(leaf)] = leaf
+            return id(leaf)
+        return None if self._has_made(node) else edge
+
+    def _keep(self, targets: Sequence[Any], grad_inputs: Sequence[Tensor | None]) -> None:
+        for target, gradient in zip(targets, grad_inputs, strict=False):
+            if target is not None and gradient is not None:
+                stored = self._store.copy(dense(gradient.detach()))
+                self._sent.setdefault(target, []).append(stored)
 
     def _copied(self, item: Any) -> Any:
-        if not isinstance(item, Tensor) or isinstance(item, nn.Parameter):
+        """A weight stays itself. Any other tensor is copied once, however often it is given."""
+        if not isinstance(item, Tensor) or (item.is_leaf and item.requires_grad):
             return item
-        copy = item.detach().clone().requires_grad_(item.requires_grad)
-        if item.grad_fn is None:
-            return copy
-        return self.inputs.setdefault((item.grad_fn, item.output_nr), copy)
+        if isinstance(item, nn.Parameter):
+            return item
+        if id(item) not in self._copies:
+            copy = self._copies[id(item)] = same_kind_of_copy(item)
+            if item.grad_fn is not None:
+                self.inputs[item.grad_fn, item.output_nr] = copy
+        return self._copies[id(item)]
+
+
+def same_kind_of_copy(tensor: Tensor) -> Tensor:
+    """A leaf that passes the guards of a graph that was compiled for this tensor."""
+    copy = laid_out(tensor, tensor.stride() if is_plain(tensor) else None)
+    if isinstance(tensor, nn.Parameter):
+        copy = nn.Parameter(copy, requires_grad=False)
+    private.copy_compiler_marks(tensor, copy)
+    return copy.requires_grad_(tensor.requires_grad)

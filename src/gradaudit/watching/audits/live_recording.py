@@ -13,7 +13,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.failures import is_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
-from gradaudit.tape.graph import Kind, Value
+from gradaudit.tape.graph import Kind, Value, with_parents
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.heap import without_holes_in_addresses
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
@@ -32,6 +32,10 @@ from gradaudit.watching.audits.live_listeners import (
 from gradaudit.watching.audits.rank_listener import RankCallListener, RankOperatorListener
 
 REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
+_IN_A_REENTRANT_CHECKPOINT = (
+    "a loss with compiled code inside a reentrant checkpoint, which calls it without a graph; "
+    "pass use_reentrant=False"
+)
 
 
 class LiveRecording(Recording):
@@ -120,19 +124,23 @@ class LiveRecording(Recording):
             return
         self.stop()
         self._paused_at = private.next_sequence()
+        calls = self.builder.function_calls
+        calls.mark_partly_recorded()  # so a Function that calls it is measured, as a kernel is
+        if any(call.recomputes for call in with_parents(calls.current)) and self.failure is None:
+            self._fail(UncheckedError(_IN_A_REENTRANT_CHECKPOINT))
         if torch.is_grad_enabled() and not self.passive:
             self._begun = True
             self.safely(self.builder.settle)
             if isinstance(self.builder, RankBuilder):
                 self.safely(self.builder.use_unrecorded, private.tree_leaves((args, kwargs)))
-            self._call = self.safely(CompiledCall, function, args, kwargs)
+            self._call = self.safely(CompiledCall, function, args, kwargs, self.tape.store)
 
     def leave_compiled(self, result: Any) -> None:
         if self._paused_at is not None:
             sequences = range(self._paused_at, private.next_sequence())
             self.builder.compiled_sequences.append(sequences)
             if self._call is not None:
-                self._call.result, self._call.sequences = result, sequences
+                self.safely(self._call.returned, result, sequences)
                 self.compiled_calls.append(self._call)
             self._paused_at = self._call = None
 

@@ -18,7 +18,7 @@ from gradaudit.tape.operators import GATHERS, PRODUCTS
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.replay.forward import contents
 from gradaudit.watching.audits.cached_gradients import CachedGradients, cut_leaves
-from gradaudit.watching.audits.eager_rerun import EagerRerun
+from gradaudit.watching.audits.compiled_code import audit_compiled_calls
 from gradaudit.watching.audits.ledger import Ledger
 from gradaudit.watching.audits.live_recording import LiveRecording
 from gradaudit.watching.audits.means import means_of
@@ -99,11 +99,9 @@ class StepAuditor:
             scalings = take_scalings(examination, phases, self._inventory)
         self._enter(examination, backward)
         with_other_ranks(examination, recording.builder, scalings)
-        with (
-            log.unchecked.guard("compiled code", step),
-            closing(EagerRerun(recording, analysis, self._inventory)) as rerun,
-        ):
-            if (eager := rerun.examine(log, backward)) is not None:
+        calls = audit_compiled_calls(recording, analysis, self._inventory, log, backward)
+        with log.unchecked.guard("compiled code", step), closing(calls):
+            for eager in calls:
                 self._enter(eager, backward)
         if recording.left_out_no_grad_work:
             log.note("an encoder's inference on nested tensors was not recorded")

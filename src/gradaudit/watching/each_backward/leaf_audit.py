@@ -16,7 +16,7 @@ from gradaudit.report.report import Coverage, Report
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.torch_api.optimizers import parameters_of
 from gradaudit.watching.audits.cached_gradients import CachedGradients
-from gradaudit.watching.audits.eager_rerun import EagerRerun
+from gradaudit.watching.audits.compiled_code import audit_compiled_calls
 from gradaudit.watching.audits.returned_numbers import returned_numbers
 from gradaudit.watching.audits.rollouts import Rollouts, breaks_behind
 from gradaudit.watching.each_backward.leaf_recording import LeafRecording
@@ -75,11 +75,9 @@ class LeafAuditor:
         with log.unchecked.guard("detached paths"):
             self._hold_back_early_verdicts(examination, recording, weights, backward)
         self._enter(examination, backward)
-        with (
-            log.unchecked.guard("compiled code"),
-            closing(EagerRerun(recording, analysis, self._inventory)) as rerun,
-        ):
-            if (eager := rerun.examine(log, backward)) is not None:
+        calls = audit_compiled_calls(recording, analysis, self._inventory, log, backward)
+        with log.unchecked.guard("compiled code"), closing(calls):
+            for eager in calls:
                 self._enter(eager, backward)
         for note in recording.notes:
             log.note(note)

@@ -21,7 +21,7 @@ class CompiledInputs:
         if len(self._seen) >= thresholds.MOST_KINDS_OF_COMPILED_CALL:
             return False
         leaves = private.tree_leaves((args, kwargs))
-        kind = getattr(function, "__code__", None), *map(_kind_of, leaves)
+        kind = getattr(vars(function)["__wrapped__"], "__code__", None), *map(_kind_of, leaves)
         is_new = kind not in self._seen
         self._seen.add(kind)
         return is_new
