@@ -18,10 +18,11 @@ from tests.fixtures import deliberate_mismatches as libraries
 from tests.fixtures.deliberate_mismatches import LOSSES, RUNS
 from tests.fixtures.training import nothing
 from tests.integrations.test_pytest_plugin import run_pytest
-from tests.support import assert_clean, is_marked, only_error
+from tests.support import assert_clean, command, is_marked, only_error
 
 ENTRIES = known_mismatches.known_mismatches()
 IN_CI = ("torch", "trl", "peft", "transformers")
+ON_RANKS_ONLY = "opacus.optimizers.ddpoptimizer"
 DORA = "peft.tuners.lora.dora"
 LISTED = (
     "weight=weight, lora_weight=lora_weight.detach(), scaling=scaling, adapter_name=adapter_name"
@@ -70,7 +71,18 @@ def test_the_real_library_meets_each_entry_and_is_consistent(distribution, monke
             with warnings.catch_warnings(action="ignore"):
                 report = judge(*build())
             assert report.verdict == "consistent" and intended(report), f"{name}\n{report}"
-    assert [e for e in ENTRIES if e.distribution == distribution and e not in met] == []
+    own = [e for e in ENTRIES if e.distribution == distribution and e.module != ON_RANKS_ONLY]
+    assert [entry for entry in own if entry not in met] == []
+
+
+@pytest.mark.slow
+def test_opacus_on_two_ranks(tmp_path):
+    launch = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    script, path = "tests/fixtures/private_on_ranks.py", tmp_path / "report.json"
+    result = command("run", "--guard", "stop", "--json", path, *launch, script)
+    assert result.returncode == 0, result.stderr
+    modules = {finding.location.module for finding in intended(gradaudit.Report.load(path))}
+    assert modules == {"opacus.optimizers.optimizer", ON_RANKS_ONLY}
 
 
 def dora_run(**options):

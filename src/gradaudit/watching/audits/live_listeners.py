@@ -14,6 +14,7 @@ _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.detach.defa
 _READ_WITHOUT_AN_OPERATOR = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr}
 _LINEAR = frozenset({"detach", "add", "sub", "mul", "div", "_to_copy"})
 _SET_GRAD, _SET_DATA = (getattr(Tensor, name).__set__ for name in ("grad", "data"))
+_ALL_REDUCE = getattr(torch.distributed, "all_reduce", None)  # some builds have no collectives
 # Under a dispatch mode these also compute the vectors that a gradient would need, by another
 # routine with other last bits. A comparison of all torch's operators with and without found them.
 _TAKE_ANOTHER_ROUTE = {
@@ -39,6 +40,8 @@ class Overhearer(Protocol):
     def operands(self, tensors: list[Tensor]) -> None: ...
 
     def written(self, tensors: list[Tensor]) -> None: ...
+
+    def reduced(self, tensors: list[Tensor]) -> None: ...
 
     def assigned(self, parameter: Tensor, is_gradient: bool) -> None: ...
 
@@ -92,6 +95,8 @@ class LiveCallListener(CallListener):
             self._recording.safely_unobserved(self._overhearer.operands, [args[0]])
         if func in (_SET_GRAD, _SET_DATA):
             self._recording.safely(self._overhearer.assigned, args[0], func == _SET_GRAD)
+        if func is _ALL_REDUCE:  # its operator does not declare that it writes
+            self._recording.safely_unobserved(self._overhearer.reduced, flat_tensors(args))
         result = super().__torch_function__(func, types, args, kwargs)
         if func in _TAKE_ANOTHER_ROUTE and not result.requires_grad:
             with private.no_dispatch_modes():

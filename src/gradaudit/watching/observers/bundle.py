@@ -78,6 +78,9 @@ class Observers:
         self.writes.written(tensors, origin)
         self.gradients.before_write(tensors, origin)
 
+    def reduced(self, tensors: list[Tensor]) -> None:
+        self.gradients.before_write(tensors, Origin.here())
+
     def assigned(self, parameter: Tensor, is_gradient: bool) -> None:
         origin = Origin.here()
         self.writes.assigned(parameter, is_gradient, origin)

@@ -15,6 +15,8 @@ from gradaudit.tape.origin import Origin
 from gradaudit.watching.observers.rescaling import beyond_rescaling
 from gradaudit.watching.tracked import Tracked
 
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+
 
 @dataclass
 class _Effect:
@@ -75,7 +77,8 @@ def editing_lines(
         rounding = thresholds.ROUNDINGS_OF_A_SUM * max(eps(p.tensor.dtype) for p in effects)
         is_uniform = all(isclose(factor, factors[0], rel_tol=rounding) for factor in factors)
         changed = [p for p, e in effects.items() if e.is_edit or (e.factor != 1 and not is_uniform)]
-        if changed:
+        # Whether a collective gives the right average is for the ranks to judge together.
+        if changed and not effects[changed[0]].origin.outside(_COLLECTIVES):
             yield effects[changed[0]].origin, changed
 
 
