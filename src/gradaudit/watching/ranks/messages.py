@@ -14,7 +14,7 @@ Unfollowed = Iterator[tuple[set[int], str]]  # the ranks at its ends, and the un
 _WHAT = "the gradient between ranks"
 _CROSSES = (
     f"{_WHAT}: a value that depends on weights is sent{{}} and reaches another rank's loss{{}}; "
-    "send and recv are not followed"
+    "gradients are not followed through messages"
 )
 _UNKNOWN_SOURCE = f"{_WHAT}: what is received{{}} reaches the loss, and no audit saw it sent"
 _UNKNOWN_USE = f"{_WHAT}: a value that depends on weights is sent{{}}, and no audit saw it received"
