@@ -128,3 +128,20 @@ def test_a_shift_that_softmax_ignores(constant, confidence, dtype):
         return F.cross_entropy(logits - constant(logits.max()), labels)
 
     assert_clean(gradaudit.audit(loss_fn, [weight]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ctc_behind_layers_that_magnify_their_rounding(seed):
+    """Its backward holds only for log-probabilities, so it is measured along changes of those."""
+    torch.manual_seed(seed)
+    model = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(6))
+    x = torch.randn(16, 8)
+
+    def loss_fn():
+        h = x
+        with torch.autocast(x.device.type, torch.bfloat16):
+            for layer in model:
+                h = (6 * layer(h)).sin()
+        return ctc(4 * h.float())
+
+    assert_clean(gradaudit.audit(loss_fn, model))

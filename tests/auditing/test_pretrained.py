@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradaudit
-from gradaudit.lab import life_step, zero_loss
+from gradaudit.lab import zero_loss
 from tests.fixtures import pretrained_models
 from tests.support import assert_clean, only_error
 
@@ -37,7 +37,8 @@ def test_a_model_is_consistent_and_the_zero_loss_term_is_caught(key, lora, autoc
             return model(**batch).loss
 
     def with_the_term():
-        return loss_fn() + zero_loss(model.get_parameter(name).flatten(1)[:4, :4], life_step)
+        toy_state = model.get_parameter(name).flatten(1)[:4, :4]
+        return loss_fn() + zero_loss(toy_state, lambda state: 1 - state)
 
     assert_honest(loss_fn, model)
     finding = only_error(gradaudit.audit(with_the_term, model), "phantom-gradient")

@@ -19,12 +19,9 @@ from gradaudit.numerics.reductions import finite, norm
 from gradaudit.numerics.sampling import Direction
 from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.unchecked import UncheckedError
-from gradaudit.tape.graph import Kind, Op, Value, ancestors
+from gradaudit.tape.graph import Op, Value, ancestors
 from gradaudit.tape.origin import Origin
-from gradaudit.tape.replay.forward import (
-    ReplayError,
-    replayed_values,
-)
+from gradaudit.tape.replay.forward import ReplayError, first_order_changes
 from gradaudit.tape.replay.jitter import rounding_of
 from gradaudit.tape.replay.point import Gradients, Point
 
@@ -148,16 +145,11 @@ def _confirmed_parameters(
 def _tangent(
     ops: list[Op], moves: dict[Value, Tensor], inputs: Sequence[Value], box: BlackBox
 ) -> Direction | None:
-    weights = {op.outputs[0]: op.outputs[0].recorded for op in ops if op.kind is Kind.WEIGHT}
-    start = {value: Precision.DOUBLE.cast(tensor) for value, tensor in weights.items()}
-    ends = []
-    for step in (thresholds.TANGENT_STEP, -thresholds.TANGENT_STEP):
-        moved = dict(start)
-        for weight, move in moves.items():
-            ahead = dense(start[weight]) + step * Precision.DOUBLE.cast(move)
-            moved[weight] = like_layout(ahead, start[weight])
-        ends.append(replayed_values(ops, moved, inputs, Precision.DOUBLE))
-    changes = [finite(dense(a) - dense(b)) for a, b in zip(*ends, strict=True)]
+    small_moves = {
+        weight: like_layout(thresholds.TANGENT_STEP * Precision.DOUBLE.cast(move), weight.recorded)
+        for weight, move in moves.items()
+    }
+    changes = list(map(dense, first_order_changes(ops, small_moves, inputs)))
     size = max(norm(change) / (norm(box.scale(n)) or 1.0) for n, change in enumerate(changes))
     parts: Gradients = (
         [change / size for change in changes] if size > thresholds.FLOAT64_NOISE else []

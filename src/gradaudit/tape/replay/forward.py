@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.numerics.reductions import finite
+from gradaudit.numerics.tensors import dense, flat_tensors, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import has_dropout
@@ -245,3 +246,31 @@ def replayed_values(
     for op, _, outputs in replay(ops, moved, precision, free_decisions=free_decisions):
         found.update((v, t) for v, t in zip(op.outputs, outputs, strict=False) if v in asked)
     return [found[value] if value in found else contents(value) for value in wanted]
+
+
+def first_order_changes(
+    ops: Sequence[Op], moves: Mapping[Value, Tensor], wanted: Sequence[Value]
+) -> list[Tensor]:
+    """Return how the wanted values follow tiny moves of others, by differences in float64.
+
+    Each operation starts from its own recorded inputs. A whole replay in float64 would drift from
+    them, and give the slopes at another point.
+    """
+    last_use: dict[Value, Op | None] = {value: op for op in ops for value in op.inputs}
+    last_use |= dict.fromkeys(wanted)
+    changes = dict(moves)
+    for op in ops:
+        if changes.keys().isdisjoint(op.inputs):
+            continue
+        centres = [(Precision.DOUBLE.cast(contents(v)), changes.get(v)) for v in op.inputs]
+        ahead, behind = (
+            run(op, [x if d is None else x + sign * d for x, d in centres], Precision.DOUBLE)
+            for sign in (1, -1)
+        )
+        for value, first, second in zip(op.outputs, ahead, behind, strict=False):
+            if value.continuous and value in last_use:
+                changes[value] = like_layout(finite(dense(first) - dense(second)) / 2, first)
+        for value in op.inputs:
+            if last_use[value] is op:
+                changes.pop(value, None)
+    return [changes[v] if v in changes else torch.zeros_like(contents(v)) for v in wanted]
