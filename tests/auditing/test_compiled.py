@@ -1,6 +1,7 @@
 """``audit`` and ``assert_op`` run compiled code, and hold it against eager code or itself."""
 
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -127,9 +128,12 @@ class TestAgainstEager:
 
 
 class TestWithRandomDraws:
-    @pytest.mark.parametrize("precision", PRECISIONS)
     @pytest.mark.parametrize(
-        "name", [name if name == "kinks" else pytest.param(name, marks=SLOW) for name in MODELS]
+        ("name", "precision"),
+        [
+            pytest.param(*case, marks=[] if case == ("kinks", "autocast") else [SLOW])
+            for case in product(MODELS, PRECISIONS)
+        ],
     )
     @pytest.mark.parametrize("gradient", [1, 1.5])
     def test_other_draws_than_eager(self, name, precision, gradient):

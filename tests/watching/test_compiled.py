@@ -128,7 +128,7 @@ def assert_same_bits(first, second):
     assert all(torch.equal(*pair) for pair in zip(first, second, strict=True))
 
 
-QUICK = ("whole_model", "loss_alone_on_a_slice_given_twice", "weights_that_it_holds_itself")
+QUICK = ("loss_alone_on_a_slice_given_twice", "weights_that_it_holds_itself")
 STYLES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in LOSSES]
 
 
@@ -157,6 +157,46 @@ def test_a_wrong_value_with_the_right_gradient():
 
     _, report = train(build, backend(value=1.01, inner="eager"), steps=1)
     assert "different values" in only_error(report, RULE).message
+
+
+def test_a_sum_that_cancels_in_bfloat16():
+    """At a least-squares solution the gradient of the bias is nothing but rounding."""
+
+    def build(compile):
+        compiled = compile(model := nn.Linear(8, 4).bfloat16())
+
+        def loss(x):
+            output = compiled(x.bfloat16())
+            noise = torch.randn(16, 4)
+            return F.mse_loss(output, (output.detach() + noise - noise.mean(0)).bfloat16())
+
+        return model, loss
+
+    _, report = train(build, "eager", partial(gradaudit.watch, on_finding=lambda _: None))
+    assert RULE not in {finding.rule for finding in report.findings} and not report.unchecked
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_hook_on_a_compiled_output_is_not_taken_for_its_gradient():
+    def build(compile):
+        compiled = compile(model := Net())
+
+        def loss(x):
+            output = compiled(x)
+            output.register_hook(lambda gradient: 2 * gradient)
+            return output.square().sum()
+
+        return model, loss
+
+    assert train(build, "eager", steps=1)[1].verdict == "mismatch"
+
+
+def test_a_compiled_model_that_is_not_watched():
+    def build(compile):
+        other, compiled = compile(nn.Linear(8, 8)), compile(model := Net())
+        return model, lambda x: compiled(other(x)).square().sum()
+
+    assert_clean(train(build, "eager")[1])
 
 
 def test_a_guard_stops_before_the_step():

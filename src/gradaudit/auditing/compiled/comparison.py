@@ -81,9 +81,9 @@ class Comparison:
             if values or not is_thorough:
                 raise
             return _of_gradients(_OTHER_GRADIENTS, gradients)
-        # The call may have changed state that it reads, as a spectral norm does. Then only a new
-        # compiled call starts from the same state as the eager one.
-        if _are_close(real, again) and (gradients := gaps("gradients", real, again)):
+        # If the real call has changed state that it reads, only this one starts where eager did.
+        is_a_repeat = _are_close(real, again) and not self._program.reads_what_it_updates
+        if is_a_repeat and (gradients := gaps("gradients", real, again)):
             return _of_gradients(_NOT_REPEATED, gradients)
         return self._judge(Result(again.values, {n: again.gradients[n] for n in real.gradients}))
 

@@ -56,13 +56,14 @@ class Program:
         self.subject = subject  # of unchecked items
         self.weights = loss.parameters
         self.grad_outputs: dict[str, Tensor] = {}  # those of the first call serve all others
-        computing = [op for op in tape.live if op.kind is Kind.COMPUTE and op.outputs]
-        coarsest = max(map(rounding_of, computing), default=0.0) or eps(torch.float32)
-        # float8 only stores: what is computed from it has at least the digits of bfloat16.
-        self.rounding = min(coarsest, eps(torch.bfloat16))
+        self.rounding = coarsest_rounding(tape)
         random_ops = list(filter(_draws, tape.ops))
         self.draws_anywhere = bool(random_ops)
         self.draws_when_compiled = any_is_compiled(op.origin for op in random_ops)
+        # As a spectral norm does: it updates a buffer, and computes its result from that.
+        self.reads_what_it_updates = any(
+            op.inputs[index].op is None for op in tape.live for index in op.written
+        )
         self._loss = loss
 
     def run(
@@ -78,6 +79,15 @@ class Program:
                 seed_default_generators(devices_in_use(self.weights.values()), seed)
             with self._failures_as_unchecked(mode), self._running(mode):
                 return self._call(backward)
+
+    def run_jittered(self, amplitude: float, seed: int) -> Result:
+        """An eager call whose weights and upstream gradients are all rounded differently."""
+        move, exact = jittered(amplitude, seed), self.grad_outputs
+        self.grad_outputs = {n: (move(n, g) * (g != 0)).to(g.dtype) for n, g in exact.items()}
+        try:
+            return self.run(Mode.EAGER, move)
+        finally:
+            self.grad_outputs = exact
 
     def _call(self, backward: bool) -> Result:
         outputs = self._loss.outputs()
@@ -123,6 +133,14 @@ class Program:
             how = "compiled" if mode in (Mode.COMPILING, Mode.COMPILED) else "eagerly"
             why = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_ERROR]
             raise CallError(f"{self.subject}: it fails when it is run {how} ({why})") from error
+
+
+def coarsest_rounding(tape: Tape) -> float:
+    """The relative rounding of the tape's least precise operation."""
+    computing = (op for op in tape.live if op.kind in (Kind.COMPUTE, Kind.EXIT) and op.outputs)
+    coarsest = max(map(rounding_of, computing), default=0.0) or eps(torch.float32)
+    # float8 only stores: what is computed from it has at least the digits of bfloat16.
+    return min(coarsest, eps(torch.bfloat16))
 
 
 def jittered(amplitude: float, seed: int) -> Move:

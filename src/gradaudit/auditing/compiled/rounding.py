@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradaudit.auditing.compiled.program import CallError, Mode, Program, Result, jittered
+from gradaudit.auditing.compiled.program import CallError, Mode, Program, Result
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, jitter_amplitude
 from gradaudit.numerics.precision import Precision
@@ -126,8 +126,9 @@ class Rounding:
             seed, is_opposite = divmod(self._samples, 2)
             self._samples += 1
             with suppress(CallError):  # the move left the program's domain
-                move = jittered(-amplitude if is_opposite else amplitude, seed)
-                self._add(self._program.run(Mode.EAGER, move))
+                self._add(
+                    self._program.run_jittered(-amplitude if is_opposite else amplitude, seed)
+                )
 
     def _add(self, sample: Result) -> None:
         for part in _PARTS:

@@ -29,6 +29,7 @@ class CompiledCall:
         self.inputs: dict[Edge, Tensor] = {}  # copies of the arguments that are part of a graph
         self.outputs: dict[int, Edge] = {}
         self.values: dict[int, StoredTensor] = {}
+        self.arrived: dict[int, StoredTensor] = {}  # the gradient of each, from inside it too
         self.leaves: dict[int, Tensor] = {}  # those that its graph leads to, by id
         self.autocast = private.autocast_now()
         self._store = store
@@ -67,7 +68,12 @@ class CompiledCall:
         def heard(targets: Sequence[Any], grad_inputs: Sequence[Tensor | None], _: Any) -> None:
             safely(self._keep, targets, grad_inputs)
 
+        def arriving(node: Node, grad_outputs: Sequence[Tensor | None]) -> None:
+            safely(self._keep_arrivals, node, grad_outputs)
+
         pending = [node for node, _ in self.outputs.values() if self._has_made(node)]
+        for node in set(pending):
+            stack.enter_context(node.register_prehook(partial(arriving, node)))
         seen: set[Node] = set()
         while pending:
             node = pending.pop()
@@ -101,6 +107,11 @@ class CompiledCall:
             if target is not None and gradient is not None:
                 stored = self._store.copy(dense(gradient.detach()))
                 self._sent.setdefault(target, []).append(stored)
+
+    def _keep_arrivals(self, node: Node, grad_outputs: Sequence[Tensor | None]) -> None:
+        for position, (maker, index) in self.outputs.items():
+            if maker is node and (gradient := grad_outputs[index]) is not None:
+                self.arrived[position] = self._store.copy(dense(gradient.detach()))
 
     def _copied(self, item: Any) -> Any:
         """A weight stays itself. Any other tensor is copied once, however often it is given."""

@@ -14,15 +14,19 @@ from torch import Tensor, nn
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.compiled.comparison import LABEL, RULE, Comparison, Mismatch
-from gradaudit.auditing.compiled.program import Program, Result
+from gradaudit.auditing.compiled.program import Program, Result, coarsest_rounding
+from gradaudit.auditing.compiled.rounding import MARGIN, minus
 from gradaudit.auditing.examination import Examination, examine
 from gradaudit.auditing.loss import Loss, Output
 from gradaudit.auditing.operator_trial import writable_copy
 from gradaudit.numerics import regions
 from gradaudit.numerics.affected_weights import whole_tensors
+from gradaudit.numerics.noise import jitter_amplitude
+from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.graph import Tape
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.builder import Edge
 from gradaudit.torch_api import compiler, private
 from gradaudit.torch_api.distributed import is_dtensor
@@ -85,6 +89,7 @@ def _received_gradients(
         return {}, False
     from_tape = outer.rederivation.gradients
     stashed = recording.builder.function_calls.compiled_outputs & from_tape.keys()
+    rounding = 2 * jitter_amplitude(coarsest_rounding(outer.tape))
     received: dict[CompiledCall, dict[int, Tensor]] = {}
     for call in recording.compiled_calls:
         for edge, position in {edge: n for n, edge in call.outputs.items()}.items():
@@ -97,8 +102,22 @@ def _received_gradients(
                 stashed.remove(value)
                 parts.append(from_tape[value])
             if parts:
-                received.setdefault(call, {})[position] = sum(parts[1:], parts[0])
+                total = _as_it_arrived(
+                    sum(parts[1:], parts[0]), call.arrived.get(position), rounding
+                )
+                received.setdefault(call, {})[position] = total
     return received, bool(stashed)
+
+
+def _as_it_arrived(derived: Tensor, arrived: StoredTensor | None, rounding: float) -> Tensor:
+    """The real gradient, if it is the derived one but for rounding, which a sum may amplify.
+
+    Otherwise a hook has changed it, or the call has used that output itself.
+    """
+    if arrived is None:
+        return derived
+    real = arrived.load()
+    return real if norm(minus(real, derived)) <= MARGIN * rounding * norm(derived) else derived
 
 
 @dataclass
