@@ -9,6 +9,7 @@ from gradaudit.report.errors import UsageError
 
 PRIVATE_NAMES = (
     "torch._C.DisableTorchFunction",
+    "torch._C.DisableTorchFunctionSubclass",
     "torch._C._DisableAutocast",
     "torch._C._autograd._get_sequence_nr",
     "torch._C._current_graph_task_id",

@@ -25,22 +25,20 @@ from gradaudit.numerics.reductions import dot, finite, norm, rms
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.unchecked import UncheckedError
 
-_NOISE_SAMPLES = 8
+_NOISE_SAMPLES = 8  # fewer would often give half of the true scatter
 _FINEST_SHARE = 5e-5  # of the predicted change: the first step is sized to resolve this much
 _LONGEST_MOVE = 0.25  # of a tensor's RMS, for the element that moves most
-_SHRINK = 2.5  # from step to step. The defect of a curve or of dense kinks shrinks as much or more
-_MOST_STEPS = 14
+_SHRINK = 2.5  # from step to step. The defect that a curve causes shrinks as much or more
+_MOST_STEPS = 14  # enough to get from the finest share down to the noise
 _STEADY_SHARE = 0.25  # a wrong gradient is off by the same share at two steps, within this
 _CLAIM_ROUNDINGS = 2  # a 16-bit gradient is itself off by about this many
-_CONTROL_MARGIN = (
-    3.0  # times the largest defect of eager code, whose other draws halve or double it
-)
+_CONTROL_MARGIN = 3.0  # times the largest defect of eager code: other draws can double a defect
 _NEARBY_POINTS = 2  # a fault must show at these too. A kink next to the first point does not
 _NEARBY_SHARE = 2.0**-6  # of each weight: far beyond the finest steps, and still the same model
 # A step is repeated at these multiples of its length, so that a 16-bit loss rounds differently.
 _LENGTHS = (1.0, 0.8, 1.2, 0.9, 1.1, 0.7, 1.3, 0.85, 1.15, 0.75, 1.25, 0.95)
 _VISIBLE_SHARE = 0.05  # tensors are measured in groups until this much of one tensor would show
-_MOST_GROUPS = 8
+_MOST_GROUPS = 8  # each costs four calls or more
 
 
 @dataclass

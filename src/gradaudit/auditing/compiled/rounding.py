@@ -16,7 +16,7 @@ from gradaudit.numerics.noise import eps, jitter_amplitude
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, finite, norm
 
-# Times the largest change that rounding was seen to make. Inductor's honest gaps stay near 1.
+# Times the largest change that rounding was seen to make: a few samples do not show its extremes.
 MARGIN = 4.0
 # Jittered calls come in opposite pairs, so that a ReLU within one rounding of zero flips in one.
 _FIRST_SAMPLES, _MOST_SAMPLES = 2, 10
