@@ -16,6 +16,7 @@ from gradaudit.cli.app import app
 from gradaudit.report.finding import Finding, Location, Severity
 from gradaudit.report.new_entries import OFTEN_DELIBERATE, entry_for
 from gradaudit.report.rules import RULES
+from tests.fixtures import disguised_zero_loss as disguised
 from tests.support import ROOT, assert_clean
 
 HOSTILE = '"]\n[tool.evil]\n\\ \x1b[2J\x00\x7f\u202e<b>é🙂\U000e0041'
@@ -213,6 +214,22 @@ def test_it_is_suggested_if_every_error_may_be_deliberate(rules, is_suggested):
     Path("report.json").write_text(Report([*findings, unused("w")]).to_json())
     shown = CliRunner().invoke(app, ["report", "report.json"]).output
     assert ("gradaudit accept report.json" in shown) == is_suggested
+
+
+@pytest.mark.parametrize(
+    ("term", "status"),
+    [
+        (lambda w: (w - w.detach()).sum(), 1),
+        (disguised.custom_function_returning_zero, 1),
+        (disguised.custom_function_in_numpy, 1),
+        (lambda w: (w + (w.round() + 1 - w).detach()).sum(), 0),
+    ],
+)
+def test_a_term_of_zero_is_refused_under_any_rule(term, status):
+    report = gradaudit.audit(*disguised.host(term))
+    assert accept(*report.findings).exit_code == status
+    shown = CliRunner().invoke(app, ["report", "report.json"]).output
+    assert ("gradaudit accept" in shown) == (status == 0)
 
 
 def test_the_suggestion_and_explain_agree():

@@ -76,6 +76,7 @@ class Finding:
     on_operator: bool = False
     outputs: list[str] = field(default_factory=list)
     condition: str = ""
+    term_is_zero: bool = False  # its term was exactly 0.0 whenever it was found
 
     def __str__(self) -> str:
         """The diagnostic, as a printed report shows it."""

@@ -22,6 +22,7 @@ from gradaudit.report.trust import PACKAGE_FOLDERS
 
 # A watch sees the line of a write only on audited steps. On the others it has just the weights.
 _RULES_OF_WRITES = ("gradient-changed", "weights-changed")
+_ZERO_TERM = "its term is exactly 0.0 and still moves weights, which is how a hidden term works"
 # No method needs these, and an entry would hide the next one in the same function too.
 _NEVER_DELIBERATE = {
     "non-finite": "a NaN or an infinity spoils every weight that it reaches",
@@ -41,7 +42,8 @@ def why_refused(finding: Finding) -> str | None:
         return "its rule is unknown"
     if not finding.location and not finding.parameters:
         return "it has no line and no weights"
-    if (why := _NEVER_DELIBERATE.get(finding.rule)) is not None:
+    why = _NEVER_DELIBERATE.get(finding.rule, _ZERO_TERM if finding.term_is_zero else None)
+    if why is not None:
         return f"{why}. Repair it, or if you are sure, write its entry by hand"
     return None
 

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 # Left out while empty, so that a report without them is written back as it was read.
 _OPTIONAL_KEYS = (
     *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
-    *("module", "qualname"),
+    *("term_is_zero", "module", "qualname"),
 )
 _OWN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 

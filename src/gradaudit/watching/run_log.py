@@ -115,6 +115,7 @@ class RunLog:
 def _merge(first: Finding, repeat: Finding, step: int) -> None:
     if first.last_step is None or step > first.last_step:
         first.count, first.last_step = first.count + 1, step
+    first.term_is_zero &= repeat.term_is_zero
     if first.location is None and repeat.location is not None:
         first.location, first.callers, first.label = repeat.location, repeat.callers, repeat.label
     for name in repeat.parameters:

@@ -8,9 +8,11 @@ from gradaudit.auditing.blame.effects import trace
 from gradaudit.auditing.terms import term_of
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
-from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.acceptance import IF_DELIBERATE, Acceptance
 from gradaudit.report.finding import Finding, percent
 from gradaudit.tape.origin import Origin
+
+_ZERO_TERM = "this term is exactly 0.0, yet it moves {weights}"
 
 
 def findings_for(
@@ -92,12 +94,13 @@ def _relative_error(cause: Cause, affected: AffectedWeights) -> float | None:
 
 
 def _finding(cause: Cause, affected: AffectedWeights, analysis: Analysis) -> Finding:
-    title, summary = cause.term, cause.summary
+    title, summary, is_zero = cause.term, cause.summary, False
     with analysis.unchecked.guard("the terms of the loss"):
         term = term_of(cause.all_ops(), analysis.terms)
         title = term.title if term else title
-        if cause.summary == ERASED and term and term.value == 0 and analysis.trial is None:
-            summary = "this term is exactly 0.0, yet it moves {weights}"
+        if term and term.value == 0 and analysis.trial is None:
+            is_zero = term.has_weight  # a warm-up from weight 0 makes any term 0.0
+            summary = _ZERO_TERM if cause.summary == ERASED else summary
     locations = cause.origin.locations() if cause.origin else []
     on_operator = analysis.trial is not None
     loss, noun = ("the output", "input element") if on_operator else ("the loss", "weight")
@@ -105,7 +108,9 @@ def _finding(cause: Cause, affected: AffectedWeights, analysis: Analysis) -> Fin
     finding = affected.finding(cause.rule, cause.severity, summary, locations, noun)
     finding.on_operator = on_operator
     finding.term, finding.label, finding.advice = title, cause.label, cause.advice
-    finding.evidence = cause.evidence
+    finding.evidence, finding.term_is_zero = cause.evidence, is_zero
+    if is_zero:
+        finding.advice = finding.advice.removesuffix(IF_DELIBERATE)
     if cause.affected is not None:
         return finding
     finding.relative_error = _relative_error(cause, affected)
