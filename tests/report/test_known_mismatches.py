@@ -239,6 +239,19 @@ def test_a_hidden_term_beside_a_listed_line_is_an_error():
     only_error(report, "phantom-gradient")
 
 
+def test_a_hidden_term_before_a_listed_line_is_an_error():
+    w = torch.randn(4, 4, requires_grad=True)
+    report = gradaudit.audit(lambda: hard_choice(w + ((2.0**30 + w) - 2.0**30)), [w])
+    only_error(report, "phantom-gradient")
+
+
+def test_a_hidden_term_inside_a_model_that_grpo_trains_is_an_error():
+    loss_fn, model = libraries.grpo()
+    norm = model.model.norm
+    norm.register_forward_hook(lambda *call: call[2] + ((2.0**30 + norm.weight) - 2.0**30))
+    only_error(gradaudit.audit(loss_fn, model), "phantom-gradient")
+
+
 @pytest.mark.parametrize("rule", NEVER_KNOWN)
 def test_not_even_an_entry_covers_a_phantom_or_a_nan(rule, monkeypatch):
     seen, w = [], torch.randn(4, 4, requires_grad=True)

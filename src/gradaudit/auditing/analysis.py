@@ -1,6 +1,6 @@
 """What the checks share: the tape, and what follows from it alone, each worked out once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -60,6 +60,8 @@ class Analysis:
     kernels: Kernels = field(default_factory=Kernels)
     looks_ahead: bool = False  # also report what would be a phantom if it had a gradient
     before_backward: bool = False  # then only a Function that was given gradients is judged
+    # Whether a stop-gradient is deliberate. The gradient that it shapes is then taken at its word.
+    is_accepted_break: Callable[[Op], bool] = lambda op: False
     # The shake leaves them for the second call of the loss, which they only make quicker.
     moved_products: MovedProducts = field(default_factory=MovedProducts)
 
@@ -122,6 +124,14 @@ class Analysis:
     ) -> BackwardPass:
         """A pass that says so if it loses gradient at an operation that it cannot replay."""
         return BackwardPass(point, seeds, on_failure=self.mark_not_replayable, **options)
+
+    def pass_from_loss(self, seeds: Mapping[Value, Tensor] | None = None) -> BackwardPass:
+        """A pass for the loss's derivative, which stops only at the breaks that are accepted.
+
+        A policy ratio has no derivative, and would otherwise hide every phantom before it.
+        """
+        anchored = self.diverging.__contains__
+        return self.backward_pass(Point(), seeds, anchored=anchored, stops=self.is_accepted_break)
 
     def mark_not_replayable(self, op: Op, error: ReplayError) -> None:
         if not lies_within(op, self.black_boxes):  # those are measured whole

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.between_ranks import BetweenRanks
@@ -60,6 +61,8 @@ def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
     """Run every check. One that fails costs neither its own earlier causes nor another's."""
     if logger.isEnabledFor(TAPE_LEVEL):
         logger.log(TAPE_LEVEL, "%s", dump(analysis.tape))
+    between_ranks = BetweenRanks(analysis.tape, acceptance)
+    analysis.is_accepted_break = cache(between_ranks.is_accepted_break)
     causes: list[Cause] = []
     for check, covers in CHECKS.items():
         show_progress(f"checking {covers}")
@@ -69,7 +72,7 @@ def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
                 causes.append(cause)
         seconds = time.perf_counter() - start
         logger.debug("%s: %d causes in %.3f s", check.__name__, len(causes) - earlier, seconds)
-    for_the_job = list(filter(BetweenRanks(analysis.tape, acceptance).is_for_the_job, causes))
+    for_the_job = list(filter(between_ranks.is_for_the_job, causes))
     own = [cause for cause in causes if cause not in for_the_job]
     by_cause = findings_for(own, analysis, acceptance)
     return Examination(analysis, list(by_cause.values()), by_cause, for_the_job)

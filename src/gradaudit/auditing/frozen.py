@@ -92,7 +92,7 @@ def gradients_at(
         return {}, []
     tape, first = analysis.tape, next(iter(frozen.changes)).op
     assert first is not None
-    backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
+    backward = analysis.pass_from_loss(tape.seeds)
     if analysis.looks_ahead:
         backward.gross = dict.fromkeys(frozen.changes, 0.0)
     found, dormant = {}, []

@@ -145,7 +145,7 @@ def _carrying(analysis: Analysis) -> Carrying:
     if not found.breaks:
         return found.gradients
     # The value's own graph also runs through the breaks in autograd's.
-    backward = analysis.backward_pass(Point(), tape.seeds, anchored=analysis.diverging.__contains__)
+    backward = analysis.pass_from_loss(tape.seeds)
     masks = {
         value: tape.store.budget.keep(gradient != 0)
         for value, gradient in backward.run(tape.live)
@@ -162,7 +162,7 @@ def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor
     if not values:
         return {}
     tape = analysis.tape
-    backward = analysis.backward_pass(Point(), anchored=analysis.diverging.__contains__)
+    backward = analysis.pass_from_loss()
     backward.gross = dict.fromkeys(values, 0.0)
     for root, seed in tape.seeds.items():
         backward.add(root, Precision.SINGLE.cast(seed))
