@@ -14,6 +14,8 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/.dev
+	$(BIN)/pip install -q $(TORCH) -e ".[known]"
+	$(BIN)/pip install -q --no-deps ultralytics==8.4.190
 	$(BIN)/pip install -q $(TORCH) stable-baselines3 wheel einops hjson msgpack py-cpuinfo pydantic psutil
 	DS_ACCELERATOR=cpu $(BIN)/pip install -q --no-deps --no-build-isolation deepspeed==0.20.3
 	$(BIN)/pytest -q -m slow

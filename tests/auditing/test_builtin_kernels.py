@@ -101,6 +101,12 @@ def test_a_gradient_of_zero_does_not_use_up_the_measurement():
         only_error(gradaudit.audit(lambda: F.silu(w).sum(), [w]), "wrong-backward")
 
 
+def test_an_operator_whose_backward_never_runs_is_not_measured():
+    w = (3 * torch.rand(6)).requires_grad_()
+    # A power of -1 has no slope, and none is asked of it.
+    assert_clean(gradaudit.audit(lambda: ((-1) ** w.detach().floor() * w).sum(), [w]))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("length_scale", [0.1, 0.03, 0.02, 0.01])
 def test_a_cholesky_factor_of_covariances_that_are_mostly_tiny(length_scale, dtype):

@@ -74,8 +74,9 @@ def _has_doubtful_formula(op: Op, found: Rederivation) -> bool:
 
 def _has_ordinary_kernel(op: Op) -> bool:
     """Return whether autograd runs a built-in backward for it that differences can check."""
-    # The derivative of a backward that takes saved statistics is, by design, not its own slope.
-    if not op.traits.builtin or not op.passes_grad or op.traits.name in TAKE_SAVED_STATISTICS:
+    if not op.traits.builtin or not op.outputs[0].in_autograd_graph:
+        return False
+    if op.traits.name in TAKE_SAVED_STATISTICS:  # its derivative is, by design, not its own slope
         return False
     return all(
         value.is_strided and (value.dtype in _WITH_ARITHMETIC or not value.continuous)
