@@ -33,7 +33,7 @@ _MOST_STEPS = 14  # enough to get from the finest share down to the noise
 _STEADY_SHARE = 0.25  # a wrong gradient is off by the same share at two steps, within this
 _CLAIM_ROUNDINGS = 2  # a 16-bit gradient is itself off by about this many
 _CONTROL_MARGIN = 3.0  # times the largest defect of eager code: other draws can double a defect
-_NEARBY_POINTS = 2  # a fault must show at these too. A kink next to the first point does not
+_NEARBY_POINTS = 2  # a fault must show at these too. A near kink or an unlucky mask does not
 _NEARBY_SHARE = 2.0**-6  # of each weight: far beyond the finest steps, and still the same model
 # A step is repeated at these multiples of its length, so that a 16-bit loss rounds differently.
 _LENGTHS = (1.0, 0.8, 1.2, 0.9, 1.1, 0.7, 1.3, 0.85, 1.15, 0.75, 1.25, 0.95)
@@ -81,12 +81,7 @@ def find_defect(
         )
     ours = _Points(program, Mode.COMPILED, compiled, _Guide(eager.gradients, noise))
     control = _Points(program, Mode.EAGER, eager, _Guide(compiled.gradients, noise))
-    whole = ours.first.measure(names)
-    suspects = [names]
-    if whole.outcome is Outcome.AGREES:
-        hides_a_tensor = len(names) > 1 and len(names) * whole.precision > _VISIBLE_SHARE
-        suspects = ours.first.differing_groups(names) if hides_a_tensor else []
-    for group in suspects:
+    for group in _suspects(ours.first, names):
         found = ours.persisting(group)
         if found and _is_the_compilers(found, control, group):
             narrowed = ours.first.differing_groups(group) if len(group) > 1 else []
@@ -95,6 +90,16 @@ def find_defect(
             blamed = [name for part in narrowed for name in part] or group
             return Defect(blamed, abs(worst.defect), worst.precision)
     return None
+
+
+def _suspects(point: "_Point", names: list[str]) -> Iterator[list[str]]:
+    """All tensors if they disagree together; then groups, in which one is less diluted."""
+    whole = point.measure(names)
+    if whole.outcome is not Outcome.AGREES:
+        yield names
+    hides_a_tensor = len(names) * max(whole.precision, abs(whole.defect)) > _VISIBLE_SHARE
+    if len(names) > 1 and hides_a_tensor:
+        yield from point.differing_groups(names)
 
 
 def _is_the_compilers(found: list[Measurement], eager: "_Points", names: Sequence[str]) -> bool:
@@ -117,7 +122,7 @@ def _is_the_compilers(found: list[Measurement], eager: "_Points", names: Sequenc
 
 
 class _Points:
-    """The weights as they are, then some points nearby, each with its own gradient."""
+    """The weights as they are, then some points nearby, each with its own draws and gradient."""
 
     def __init__(self, program: Program, mode: Mode, own: Result, guide: _Guide) -> None:
         self.program, self._mode, self._guide = program, mode, guide
@@ -127,8 +132,8 @@ class _Points:
         yield self.first
         for seed in range(_NEARBY_POINTS):
             centre = jittered(_NEARBY_SHARE, -1 - seed)
-            own = self.program.run(self._mode, centre)
-            yield _Point(self.program, self._mode, own, self._guide, centre)
+            own = self.program.run(self._mode, centre, seed)
+            yield _Point(self.program, self._mode, own, self._guide, centre, seed)
 
     def persisting(self, names: Sequence[str]) -> list[Measurement]:
         """The measurements at all points, or none if the gradient is right at one of them."""
@@ -150,9 +155,10 @@ class _Point:
         claim: Result,
         guide: _Guide,
         centre: Move | None = None,
+        seed: int | None = None,
     ) -> None:
         self._program, self._mode, self._claim, self._guide = program, mode, claim, guide
-        self._centre, self._calls = centre, 0
+        self._centre, self._seed, self._calls = centre, seed, 0
         self._steps: dict[Hashable, dict[str, tuple[float, float]]] = {}
         self._measured: dict[Hashable, Measurement] = {}
 
@@ -295,7 +301,7 @@ class _Point:
             return moved
 
         try:
-            values = self._program.run(self._mode, move, backward=False).values
+            values = self._program.run(self._mode, move, self._seed, backward=False).values
         except CallError:
             return None
         changes = []
