@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ class Loss:
         budget: MemoryBudget | None = None,
         outputs: Callable[[], dict[str, Output]] | None = None,
     ) -> None:
-        self.outputs = outputs or self._terms
+        self.outputs = outputs or partial(_terms_as_outputs, function)
         self.parameters = parameters
         self.without_gradient: list[str] = []
         self.recording: Recording | None = None
@@ -201,10 +201,6 @@ class Loss:
 
         return through_the_loss if call.rerun_forward is None else directly
 
-    def _terms(self) -> dict[str, Output]:
-        terms = terms_of(call_interruptibly(self._function))
-        return {_title(name): Output(term, torch.ones_like(term)) for name, term in terms.items()}
-
     def _replace_last_rerun(self, recording: Recording | None) -> None:
         if self._last_rerun is not None:
             self._last_rerun.release()
@@ -295,6 +291,11 @@ def _require_finite(terms: Mapping[str, Tensor], recording: Recording) -> None:
                 for place in origin.locations()[:1]
             )
         raise UsageError(message)
+
+
+def _terms_as_outputs(function: Callable[[], object]) -> dict[str, Output]:
+    terms = terms_of(call_interruptibly(function))
+    return {_title(name): Output(term, torch.ones_like(term)) for name, term in terms.items()}
 
 
 def _title(term: str) -> str:
