@@ -3,11 +3,13 @@
 python -m benchmarks.speed [device]
 """
 
+import statistics
 import sys
 from functools import partial
 
 import gradaudit
-from benchmarks.workloads import cost_in_passes, launch_bound_llama, small_cnn, small_llama
+from benchmarks.workloads import cost_in_passes, launch_bound_llama, seconds, small_cnn, small_llama
+from gradaudit.auditing.checks import operators
 
 ROUNDS = 31
 
@@ -25,13 +27,24 @@ def workloads(device):
         yield f"Llama, {layers} layers, batch {batch}", partial(llama, layers=layers, batch=batch)
 
 
+def as_the_first(audit):
+    """The first audit in a process also measures each built-in kernel that it meets."""
+    operators._kernels_found_right.clear()
+    audit()
+
+
 def main(device="cpu"):
-    print("| Model | One pass (ms) | Audit (passes) |\n|---|---|---|")
+    print("| Model | One pass (ms) | Audit (passes) | First audit (passes) |")
+    print("|---|---|---|---|")
     for name, build in workloads(device):
         loss_fn, model = build(device=device)
         audit = partial(gradaudit.assert_consistent, loss_fn, model)
         passes, one_pass = cost_in_passes(audit, loss_fn, model, ROUNDS)
-        print(f"| {name} | {1000 * one_pass:.0f} | {passes:.2f} |", flush=True)
+        first = statistics.median(seconds(partial(as_the_first, audit)) for _ in range(5))
+        print(
+            f"| {name} | {1000 * one_pass:.0f} | {passes:.2f} | {first / one_pass:.1f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ NEED_A_PROCESS = {
     "honest_pickles_own_class_at_exit",
     "penalty_detached_then_hard_exit",
 }
+# Their repaired forms too change the process for good.
+REPLACE_A_KERNEL = {"builtin_backward_misreads_layout"}
 
 
 def by_command(script, arguments, folder):
@@ -72,7 +74,7 @@ def test_script(script, fixed, tmp_path):
     arguments = ["--fixed"] * fixed
     if labels(script).get("RANKS", 1) > 1:
         report = on_ranks(script, arguments, tmp_path)
-    elif script.stem in NEED_A_PROCESS and not fixed:
+    elif script.stem in REPLACE_A_KERNEL or (script.stem in NEED_A_PROCESS and not fixed):
         report = by_command(script, arguments, tmp_path)
     else:
         report = in_this_process(script, arguments)
