@@ -145,3 +145,8 @@ def test_ctc_behind_layers_that_magnify_their_rounding(seed):
         return ctc(4 * h.float())
 
     assert_clean(gradaudit.audit(loss_fn, model))
+
+
+def test_ctc_behind_layers_that_magnify_a_tiny_move():
+    weight, x = (1e-6 * torch.randn(8, 8)).requires_grad_(), 1e6 * torch.randn(16, 8)
+    assert_clean(gradaudit.audit(lambda: ctc(x @ weight), [weight]))

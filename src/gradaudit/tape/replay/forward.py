@@ -19,6 +19,9 @@ from gradaudit.tape.operators import has_dropout
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api.interrupts import call_interruptibly
 
+# Tiny moves of millions of weights add up to a large one, on which an operation is not linear.
+_LARGEST_FIRST_ORDER_MOVE = 1e-6
+
 
 class ReplayError(Exception):
     """An operation cannot be run on these values. Running out of memory never becomes one."""
@@ -263,14 +266,22 @@ def first_order_changes(
         if changes.keys().isdisjoint(op.inputs):
             continue
         centres = [(Precision.DOUBLE.cast(contents(v)), changes.get(v)) for v in op.inputs]
+        largest = max(_largest_share(d, x) for x, d in centres if d is not None)
+        step = _LARGEST_FIRST_ORDER_MOVE / max(largest, _LARGEST_FIRST_ORDER_MOVE)
         ahead, behind = (
-            run(op, [x if d is None else x + sign * d for x, d in centres], Precision.DOUBLE)
-            for sign in (1, -1)
+            run(op, [x if d is None else x + signed * d for x, d in centres], Precision.DOUBLE)
+            for signed in (step, -step)
         )
         for value, first, second in zip(op.outputs, ahead, behind, strict=False):
             if value.continuous and value in last_use:
-                changes[value] = like_layout(finite(dense(first) - dense(second)) / 2, first)
+                change = finite(dense(first) - dense(second)) / (2 * step)
+                changes[value] = like_layout(change, first)
         for value in op.inputs:
             if last_use[value] is op:
                 changes.pop(value, None)
     return [changes[v] if v in changes else torch.zeros_like(contents(v)) for v in wanted]
+
+
+def _largest_share(change: Tensor, tensor: Tensor) -> float:
+    shares = finite(dense(change).abs() / (1 + dense(tensor).abs()))
+    return float(shares.max()) if shares.numel() else 0.0
