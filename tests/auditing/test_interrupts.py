@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 
 import pytest
@@ -71,7 +72,9 @@ def timeout(request):
 def test_a_timeout_at_any_moment_reaches_the_caller(timeout, count):
     class Timeout(Interrupt):
         def act(self):
-            signal.raise_signal(timeout)
+            # Python hands a handler the frame that runs. A real signal would name this tracer's.
+            traced = sys._getframe(3)  # beyond act, moment and on_line
+            signal.getsignal(timeout)(timeout, traced)
 
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), torch.randn(3, 4)
 
