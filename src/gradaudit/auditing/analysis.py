@@ -126,9 +126,9 @@ class Analysis:
         return BackwardPass(point, seeds, on_failure=self.mark_not_replayable, **options)
 
     def pass_from_loss(self, seeds: Mapping[Value, Tensor] | None = None) -> BackwardPass:
-        """A pass for the loss's derivative, which stops only at the breaks that are accepted.
+        """Return a pass for the loss's derivative, which stops only at accepted breaks.
 
-        A policy ratio has no derivative, and would otherwise hide every phantom before it.
+        The derivative of a policy ratio is zero, which would hide every phantom before it.
         """
         anchored = self.diverging.__contains__
         return self.backward_pass(Point(), seeds, anchored=anchored, stops=self.is_accepted_break)

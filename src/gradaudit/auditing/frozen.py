@@ -150,7 +150,10 @@ def _erased_between_paths(
 
 
 def erased_in_zero_terms(frozen: FrozenValues, analysis: Analysis) -> Iterator[Stuck]:
-    """For terms of exactly 0.0 that the shake did move, where a gentler push is lost."""
+    """Yield what is erased in terms that are exactly 0.0, though the shake did move them.
+
+    Such a term lies near the end of a flat region, so it is tried with smaller pushes.
+    """
     tape = analysis.tape
     if len(analysis.terms) == 1 and tape.total:
         return

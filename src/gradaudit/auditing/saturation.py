@@ -75,7 +75,7 @@ def is_on_a_tail(stuck: Stuck) -> bool:
 
 
 def value_is_on_a_tail(value: Value, mask: Tensor) -> bool:
-    """Return the same of some elements of any value, wherever in its formula they were erased."""
+    """Return whether the masked elements change when their formula is taken off its tails."""
     try:
         (result,) = _replayed([value], partial(_off_tails, 1.0))
     except ReplayError:

@@ -145,7 +145,7 @@ def _measure(op: Op, analysis: Analysis, point: Point) -> Cause | None:
     function = analysis.budget.limited(_as_function(op), code.title)
     box = _black_box(op, function, grad_outputs, claims)
     cause = judge(box, code, analysis)
-    # A kernel that has failed in miniature, on ordinary values, cannot plead its input.
+    # An ill-conditioned input may explain the gap, but not for a kernel that failed in miniature.
     if cause is not None and claims and traits.builtin and not isinstance(point, AsRecorded):
         box.claim_error = _sensitivity(op, grad_outputs, claims)
         if box.claim_error > thresholds.USELESS_ERROR_SHARE:
