@@ -10,24 +10,71 @@ import torch
 
 from gradaudit.numerics import thresholds
 from gradaudit.tape.memory import spare
+from tests import standin
 
 # Tests run two at a time; and ninja and the gradaudit command live beside the interpreter.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
+WHY_NO_STANDIN = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="default device for tensors, such as cuda")
     parser.addoption("--spill", action="store_true", help="keep every stored tensor on disk")
+    parser.addoption("--standin", choices=standin.POSES, help="run on a stand-in for this device")
+    parser.addoption("--quirks", default="", help=f"some of {','.join(standin.QUIRKS)}")
+
+
+def pytest_configure(config):
+    """Install the stand-in before any test module is imported, and make it the run's device."""
+    pose = config.getoption("--standin")
+    quirks = [name for name in config.getoption("--quirks").split(",") if name]
+    if pose is None:
+        if quirks:
+            raise pytest.UsageError("--quirks needs --standin")
+        return
+    if config.getoption("--device") not in (None, pose):
+        raise pytest.UsageError("--standin sets the device: leave out --device")
+    try:
+        standin.install(pose, quirks)
+    except standin.UnavailableError as error:
+        config.stash[WHY_NO_STANDIN] = str(error)
+    except (standin.BuildError, ValueError) as error:
+        raise pytest.UsageError(str(error)) from None
+    else:
+        config.option.device = pose
+
+
+def _reason_to_skip(item):
+    """Say what this run lacks for the test, or return None."""
+    config = item.config
+    if WHY_NO_STANDIN in config.stash:
+        return config.stash[WHY_NO_STANDIN]
+    pose = config.getoption("--standin")
+    for marker in item.iter_markers("standin"):
+        poses = marker.args or standin.POSES
+        if pose not in poses:
+            return f"needs --standin {' or '.join(poses)}"
+    if item.get_closest_marker("accelerator") and _device_type(config) == "cpu":
+        return "needs a device: pass --device or --standin"
+    if pose is not None and (marker := item.get_closest_marker("needs")):
+        return f"the stand-in lacks {marker.args[0]}"
+    return None
+
+
+def _device_type(config):
+    return torch.device(config.getoption("--device") or "cpu").type
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each line of longest.txt is the beginning of some tests' ids."""
+    """Skip what cannot run, and mark as slow each test whose id begins as a line of longest.txt."""
     lines = Path(__file__).with_name("longest.txt").read_text().splitlines()[1:]
     for item in items:
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
         if item.nodeid.removeprefix("tests/").startswith(tuple(lines)):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.long)
@@ -46,6 +93,12 @@ def _seeded_on_device(request):
     torch.manual_seed(0)
     if device is not None:
         torch.set_default_device(device)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """The type of the run's device, such as "cuda" or "cpu"."""
+    return _device_type(pytestconfig)
 
 
 @pytest.fixture

@@ -1,0 +1,30 @@
+"""Puts the parts of the stand-in together."""
+
+import os
+
+from tests.standin import build, controls, cuda_kernels, facade, native
+
+POSES = ("cuda", "mps")
+# Room for every test that does not ask for a smaller card.
+CARD_BYTES = 3 * 10**9
+
+
+def install(pose="cuda", quirks=()):
+    """Build the stand-in if need be, and give torch a device of type ``pose`` until it exits.
+
+    Call it before any use of the device. ``dirty`` and the given quirks stay on for good.
+    """
+    if pose not in POSES:
+        raise ValueError(f"the stand-in poses as {' or '.join(POSES)}, not as {pose!r}")
+    controls.check_quirks(quirks, pose)
+    if native.pose not in (None, pose):
+        raise RuntimeError(f"the stand-in already poses as {native.pose} in this process")
+    if not native.is_installed():
+        native.load(build.built_library(), pose)
+        native.state.total_bytes = native.state.allowed_bytes = CARD_BYTES
+        if pose == "cuda":
+            cuda_kernels.install()
+        facade.install()
+        # On seeing a GPU, transformers would download kernels for it.
+        os.environ["USE_HUB_KERNELS"] = "0"
+    native.until_exit.enter_context(controls.quirks("dirty", *quirks))

@@ -1,0 +1,71 @@
+"""Loads the compiled library, and gives Python its state and its functions."""
+
+import ctypes
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+
+
+class State(ctypes.Structure):
+    """The counters and switches that C++ shares with Python, in the order that it has them."""
+
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            "waits",
+            "to_host",
+            "to_device",
+            "bytes_to_host",
+            "bytes_to_device",
+            "kernels",
+            "used_bytes",
+            "peak_bytes",
+            "allowed_bytes",
+            "total_bytes",
+            "dirty",
+            "has_cudnn",
+            "cudnn_attention",
+            "late_copies",
+        )
+    ]
+
+
+# These three are set by `load`.
+pose = None
+library = None
+state = None
+# Holds the blocks that are never left.
+until_exit = ExitStack()
+
+
+def is_installed():
+    """Tell whether this process has the stand-in."""
+    return pose is not None
+
+
+def load(path, device_type):
+    """Load the library, and register its device with torch as ``device_type``."""
+    global pose, library, state
+    library = ctypes.CDLL(str(path))
+    library.standin_slots.restype = ctypes.POINTER(State)
+    library.standin_withdraw.restype = ctypes.c_bool
+    library.standin_start(device_type.encode())
+    state = library.standin_slots().contents
+    pose = device_type
+
+
+@contextmanager
+def kernels_in_python(kernels):
+    """Run each named operator through its function for the block, in place of the CPU's kernel."""
+    run_on_host = library.standin_run_on_host  # at exit, globals go before the block ends
+    withdrawn = [name for name in kernels if library.standin_withdraw(name.encode())]
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as aten:
+            for name, function in kernels.items():
+                aten.impl(name, function, pose.upper())
+            yield
+    finally:
+        for name in withdrawn:
+            run_on_host(name.encode())
