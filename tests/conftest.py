@@ -57,8 +57,11 @@ def _reason_to_skip(item):
         poses = marker.args or standin.POSES
         if pose not in poses:
             return f"needs --standin {' or '.join(poses)}"
-    if item.get_closest_marker("accelerator") and _device_type(config) == "cpu":
-        return "needs a device: pass --device or --standin"
+    for marker in item.iter_markers("accelerator"):
+        if _device_type(config) == "cpu":
+            return "needs a device: pass --device or --standin"
+        if marker.args and _device_type(config) not in marker.args:
+            return f"needs a device of type {' or '.join(marker.args)}"
     if pose is not None and (marker := item.get_closest_marker("needs")):
         return f"the stand-in lacks {marker.args[0]}"
     return None

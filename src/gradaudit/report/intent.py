@@ -72,8 +72,17 @@ def _heard() -> bool:
     return not _is_compiling() and bool(listeners)
 
 
-def current_mark() -> Mark | None:
-    return _innermost.get(get_ident())
+def current_mark(within: int | None = None) -> Mark | None:
+    """Return this thread's innermost block.
+
+    ``within`` names a thread whose backward this one runs. Its blocks enclose this thread's own.
+    """
+    own = _innermost.get(get_ident())
+    return own if within is None else _inside(own, _innermost.get(within))
+
+
+def _inside(mark: Mark | None, outer: Mark | None) -> Mark | None:
+    return outer if mark is None else replace(mark, outer=_inside(mark.outer, outer))
 
 
 def stop_listening(listener: Callable[[Mark], None]) -> None:

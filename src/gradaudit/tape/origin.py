@@ -15,6 +15,8 @@ from gradaudit.report.finding import Location
 from gradaudit.report.intent import Mark, current_mark
 from gradaudit.report.scope import Scope, Statement, function_name
 from gradaudit.report.trust import is_installed
+from gradaudit.torch_api.device_threads import waiting_caller
+from gradaudit.torch_api.private import in_backward
 
 _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
@@ -67,14 +69,10 @@ class Origin:
     @staticmethod
     def here(skipped: int = 0) -> "Origin":
         """A caller may skip frames that it knows to be ours: new ones are slow to look at."""
-        flat: list[Any] = []
-        frame: FrameType | None = sys._getframe(1 + skipped)
-        for _ in range(thresholds.DEEPEST_STACK):
-            if frame is None:
-                break
-            flat += frame.f_code, frame.f_lasti, frame.f_globals
-            frame = frame.f_back
-        return Origin(tuple(flat), current_mark())
+        flat, caller = _flat_stack(sys._getframe(skipped).f_back), waiting_caller()
+        if caller is None:
+            return Origin(flat, current_mark())
+        return Origin(flat + _flat_stack(caller.frame), current_mark(within=caller.thread))
 
     @property
     def frames(self) -> Iterator[tuple[CodeType, int, str]]:
@@ -183,8 +181,10 @@ class OriginsInTurn:
         self._callers: dict[FrameType, tuple[Any, ...]] = {}  # outermost frame first
 
     def here(self, skipped: int = 0) -> Origin:
+        if in_backward():  # perhaps on a device thread, whose callers are another thread's
+            return Origin.here(1 + skipped)
         callers, new_frames = self._callers, []
-        frame: FrameType | None = sys._getframe(1 + skipped)
+        frame = sys._getframe(skipped).f_back
         while frame is not None and frame not in callers:
             new_frames.append(frame)
             frame = frame.f_back
@@ -215,6 +215,16 @@ def any_is_compiled(origins: Iterable[Origin]) -> bool:
                     return True
             flat = flat[-1] if len(flat) % 3 else ()
     return False
+
+
+def _flat_stack(frame: FrameType | None) -> tuple[Any, ...]:
+    flat: list[Any] = []
+    for _ in range(thresholds.DEEPEST_STACK):
+        if frame is None:
+            break
+        flat += frame.f_code, frame.f_lasti, frame.f_globals
+        frame = frame.f_back
+    return tuple(flat)
 
 
 @cache

@@ -1,15 +1,15 @@
 """What gradaudit needs to know of optimizers, and torch does not say in public."""
 
 import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from gradaudit.torch_api.device_threads import call_stack
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -46,14 +46,12 @@ def enclosing_optimizers() -> list[Any]:
     The call stack stays right after an exception, which fires no hook.
     """
     found = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in call_stack():
         code = frame.f_code
         if code.co_name == "step" and code.co_argcount:
             owner = frame.f_locals.get(code.co_varnames[0])
             if isinstance(owner, Optimizer) or _acts_as_optimizer(owner):
                 found.append(owner)
-        frame = frame.f_back
     return found
 
 

@@ -36,6 +36,7 @@ PRIVATE_NAMES = (
     "torch.UntypedStorage._cdata",
     "torch.autograd._is_checkpoint_valid",
     "torch.autograd.function._SingleLevelFunction",
+    "torch.autograd.graph._engine_run_backward",
     "torch.nn.utils.stateless._reparametrize_module",
     "torch.utils._device.DeviceContext",
     "torch.utils._python_dispatch.TorchDispatchMode",

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradaudit.numerics import thresholds
+from gradaudit.torch_api.device_threads import call_stack
 
 _NOT_THE_USERS = ("torch.", "_pytest.", "pluggy.", "unittest.", __name__.partition(".")[0] + ".")
 # The frame, our variable and getrefcount's argument.
@@ -18,12 +19,11 @@ _REFERENCES_TO_A_PRIVATE_SNAPSHOT = 3
 
 def models_and_tensors() -> list[tuple[str, nn.Module | Tensor]]:
     """Those in variables of the calling frames, outermost first, where names say the most."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
-            frames.append(frame)
-        frame = frame.f_back
+    frames = [
+        frame
+        for frame in call_stack()
+        if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS)
+    ]
     scopes = [_variables(frame) for frame in reversed(frames)]
     variables = chain(*(scope.items() for scope in scopes), *map(_contents, scopes))
     # By type(), since isinstance would wake lazy proxies.
