@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.random_state import RandomState
+from gradaudit.numerics.tensors import is_plain
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.operators import Traits, traits_of
@@ -52,6 +53,7 @@ class Value:
     layout: torch.layout
     continuous: bool  # of real or complex numbers
     stored: StoredTensor | None = None  # None for a view that no operation read
+    stride: tuple[int, ...] | None = None  # of the tensor itself; a stored copy has no gaps
     op: "Op | None" = None  # None for a constant
     name: str | None = None  # of an audited parameter
     depends_on_weights: bool = False
@@ -68,7 +70,11 @@ class Value:
     def like(tensor: "Tensor | Value", stored: StoredTensor | None = None) -> "Value":
         dtype = tensor.dtype
         continuous = dtype.is_floating_point or dtype.is_complex
-        return Value(tensor.shape, dtype, tensor.device, tensor.layout, continuous, stored)
+        if isinstance(tensor, Value):
+            stride = tensor.stride
+        else:
+            stride = tensor.stride() if is_plain(tensor) else None
+        return Value(tensor.shape, dtype, tensor.device, tensor.layout, continuous, stored, stride)
 
     @property
     def data(self) -> Tensor | None:
@@ -131,6 +137,11 @@ class Op:
 
     def __post_init__(self) -> None:
         self.traits = traits_of(self.func)
+
+    def argument(self, name: str) -> Any:
+        """Return the argument with this name in the operator's schema, or None if none is given."""
+        position = self.traits.positions.get(name, len(self.args))
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
 class Rerun(Protocol):

@@ -1,7 +1,7 @@
 """What is known about operators, from their schemas and a few tables."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -58,6 +58,14 @@ TAKE_SAVED_STATISTICS = _names(
     """native_layer_norm_backward native_batch_norm_backward cudnn_batch_norm_backward
     nll_loss_backward nll_loss2d_backward"""
 )
+# Attention in one kernel. Each takes a seed, and draws only if it has dropout.
+FUSED_ATTENTION = _names(
+    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable"""
+)
+# These have kernels for 16 bits alone. cuDNN's accepts a wider dtype, and then misreads it.
+ONLY_16_BITS = _names("_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention")
 # PyTorch's derivative of these holds for every input, so measuring them adds nothing.
 _DERIVATIVE_TRUSTED = (
     EXACT
@@ -65,11 +73,12 @@ _DERIVATIVE_TRUSTED = (
     | _IGNORE_SELF
     | TAKE_SAVED_STATISTICS
     | _UNDECLARED_WRITERS
+    | FUSED_ATTENTION
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
         mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
         _native_batch_norm_legit_no_training native_dropout scatter var std linalg_vector_norm
-        _scaled_dot_product_flash_attention_for_cpu"""
+        _fused_rms_norm"""
     )
 )
 
@@ -112,6 +121,7 @@ class Traits:
     communicates: bool = False
     written: tuple[tuple[int, str], ...] = ()  # position and name of each mutated argument
     out_names: tuple[str, ...] = ()
+    positions: Mapping[str, int] = field(default_factory=dict, compare=False)  # of its arguments
     binding: Callable[..., Any] | None = None  # a quicker way to make the same call
 
     @property
@@ -170,6 +180,7 @@ def _from_schema(func: Any) -> Traits:
         communicates=func.namespace in _COMMUNICATION,
         written=written,
         out_names=tuple(argument.name for argument in arguments if argument.is_out),
+        positions={argument.name: position for position, argument in enumerate(arguments)},
         binding=_BINDINGS.get(str(func)),
     )
 

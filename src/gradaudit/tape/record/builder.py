@@ -118,6 +118,8 @@ class TapeBuilder:
         if call.written:
             written = [call.tensors[index] for index in call.written]
             returned = [t for t in returned if not any(t is w for w in written)]
+        if "non_blocking" in traits.positions and op.argument("non_blocking"):
+            _wait_for_copies_to_the_host(call.tensors, written + returned)
         for tensor in written:
             noticed = op.grad_enabled and tensor.requires_grad
             op.outputs.append(self.aliasing.written(tensor, None if noticed else op.origin))
@@ -321,6 +323,17 @@ class TapeBuilder:
                 value = value.op.inputs[0]  # autograd's own, from saving an output
         self.edges[node, tensor.output_nr] = value
         return value
+
+
+def _wait_for_copies_to_the_host(operands: list[Tensor], targets: list[Tensor]) -> None:
+    """Wait until a non-blocking copy has landed, or its snapshot would hold the old memory.
+
+    A blocking copy waits for this stream alone, on every kind of device. To synchronise the whole
+    device would also wait for collectives, which another rank may not have begun.
+    """
+    if any(target.is_cpu for target in targets):
+        for device in {tensor.device for tensor in operands if not tensor.is_cpu}:
+            torch.empty(1, device=device).cpu()
 
 
 def _is_leaf(tensor: Tensor) -> bool:

@@ -15,12 +15,14 @@ from gradaudit.numerics.reductions import finite
 from gradaudit.numerics.tensors import dense, flat_tensors, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
-from gradaudit.tape.operators import has_dropout
+from gradaudit.tape.operators import ONLY_16_BITS, has_dropout
 from gradaudit.tape.replay.domains import has_domain, require_domain
+from gradaudit.tape.replay.layouts import in_recorded_layout
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 # Tiny moves of millions of weights add up to a large one, on which an operation is not linear.
 _LARGEST_FIRST_ORDER_MOVE = 1e-6
+_ADAPTED_FLAGS = frozenset({"non_blocking", "half_to_float", "compute_log_sumexp"})
 
 
 class ReplayError(Exception):
@@ -51,6 +53,8 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         copied = op.written
     for index in copied:
         tensors[index] = tensors[index].clone()
+    if op.kind is Kind.COMPUTE and not traits.pointwise:
+        tensors = list(map(in_recorded_layout, tensors, op.inputs))
 
     args, kwargs = _filled(op.args, tensors), {}
     if op.kwargs:
@@ -60,8 +64,7 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         kwargs = {name: _widened(argument, op, precision) for name, argument in kwargs.items()}
     if has_domain(traits.name):
         require_domain(traits, args, check_indices=_has_new_indices(op, inputs))
-    if precision and traits.name in ("_softmax", "_log_softmax"):
-        args[2] = False  # half_to_float
+    _adapt_flags(op, args, kwargs, precision)
     with op.random.revisited() if op.random else nullcontext():
         if traits.name == "_cudnn_rnn":
             return _unflattened_rnn(op, args)
@@ -74,6 +77,23 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         return flat_tensors(result)
     written = [tensors[index] for index in op.written]
     return written + [t for t in flat_tensors(result) if not any(t is w for w in written)]
+
+
+def _adapt_flags(op: Op, args: list[Any], kwargs: dict[str, Any], precision: Precision) -> None:
+    """Change the few flags that would be wrong in a replay. All others stay as recorded."""
+    positions = op.traits.positions
+    if _ADAPTED_FLAGS.isdisjoint(positions):
+        return
+    flags = {"non_blocking": False}  # the result is read at once
+    if precision:
+        flags["half_to_float"] = False  # the input has been widened already
+    if torch.is_grad_enabled():
+        flags["compute_log_sumexp"] = True  # attention's backward reads it
+    for name, flag in flags.items():
+        if name in kwargs:
+            kwargs[name] = flag
+        elif positions.get(name, len(args)) < len(args):
+            args[positions[name]] = flag
 
 
 def _filled(arguments: Iterable[Any], tensors: Sequence[Tensor]) -> list[Any]:
@@ -109,6 +129,8 @@ def precisions_for(op: Op, widest: Precision) -> list[Precision]:
     if not widest:
         return [widest]
     traits = op.traits
+    if traits.name in ONLY_16_BITS:
+        return [Precision.RECORDED]
     if op.draws_again and traits.builtin and _draws_depend_on_dtype(op):
         return [Precision.RECORDED]
     if traits.derivative_trusted or (traits.builtin and op.outputs[0].device.type == "cpu"):
@@ -123,7 +145,7 @@ def _draws_depend_on_dtype(op: Op) -> bool:
 
 
 def _reproduces(op: Op, precision: Precision) -> bool:
-    """Some kernels, like cuDNN's attention, accept a dtype that they then misread."""
+    """Some kernels accept a dtype that they then misread."""
     if all(precision.dtype(value.dtype) == value.dtype for value in op.inputs):
         return True
     known = _sound_kernels.setdefault(op, {})

@@ -20,6 +20,7 @@ from gradaudit.numerics.tensors import as_integers, laid_out
 from gradaudit.tape.graph import Op, Slot, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.replay.forward import ReplayError, contents, run
+from gradaudit.tape.replay.layouts import ALIGNMENT
 from gradaudit.torch_api.private import schema_arguments
 
 _MOST_ELEMENTS = 2**14  # of one input; sizes are cut until all fit
@@ -40,12 +41,12 @@ Layout = tuple[tuple[int, str], ...]
 
 def kernel_signature(op: Op) -> Hashable:
     """Return what chooses an operation's kernels: operator, mode, device, dtypes and layouts."""
-    tensors = [(v.dtype, v.depends_on_weights, _layout_of(v, v.stored)) for v in op.inputs]
+    tensors = [(v.dtype, v.depends_on_weights, _layout(v.shape, v.stride)) for v in op.inputs]
     first = op.outputs[0]
     modes = map(_mode, (*op.args, *op.kwargs.values()))
     # A list of tensors, as for cat, may have any length.
     inputs = dict.fromkeys(tensors) if op.args and type(op.args[0]) is list else tensors
-    return id(op.func), first.device, _layout_of(first, first.stored_grad), *modes, *inputs
+    return id(op.func), first.device, _gradient_layout(first), *modes, *inputs
 
 
 def miniature(op: Op) -> Op | None:
@@ -62,7 +63,7 @@ def miniature(op: Op) -> Op | None:
 def ordinary_gradient(value: Value, recorded: Value) -> Tensor:
     """Return a gradient for an output of the copy, laid out as the recorded one's was."""
     numbers = _numbers(value, seed_of(1, 0), _GRADIENT_RANGE)
-    return _in_layout(numbers, _layout_of(recorded, recorded.stored_grad))
+    return _in_layout(numbers, _gradient_layout(recorded))
 
 
 def _mode(argument: Any) -> Hashable:
@@ -78,12 +79,14 @@ def _mode(argument: Any) -> Hashable:
     return argument if kind is bool or kind is str or argument is None else kind.__name__
 
 
-def _layout_of(value: Value, stored: StoredTensor | None) -> Layout:
-    return () if stored is None else _layout(value.shape, stored.stride())
+def _gradient_layout(value: Value) -> Layout:
+    return () if value.stored_grad is None else _layout(value.shape, value.stored_grad.stride())
 
 
 @lru_cache(maxsize=_LAYOUTS_REMEMBERED)
-def _layout(shape: Sequence[int], stride: Sequence[int]) -> Layout:
+def _layout(shape: Sequence[int], stride: Sequence[int] | None) -> Layout:
+    if stride is None:
+        return ()
     layout, covered = [], 1
     for dim in sorted((d for d, size in enumerate(shape) if size > 1), key=stride.__getitem__):
         spacing = _DENSE if stride[dim] == covered else _SPACED
@@ -97,7 +100,8 @@ def _in_layout(tensor: Tensor, layout: Layout) -> Tensor:
     if {dim for dim, _ in layout} != {dim for dim, size in enumerate(tensor.shape) if size > 1}:
         return tensor.contiguous()  # nothing was recorded, or the cut has changed an output's shape
     for dim, spacing in layout:
-        stride[dim] = {_EXPANDED: 0, _DENSE: covered, _SPACED: 2 * covered}[spacing]
+        padded = (covered // ALIGNMENT + 1) * ALIGNMENT
+        stride[dim] = {_EXPANDED: 0, _DENSE: covered, _SPACED: padded}[spacing]
         covered = stride[dim] * tensor.shape[dim] or covered
     return laid_out(tensor, tuple(stride))
 
@@ -149,7 +153,8 @@ def _input(
         tensor = contents(value)[tuple(map(slice, copy.shape))]
         if sizes and tensor.dtype is not torch.bool:  # an index must fit the sizes as cut
             tensor = tensor.where(tensor < _BLOCK, tensor % _BLOCK)
-    copy.stored = StoredTensor(_in_layout(tensor, _layout_of(value, value.stored)))
+    tensor = _in_layout(tensor, _layout(value.shape, value.stride))
+    copy.stored, copy.stride = StoredTensor(tensor), tensor.stride()
     return copy
 
 
