@@ -11,7 +11,7 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.utils._pytree import tree_map
 
 import gradaudit
-from gradaudit.numerics.checksums import checksum
+from gradaudit.numerics.checksums import checksums
 from gradaudit.numerics.tensors import copy_of, overwrite, same_bits
 from tests.fixtures.deliberate_mismatches import regression, two_layers
 from tests.fixtures.training import nothing
@@ -175,9 +175,11 @@ def test_a_trained_wrapper_with_few_operators_is_inconclusive_and_unharmed():
 def test_copies_comparisons_and_checksums_go_by_what_a_wrapper_holds():
     wrapper = Wrapper(torch.randn(4, 4), 0.5)
     copy = copy_of(wrapper)
-    assert copy.scale == 0.5 and same_bits(copy, wrapper) and checksum(copy) == checksum(wrapper)
+    assert (
+        copy.scale == 0.5 and same_bits(copy, wrapper) and checksums([copy]) == checksums([wrapper])
+    )
     wrapper.numbers[2, 1] += 1
-    assert not same_bits(copy, wrapper) and checksum(copy) != checksum(wrapper)
+    assert not same_bits(copy, wrapper) and checksums([copy]) != checksums([wrapper])
     overwrite(wrapper, copy)
     assert torch.equal(wrapper.numbers, copy.numbers)
 

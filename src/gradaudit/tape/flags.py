@@ -3,8 +3,9 @@
 On a GPU each read waits for all work before it, and the GPU then waits for Python.
 """
 
-from collections.abc import Generator, Sequence
-from itertools import accumulate
+import math
+from collections.abc import Callable, Generator, Iterable
+from itertools import accumulate, compress
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.numerics.tensors import (
     as_integers,
+    computable,
     dense,
     held_tensors,
     is_large_on_host,
@@ -53,6 +56,24 @@ def elements_differ(first: Tensor, second: Tensor) -> Flag:
     return bits_differ(first, second)
 
 
+def has_non_finite(tensor: Tensor | None) -> Flag:
+    if tensor is None or tensor.is_cpu or not is_plain(tensor) or not tensor.numel():
+        return is_non_finite(tensor)
+    largest: Tensor = torch.linalg.vector_norm(computable(tensor), math.inf)
+    return ~largest.isfinite()
+
+
+def either(flags: Iterable[Flag]) -> Flag:
+    """Return a flag that is set if any of these is. Those on the host are read at once."""
+    masks = []
+    for flag in flags:
+        if not isinstance(flag, bool) and not (flag := as_small_mask(flag)).is_cpu:
+            masks.append(flag)
+        elif read_now(flag):
+            return True
+    return private.joined_flat([mask.to(masks[0].device) for mask in masks]) if masks else False
+
+
 def read_now(flag: Flag) -> bool:
     if isinstance(flag, bool):
         return flag
@@ -61,13 +82,15 @@ def read_now(flag: Flag) -> bool:
     return bool(flag.any())
 
 
-def read_together(flags: Sequence[Flag]) -> list[bool]:
-    """With one read for each device."""
-    answers = [flag is True for flag in flags]
+def read_together(flags: Iterable[Flag]) -> list[bool]:
+    """With one read for each device. Each flag is reduced as it comes, so none piles up."""
+    answers: list[bool] = []
     by_device: dict[torch.device, dict[int, Tensor]] = {}
     for position, flag in enumerate(flags):
+        answers.append(flag is True)
         if not isinstance(flag, bool):
-            by_device.setdefault(flag.device, {})[position] = as_small_mask(flag)
+            mask = as_small_mask(flag)
+            by_device.setdefault(mask.device, {})[position] = mask
     for masks in by_device.values():
         tensors = list(masks.values())
         elements = private.joined_flat(tensors).cpu().numpy()
@@ -76,6 +99,13 @@ def read_together(flags: Sequence[Flag]) -> list[bool]:
         for position, answer in zip(masks, found, strict=True):
             answers[position] = answer
     return answers
+
+
+def select(items: Iterable[T], flag_of: Callable[[T], Flag | None]) -> list[T]:
+    """Return the items whose flag is set, with one read for each device. None is not set."""
+    items = list(items)
+    flags = (False if flag is None else flag for flag in map(flag_of, items))
+    return list(compress(items, read_together(flags)))
 
 
 def answered_now(inquiry: Inquiry[T]) -> T:

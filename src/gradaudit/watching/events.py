@@ -65,7 +65,7 @@ class Backward:
     trimmed: list[str] = field(default_factory=list)  # why a guard cut terms from it
     # On a checked step:
     followed: bool = False  # copies of its gradients were kept
-    weights_sample: dict[int, float] = field(default_factory=dict)
+    weights_sample: dict[int, int] = field(default_factory=dict)
     deliveries: dict[str, Delivery] | None = None  # on one of several ranks
     elements: int = 0  # in all the tensors of its graph, which tells the size of its batch
     feeds_inputs: bool = False  # it also left gradient on tensors that are no parameters

@@ -1,12 +1,13 @@
 """Asks whether tensors are finite, without waiting for their device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.numerics.tensors import computable, is_freed, stored_entries
 from gradaudit.torch_api import private
 from gradaudit.torch_api.distributed import finished_inner
@@ -38,6 +39,15 @@ class Finiteness:
             sizes = zip(positions, magnitudes.tolist(), strict=True)
             self._spoiled += [position for position, size in sizes if not math.isfinite(size)]
         return sorted(self._spoiled)
+
+
+def read_answers(questions: Iterable[Finiteness], others: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Bring all the answers to the host in one copy, and return ``others`` from the same copy."""
+    unread = [question._magnitudes for question in questions]
+    on_host = iter(moved_together([*(sizes for own in unread for _, sizes in own), *others]))
+    for own in unread:
+        own[:] = [(positions, next(on_host)) for positions, _ in own]
+    return list(on_host)
 
 
 def reads_are_free(tensor: Tensor) -> bool:

@@ -1,13 +1,13 @@
 """A parameter is its tensor. This is what the watch knows of each."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.reductions import norm, sample
+from gradaudit.numerics.checksums import checksums
+from gradaudit.numerics.reductions import sample
 from gradaudit.numerics.tensors import is_freed
 from gradaudit.torch_api.deepspeed import stored_part
 from gradaudit.torch_api.distributed import finished_inner
@@ -50,6 +50,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_dense() if tensor.is_sparse or tensor.is_sparse_csr else tensor
 
 
-def weights_sample(parameters: Iterable[Tracked]) -> dict[int, float]:
+def weights_sample(parameters: Collection[Tracked]) -> dict[int, int]:
     """For each key a number that changes when the weights are trained or perturbed."""
-    return {p.key: norm(Precision.DOUBLE.cast(sample(p.weight))) for p in parameters}
+    sums = checksums(sample(parameter.weight) for parameter in parameters)
+    return {parameter.key: number for parameter, number in zip(parameters, sums, strict=True)}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, bytes_of, is_dense_block, overwrite, same_bits
+from gradaudit.tape.flags import Flag, bits_differ
 from gradaudit.torch_api import private
 
 
@@ -68,6 +69,12 @@ class StoredTensor:
 
     def matches(self, other: Tensor) -> bool:
         return all(same_bits(ours, theirs) for ours, theirs in self.parts_beside(other))
+
+    def differs_from(self, other: Tensor) -> Flag:
+        """The opposite of ``matches``, which does not wait for a device that holds both."""
+        if other.is_cpu or self.is_spilled:
+            return not self.matches(other)
+        return bits_differ(self.load(), other)
 
     def correct(self, contents: Tensor) -> None:
         """For a value that has only just been stored."""

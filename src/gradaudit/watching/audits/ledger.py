@@ -14,6 +14,7 @@ from torch import Tensor
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.terms import Term
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.joined_copies import read_numbers
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import finite
 from gradaudit.report.report import LedgerEntry
@@ -61,6 +62,7 @@ class Ledger:
         }
         shares: dict[Term, dict[str, float]] = {term: {} for term in terms}
         sizes = {}
+        amounts: dict[str, dict[Term, Tensor]] = {}
         for name, weight in tape.weights.items():
             if weight.stored_grad is None or not weight.shape.numel():
                 continue
@@ -76,8 +78,14 @@ class Ledger:
                     rest.abs()
                     > thresholds.ROUNDINGS_OF_A_DIFFERENCE * eps(weight.dtype) * abs(others)
                 )
-            for term, share in zip(parts, _split([*parts.values()], name in adaptive), strict=True):
-                shares[term].update({name: share} if share else {})
+            summed = _amounts([*parts.values()], name in adaptive)
+            amounts[name] = dict(zip(parts, summed, strict=True))
+        numbers = iter(read_numbers(each for own in amounts.values() for each in own.values()))
+        for name, own in amounts.items():
+            by_term = {term: next(numbers) for term in own}
+            for term, amount in by_term.items():
+                if amount and (share := amount / sum(by_term.values())):
+                    shares[term][name] = share
         for term in terms:
             overall = sum(s * sizes[n] for n, s in shares[term].items()) / (
                 sum(sizes.values()) or 1
@@ -139,11 +147,10 @@ class Ledger:
                 points.append(point)
 
 
-def _split(parts: list[Tensor], adaptive: bool) -> list[float]:
+def _amounts(parts: list[Tensor], adaptive: bool) -> list[Tensor]:
     """Under Adam each weight that moves counts alike; under SGD, by the size of its gradient."""
     sizes = [finite(part).abs() for part in parts]
     if adaptive:
         total = sum(sizes[1:], sizes[0])
         sizes = [size / total.where(total > 0, 1) for size in sizes]
-    sums = [float(size.sum()) for size in sizes]
-    return [part / sum(sums) if part else 0.0 for part in sums]
+    return [size.sum() for size in sizes]

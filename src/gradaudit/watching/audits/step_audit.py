@@ -13,6 +13,7 @@ from gradaudit.auditing.terms import split
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import is_non_finite
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.tape.flags import has_non_finite, select
 from gradaudit.tape.graph import Kind, Op, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS
 from gradaudit.tape.record.builder import TapeBuilder
@@ -141,7 +142,7 @@ class StepAuditor:
             spoiled = (root for root in tape.seeds if is_non_finite(contents(root)))
             backward.non_finite_source = next(map(first_non_finite, spoiled), None)
             return True
-        if not any(is_non_finite(weight.observed_grad) for weight in tape.weights.values()):
+        if not select(tape.weights.values(), lambda weight: has_non_finite(weight.observed_grad)):
             return False
         cause = next(check_non_finite(analysis))
         backward.non_finite_source = cause.origin, cause.label

@@ -43,7 +43,7 @@ class LeafAuditor:
         self._prepared: set[Location | None] = set()  # the lines whose results may be data
         self._updates = 0  # how often weights have moved between two backward calls
         self._last_weights: list[weakref.ref[Tensor]] = []
-        self._last_sample: dict[int, float] = {}
+        self._last_sample: dict[int, int] = {}
 
     def audit(
         self,

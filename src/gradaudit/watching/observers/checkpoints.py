@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.checksums import checksum
+from gradaudit.numerics.checksums import checksums
+from gradaudit.tape.flags import Flag, either, read_together
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.events import StateMissing
 from gradaudit.watching.phase import Phase
@@ -41,7 +42,7 @@ class CheckpointObserver:
 
     def saved(self, phase: Phase) -> None:
         weights = _checksums(phase)
-        with_state = [_has_state(phase, parameter) for parameter in phase.parameters]
+        with_state = _have_state(phase, phase.parameters)
         if not any(with_state):
             self._empty_saves[phase] = _EmptySave(weights, phase.updates)
         if len(self._had_state) > thresholds.MOST_SAVED_TENSORS:
@@ -49,7 +50,7 @@ class CheckpointObserver:
         self._had_state.update(zip(weights, with_state, strict=True))
 
     def loaded(self, phase: Phase) -> None:
-        with_state = [_has_state(phase, parameter) for parameter in phase.parameters]
+        with_state = _have_state(phase, phase.parameters)
         own = None if any(with_state) else self._empty_saves.get(phase)
         if own is not None and (phase.updates > own.updates or own.weights == _checksums(phase)):
             return  # a reset, or a round trip
@@ -62,22 +63,30 @@ class CheckpointObserver:
         if not self._has_loaded:
             return None
         event = StateMissing({})
-        for parameter in phase.parameters:
-            load: _Load | None = parameter.memory.pop(_Load, None)
-            if load is None or _has_state(phase, parameter):
-                continue
-            was_trained = self._had_state.get(checksum(parameter.weight), load.brought_nothing)
+        loads: dict[Tracked, _Load] = {
+            p: p.memory.pop(_Load) for p in phase.parameters if _Load in p.memory
+        }
+        have_state = _have_state(phase, list(loads))
+        without_state = [p for p, has_state in zip(loads, have_state, strict=True) if not has_state]
+        sums = checksums(parameter.weight for parameter in without_state)
+        for parameter, checksum in zip(without_state, sums, strict=True):
+            load = loads[parameter]
+            was_trained = self._had_state.get(checksum, load.brought_nothing)
             if load.brought_state or was_trained:
                 event.parameters[parameter], event.origin = None, load.origin
         return event if event.parameters else None
 
 
-def _has_state(phase: Phase, parameter: Tracked) -> bool:
+def _have_state(phase: Phase, parameters: list[Tracked]) -> list[bool]:
     """Moments of zeros are a template that nothing has filled."""
-    state = phase.optimizer.state.get(parameter.tensor, {}) if phase.optimizer else {}
-    moments = [local(item) for item in state.values() if isinstance(item, Tensor) and item.dim()]
-    return any(moment.any() for moment in moments) if moments else bool(state)
+
+    def is_filled(parameter: Tracked) -> Flag:
+        state = phase.optimizer.state.get(parameter.tensor, {}) if phase.optimizer else {}
+        moments = [item for item in state.values() if isinstance(item, Tensor) and item.dim()]
+        return either(map(local, moments)) if moments else bool(state)
+
+    return read_together(map(is_filled, parameters))
 
 
 def _checksums(phase: Phase) -> list[int]:
-    return [checksum(parameter.weight) for parameter in phase.parameters]
+    return checksums(parameter.weight for parameter in phase.parameters)

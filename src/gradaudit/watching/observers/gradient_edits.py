@@ -37,11 +37,15 @@ class EditTrail:
     effects: dict[object, _Effect] = field(default_factory=dict)  # by line
     has_unheard_write: bool = False  # before the first line, as by a hook or through NumPy
 
+    def is_new_writer(self, writer: Origin) -> bool:
+        return self.writer is None or self.writer.line() != writer.line()
+
     def hand_over(self, writer: Origin, gradient: Tensor | None, budget: MemoryBudget) -> None:
-        """Note that a line is about to write. The one before it is judged now, by its result."""
-        if self.writer is not None and self.writer.line() == writer.line():
-            return
-        if gradient is not None and not self.before.matches(gradient):
+        """Note that a new line is about to write. The one before it is judged now, by its result.
+
+        ``gradient`` is given only if it differs from ``before``.
+        """
+        if gradient is not None:
             self.has_unheard_write |= self.writer is None
             self.judge_writer(gradient)
             self.before = budget.copy(gradient)

@@ -11,8 +11,10 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from gradaudit.numerics.checksums import checksum
-from gradaudit.numerics.reductions import is_non_finite, sample
+from gradaudit.numerics.checksums import checksums
+from gradaudit.numerics.joined_copies import read_numbers
+from gradaudit.numerics.reductions import sample
+from gradaudit.tape.flags import Flag, has_non_finite, select
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.origin import Origin
@@ -64,13 +66,14 @@ class GradientObserver:
         for phase in self._phases:
             self.settle(phase.parameters, more_will_come=True)
         self.accept(self._phases.by_hand.parameters)  # an update by hand may do anything to them
+        nonzero = set(_with_nonzero_gradient(parameters)) if self.following else set()
         for parameter in parameters:
             history = _history(parameter)
             history.writes = _write_count(parameter)
             if not self.following:
                 continue
             gradient = parameter.gradient
-            if gradient is None or not gradient.any():
+            if gradient is None or parameter not in nonzero:
                 parameter.memory[_History] = _History(writes=history.writes)
             elif history.used_by is not None:
                 history.kept = True
@@ -79,13 +82,13 @@ class GradientObserver:
 
     def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
         """Those to which the backward that has just run has added."""
-        reached = []
-        for parameter in parameters:
+
+        def was_added_to(parameter: Tracked) -> Flag:
             history, writes = _history(parameter), _write_count(parameter)
-            if writes != history.writes or (self.following and self._differs(parameter)):
-                history.writes = writes
-                reached.append(parameter)
-        return reached
+            was_written, history.writes = writes != history.writes, writes
+            return was_written or (self.following and _differs(parameter))
+
+        return select(parameters, was_added_to)
 
     def added_to(self, parameter: Tracked) -> Tensor | None:
         """What that backward has added, if it can be told."""
@@ -102,18 +105,13 @@ class GradientObserver:
         self._by_memory.clear()
         if self.following and id(self._phases.by_hand) in backward.phases:
             self._note_kept_by_hand(backward, reached)
+        if self.following:
+            _note_left_over(backward, reached)
         for parameter in reached:
             history = _history(parameter)
             gradient = parameter.gradient if self.following else None
             if gradient is not None:
-                source, before = history.source, history.expected
-                if (
-                    source
-                    and source.served
-                    and not source.is_of_same_loss(backward)
-                    and _any(before)
-                ):
-                    history.left_over_from = source.origin
+                before = history.expected
                 if parameter.name in delivered and not history.kept:
                     earlier = 0 if before is None else before.load()
                     history.expected = self._budget.keep(delivered[parameter.name] + earlier)
@@ -128,13 +126,12 @@ class GradientObserver:
         for parameter in self._unlocated:
             self._note_memory(parameter)
         self._unlocated.clear()
-        for key in self._by_memory.keys() & set(map(memory_key, tensors)):
-            for parameter in self._by_memory[key]:
-                self._hand_over(parameter, origin)
+        keys = self._by_memory.keys() & set(map(memory_key, tensors))
+        self._hand_over([parameter for key in keys for parameter in self._by_memory[key]], origin)
 
     def before_replacing(self, parameter: Tracked, origin: Origin) -> None:
         """A line is about to assign to this parameter's ``.grad``."""
-        self._hand_over(parameter, origin)
+        self._hand_over([parameter], origin)
 
     def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
         """Tell what has happened to the gradients that wait for a step, and accept them as is."""
@@ -187,9 +184,11 @@ class GradientObserver:
         applied = phase.record.applied
         followed = bool(applied) and all(backward.followed for backward in applied)
         found: dict[tuple[type[events.Change], Origin | None], Masks] = {}
+        sourceless = _with_nonzero_gradient(p for p in parameters if _history(p).source is None)
+        sums = _gradient_checksums(sourceless)
         for parameter in parameters:
             history = _history(parameter)
-            kind = _provenance(parameter, id(phase), bool(applied), followed)
+            kind = _provenance(history, sums.get(parameter), id(phase), bool(applied), followed)
             if kind is events.GradientAssigned and not phase.updates and not self._heard_backward:
                 continue  # the watch has begun between a backward and its step
             if kind is not None:
@@ -209,23 +208,31 @@ class GradientObserver:
             history.used_by = None if parameter.tensor.grad is None else id(phase)
 
     def remember_used(self, parameters: Sequence[Tracked]) -> None:
-        for parameter in parameters:
-            history, gradient = _history(parameter), parameter.gradient
-            if history.used_by is not None and gradient is not None:
-                history.used_checksum = checksum(sample(gradient))
+        used = [parameter for parameter in parameters if _history(parameter).used_by is not None]
+        for parameter, checksum in _gradient_checksums(used).items():
+            _history(parameter).used_checksum = checksum
 
     def _note_memory(self, parameter: Tracked) -> None:
         if parameter.tensor.grad is not None:
             self._by_memory[memory_key(parameter.tensor.grad)].add(parameter)
 
-    def _hand_over(self, parameter: Tracked, writer: Origin) -> None:
-        history = _history(parameter)
-        if history.source is None or history.expected is None or is_accounted_for(writer):
+    def _hand_over(self, parameters: list[Tracked], writer: Origin) -> None:
+        trails: dict[Tracked, EditTrail] = {}
+        for parameter in parameters:
+            history = _history(parameter)
+            if history.source is None or history.expected is None or is_accounted_for(writer):
+                continue
+            self._unlocated.add(parameter)
+            history.trail = history.trail or EditTrail(history.expected)
+            if history.trail.is_new_writer(writer):
+                trails[parameter] = history.trail
+        if not trails:
             return
-        self._unlocated.add(parameter)
-        history.trail = history.trail or EditTrail(history.expected)
         with private.unobserved():
-            history.trail.hand_over(writer, parameter.gradient, self._budget)
+            changed = set(select(trails, lambda p: _differs_from(trails[p].before, p)))
+            for parameter, trail in trails.items():
+                gradient = parameter.gradient if parameter in changed else None
+                trail.hand_over(writer, gradient, self._budget)
 
     def _note_kept_by_hand(self, backward: Backward, reached: Sequence[Tracked]) -> None:
         """Without an optimizer, it is the moving of the weights that shows a gradient was used."""
@@ -239,30 +246,22 @@ class GradientObserver:
         if kept:
             self._phases.by_hand.record.events.append(events.GradientKept(kept))
 
-    def _differs(self, parameter: Tracked) -> bool:
-        """A fused kernel may add through ``.data``, which torch does not count as a write."""
-        if (gradient := parameter.gradient) is None:
-            return False
-        history = _history(parameter)
-        if history.expected is not None:
-            return not history.expected.matches(gradient)
-        return not history.kept and bool(gradient.any())
-
     def _note_cleared(self, pending: list[Tracked], more_will_come: bool) -> None:
         cleared = [p for p in pending if p.tensor.grad is None]
         certain = True
         if self.following:
-            zeros = [p for p in pending if p.tensor.grad is not None and _is_zero(p.gradient)]
+            nonzero = set(_with_nonzero_gradient(pending))
+            zeros = [p for p in pending if p.tensor.grad is not None and p not in nonzero]
             # A gradient that backward left at zero has not been cleared, unless others have.
-            if cleared or any(_any(_history(p).expected) for p in zeros):
+            if cleared or select(zeros, _expected):
                 cleared += zeros
         elif more_will_come and not cleared:
             cleared, certain = [p for p in pending if _write_count(p) != _history(p).writes], False
         if not cleared:
             return
         event = events.GradientCleared(dict.fromkeys(cleared), certain=certain)
-        lost = [p for p in cleared if _any(_history(p).expected)]
-        event.had_content = bool(lost) and not any(_is_spoiled(_history(p).expected) for p in lost)
+        lost = select(cleared, _expected)
+        event.had_content = bool(lost) and not _with_non_finite_copy(lost)
         event.origin = self._writes.line_of_gradient_edit(lost) if lost else None
         self._phases.tell(event)
         if certain and len(cleared) == len(pending):
@@ -280,17 +279,17 @@ class GradientObserver:
             if history.expected is None or gradient is None:
                 continue
             pairs[parameter] = history.expected, gradient
-        changed = [parameter for parameter, pair in pairs.items() if not pair[0].matches(pair[1])]
+        changed = select(pairs, lambda p: pairs[p][0].differs_from(pairs[p][1]))
         trails = {p: trail for p in pairs if (trail := _history(p).trail) is not None}
         for parameter in trails:
             _history(parameter).trail = None
         if not changed:
             return
-        finite = {p: pair for p, pair in pairs.items() if not _is_spoiled(pair[0])}
+        spoiled = set(_with_non_finite_copy(pairs))
+        finite = {p: pair for p, pair in pairs.items() if p not in spoiled}
         factor, masks = beyond_rescaling(finite)
         if masks:
-            followed = [parameter for parameter, pair in finite.items() if _any(pair[0])]
-            self._tell_edits(masks, changed, trails, followed)
+            self._tell_edits(masks, changed, trails, followed=select(finite, _expected))
         elif factor != 1.0:
             origin = self._writes.line_of_gradient_edit(changed)
             self._phases.tell(events.Rescaled(dict.fromkeys(pairs), origin, factor=factor))
@@ -316,19 +315,35 @@ class GradientObserver:
             self._phases.tell(events.GradientEdited({p: masks[p] for p in own}, origin))
 
 
+def _note_left_over(backward: Backward, reached: Sequence[Tracked]) -> None:
+    """Mark the gradients that hold something of another loss, whose step has been taken."""
+    origins = {
+        parameter: source.origin
+        for parameter in reached
+        if (source := _history(parameter).source) is not None
+        and source.served
+        and not source.is_of_same_loss(backward)
+        and parameter.tensor.grad is not None
+    }
+    for parameter in select(origins, _expected):
+        _history(parameter).left_over_from = origins[parameter]
+
+
 def _provenance(
-    parameter: Tracked, phase: int, after_backward: bool, followed: bool
+    history: _History, checksum: int | None, phase: int, after_backward: bool, followed: bool
 ) -> type[events.Change] | None:
-    """What is wrong with where a step's gradient comes from, if anything is."""
-    history, gradient = _history(parameter), parameter.gradient
+    """What is wrong with where a step's gradient comes from, if anything is.
+
+    ``checksum`` is given for a gradient that has no source and is not zero.
+    """
     if history.source is not None:
         if history.kept:
             return events.GradientKept
         return None if history.left_over_from is None else events.GradientLeftOver
-    if gradient is None or not gradient.any():
+    if checksum is None:
         return None
     by_this_step_alone = history.used_by != phase or not after_backward
-    if by_this_step_alone and history.used_checksum == checksum(sample(gradient)):
+    if by_this_step_alone and history.used_checksum == checksum:
         return events.GradientReused
     if not after_backward:
         return events.GradientAssigned
@@ -349,19 +364,41 @@ def _write_count(parameter: Tracked) -> tuple[int, int] | None:
     return None if gradient is None else private.write_count(gradient)
 
 
-def _any(copy: StoredTensor | None) -> bool:
-    return copy is not None and bool(copy.load().any())
+def _expected(parameter: Tracked) -> Tensor | None:
+    copy = _history(parameter).expected
+    return None if copy is None else copy.load()
 
 
-def _is_spoiled(copy: StoredTensor | None) -> bool:
-    return copy is not None and is_non_finite(copy.load())
+def _differs(parameter: Tracked) -> Flag:
+    """A fused kernel may add through ``.data``, which torch does not count as a write."""
+    history = _history(parameter)
+    if history.expected is not None:
+        return _differs_from(history.expected, parameter)
+    gradient = parameter.gradient
+    return False if gradient is None or history.kept else gradient
 
 
-def _is_zero(gradient: Tensor | None) -> bool:
-    return gradient is None or not gradient.any()
+def _differs_from(copy: StoredTensor, parameter: Tracked) -> Flag:
+    gradient = parameter.gradient
+    return gradient is not None and copy.differs_from(gradient)
+
+
+def _with_nonzero_gradient(parameters: Iterable[Tracked]) -> list[Tracked]:
+    return select(parameters, lambda parameter: parameter.gradient)
+
+
+def _with_non_finite_copy(parameters: Iterable[Tracked]) -> list[Tracked]:
+    return select(parameters, lambda parameter: has_non_finite(_expected(parameter)))
+
+
+def _gradient_checksums(parameters: list[Tracked]) -> dict[Tracked, int]:
+    """Of a sample of each gradient, for the parameters that have one."""
+    having = [parameter for parameter in parameters if parameter.tensor.grad is not None]
+    sums = checksums(sample(g) for p in having if (g := p.gradient) is not None)
+    return dict(zip(having, sums, strict=True))
 
 
 def _coefficient_of_cut(parameters: Sequence[Tracked], height: float) -> float:
     gradients = [g for p in parameters if (g := p.gradient) is not None and g.numel()]
-    largest = max((float(gradient.abs().max()) for gradient in gradients), default=0.0)
+    largest = max(read_numbers(gradient.abs().max() for gradient in gradients), default=0.0)
     return height / largest if largest > height else 1.0

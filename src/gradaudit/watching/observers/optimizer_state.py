@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.checksums import row_checksums
+from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.watching.events import StateEdited
 from gradaudit.watching.phase import Phase
 from gradaudit.watching.tracked import Masks, Tracked, local
@@ -23,13 +24,13 @@ class StateObserver:
         self._checksums.pop(phase, None)
 
     def remember(self, phase: Phase) -> None:
-        self._checksums[phase] = {p.key: _checksums(phase, p) for p in phase.parameters}
+        self._checksums[phase] = _checksums(phase, phase.parameters)
 
     def forget_what_changed(self, phase: Phase) -> None:
         """A wrapper may keep entries of its own in the state, and is trusted with them."""
-        known = self._checksums.get(phase, {})
+        known, present = self._checksums.get(phase, {}), _checksums(phase, phase.parameters)
         for parameter in phase.parameters:
-            old, new = known.get(parameter.key, {}), _checksums(phase, parameter)
+            old, new = known.get(parameter.key, {}), present[parameter.key]
             known[parameter.key] = {k: old[k] for k in old if k in new and old[k].equal(new[k])}
 
     def edits(self, phase: Phase) -> StateEdited | None:
@@ -37,10 +38,10 @@ class StateObserver:
         known, masks = self._checksums.pop(phase, {}), Masks()
         if not known:
             return None
-        for parameter in phase.parameters:
-            if not known.get(parameter.key):
-                continue
-            old, new = known[parameter.key], _checksums(phase, parameter)
+        parameters = [parameter for parameter in phase.parameters if known.get(parameter.key)]
+        present = _checksums(phase, parameters)
+        for parameter in parameters:
+            old, new = known[parameter.key], present[parameter.key]
             if any(key not in new or new[key].shape != old[key].shape for key in old):
                 masks[parameter] = None
             elif changed := [old[k] != new[k] for k in old if not torch.equal(old[k], new[k])]:
@@ -48,11 +49,19 @@ class StateObserver:
         return StateEdited(masks) if masks else None
 
 
-def _checksums(phase: Phase, parameter: Tracked) -> dict[str, Tensor]:
-    state = phase.optimizer.state.get(parameter.tensor, {}) if phase.optimizer else {}
-    return {
-        key: row_checksums(local(item)) for key, item in state.items() if isinstance(item, Tensor)
+def _checksums(phase: Phase, parameters: list[Tracked]) -> dict[int, dict[str, Tensor]]:
+    """Return the row checksums of each parameter's state, on the host."""
+    states = phase.optimizer.state if phase.optimizer else {}
+    sums = {
+        (parameter.key, name): row_checksums(local(item))
+        for parameter in parameters
+        for name, item in states.get(parameter.tensor, {}).items()
+        if isinstance(item, Tensor)
     }
+    by_parameter: dict[int, dict[str, Tensor]] = {parameter.key: {} for parameter in parameters}
+    for (key, name), rows in zip(sums, moved_together(sums.values()), strict=True):
+        by_parameter[key][name] = rows
+    return by_parameter
 
 
 def _rows_of(weight: Tensor, changed: list[Tensor]) -> Tensor | None:

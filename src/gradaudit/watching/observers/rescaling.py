@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.joined_copies import moved_together, read_numbers
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import sample
+from gradaudit.tape.flags import select
 from gradaudit.tape.memory.handles import StoredTensor
 
 K = TypeVar("K")
@@ -22,31 +24,42 @@ def beyond_rescaling(
     """For gradients as they were and as they are: the one factor that they all got, and the
     elements that neither it nor a cut at one height explains.
     """
-    changed = {key for key, (produced, gradient) in pairs.items() if not produced.matches(gradient)}
+    changed = set(select(pairs, lambda key: pairs[key][0].differs_from(pairs[key][1])))
     if not changed:
         return 1.0, {}
-    factors = [
-        _factor(produced, gradient) if key in changed else 1.0
-        for key, (stored, gradient) in pairs.items()
-        if (produced := stored.load()).any()
-    ]
+    with_content = select(pairs, lambda key: pairs[key][0].load())
+    factors = _factors([pairs[key] for key in with_content if key in changed])
+    factors += [1.0] * (len(with_content) - len(factors))
     # Unscaling and hand-written norm clipping multiply all gradients alike.
     shared = 1.0 if 2 * factors.count(1.0) >= len(factors) else median(factors)
+
+    def unexplained(key: K, height: float = 0.0) -> Tensor:
+        return _unexplained(pairs[key][0].load(), pairs[key][1], shared, height)
+
+    suspects = select((key for key in pairs if key in changed or shared != 1.0), unexplained)
+    if not suspects:
+        return shared, {}
     # Hand-written value clipping cuts them all at one height.
-    height = max((float(g.abs().max()) for _, g in pairs.values() if g.numel()), default=0.0)
-    masks = (
-        (key, _unexplained(stored.load(), gradient, shared, height))
-        for key, (stored, gradient) in pairs.items()
-        if key in changed or shared != 1.0
-    )
-    return shared, {key: mask for key, mask in masks if mask.any()}
+    height = max(read_numbers(g.abs().max() for _, g in pairs.values() if g.numel()))
+    edited = select(suspects, lambda key: unexplained(key, height))
+    return shared, {key: unexplained(key, height) for key in edited}
 
 
-def _factor(produced: Tensor, gradient: Tensor) -> float:
-    """The ratio that most elements share; the smaller ones, since value clipping cuts the large."""
-    before, after = (Precision.SINGLE.cast(sample(t)) for t in (produced, gradient))
+def _factors(pairs: list[tuple[StoredTensor, Tensor]]) -> list[float]:
+    # A sample is a view, which would keep a spilled gradient in memory.
+    samples = moved_together(sample(t).clone() for old, new in pairs for t in (old.load(), new))
+    return list(map(_factor, pairs, samples[::2], samples[1::2]))
+
+
+def _factor(pair: tuple[StoredTensor, Tensor], before: Tensor, after: Tensor) -> float:
+    """The ratio that most elements share; the smaller ones, since value clipping cuts the large.
+
+    ``before`` and ``after`` are samples of the pair.
+    """
     if not before.any():
-        before, after = (Precision.SINGLE.cast(t[produced != 0]) for t in (produced, gradient))
+        produced = pair[0].load()
+        before, after = (tensor[produced != 0] for tensor in (produced, pair[1]))
+    before, after = Precision.SINGLE.cast(before), Precision.SINGLE.cast(after)
     usable = before != 0
     uncut = usable & (after.abs() < after.abs().max()) & (after != 0)
     usable = uncut if uncut.any() else usable
@@ -58,7 +71,7 @@ def _unexplained(produced: Tensor, gradient: Tensor, factor: float, height: floa
     rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(gradient.dtype)
     allowed = rounding * expected.abs() + torch.finfo(gradient.dtype).tiny
     mask = ~((gradient - expected).abs() <= allowed)
-    if height and mask.any() and not gradient.is_complex():
+    if height and not gradient.is_complex():
         cut = (gradient - expected.clamp(-height, height)).abs() <= allowed
         mask &= ~cut
     return mask

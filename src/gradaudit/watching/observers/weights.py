@@ -10,6 +10,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import dot, rms
+from gradaudit.tape.flags import select
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.watching.events import WeightsEdited
@@ -72,7 +73,7 @@ class WeightObserver:
 
 def _moved(parameters: Sequence[Tracked]) -> dict[Tracked, None]:
     copied = (parameter for parameter in parameters if _Copy in parameter.memory)
-    return dict.fromkeys(p for p in copied if not p.memory[_Copy].weight.matches(p.weight))
+    return dict.fromkeys(select(copied, lambda p: p.memory[_Copy].weight.differs_from(p.weight)))
 
 
 def _is_rounding(old: Tensor, new: Tensor) -> bool:

@@ -37,13 +37,17 @@ class _Step:
     update: Update
     backwards: list[events.Backward]
     stepped: list[Tracked]
+    scales: list[Tensor]  # that a gradient scaler gave its losses
     gradients: Finiteness | None  # None while the weights are to answer for them
     weights: Finiteness | None = None
 
     @property
+    def questions(self) -> list[Finiteness]:
+        return list(filter(None, [self.gradients, self.weights, *(b.loss for b in self.backwards)]))
+
+    @property
     def is_known(self) -> bool:
-        answers = [self.gradients, self.weights, *(b.loss for b in self.backwards)]
-        return all(answer is None or answer.is_known for answer in answers)
+        return all(question.is_known for question in self.questions)
 
     @property
     def was_skipped(self) -> bool:
@@ -69,7 +73,10 @@ class NonFinite(Rule):
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         step = self._step = self._ask(record, self._weights_will_tell(record))
         is_known = step.gradients is not None and self._reads_now(record, step)
-        if is_known and not self._unread and not step.was_skipped:
+        if not is_known or self._unread:
+            return
+        _read_together([step])
+        if not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
     def after_update(self, record: StepRecord) -> Iterator[Fault]:
@@ -128,7 +135,9 @@ class NonFinite(Rule):
             self._masked = {record.parameters[n].key for n in spoiled}
         gradients = None if spares_gradients else Finiteness(_gradients(stepped))
         update = record.update or Update(None, Origin(()))
-        return _Step(record.step, update, record.applied, stepped, gradients)
+        applied = record.applied
+        scales = [backward.scale for backward in applied if backward.scale is not None]
+        return _Step(record.step, update, applied, stepped, scales, gradients)
 
     def _weights(self, parameters: list[Tracked]) -> list[Tensor]:
         """An infinity that a parameter began with is a mask, as among the transitions of a CRF."""
@@ -140,6 +149,7 @@ class NonFinite(Rule):
 
     def _read(self) -> Iterator[Fault]:
         steps, self._unread = self._unread, []
+        _read_together(steps)
         for step in steps:
             if step.update.refused:
                 continue
@@ -183,8 +193,7 @@ class NonFinite(Rule):
         self._skipped_in_a_row += 1
         for backward in step.backwards:
             self._source_of_skips = backward.non_finite_source or self._source_of_skips
-        scales = [float(b.scale) for b in step.backwards if b.scale is not None]
-        streak, scale = self._skipped_in_a_row, min(scales, default=1.0)
+        streak, scale = self._skipped_in_a_row, min(map(float, step.scales), default=1.0)
         collapsed = scale <= thresholds.COLLAPSED_SCALE and streak >= thresholds.FEWEST_FUTILE_SKIPS
         if not collapsed and streak < thresholds.MOST_SKIPS_IN_A_ROW:
             return
@@ -198,6 +207,21 @@ class NonFinite(Rule):
             f"gradient is still not finite at a scale of {scale:.2g}"
         )
         yield fault
+
+
+def _read_together(steps: list[_Step]) -> None:
+    """Bring all that is asked of these steps to the host, with one wait for each device."""
+    if all(step.is_known for step in steps):
+        return
+    flags = [step.update.found_inf for step in steps if step.update.found_inf is not None]
+    scales = [scale for step in steps for scale in step.scales]
+    questions = [question for step in steps for question in step.questions]
+    on_host = iter(finiteness.read_answers(questions, flags + scales))
+    for step in steps:
+        if step.update.found_inf is not None:
+            step.update.found_inf = next(on_host)
+    for step in steps:
+        step.scales = [next(on_host) for _ in step.scales]
 
 
 def _gradients(parameters: list[Tracked]) -> list[Tensor]:

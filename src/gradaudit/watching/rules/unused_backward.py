@@ -22,7 +22,7 @@ class UnusedBackward(Rule):
         self._most_in_a_step = 0
         self._training_sites: set[object] = set()
         # Without an optimizer, only their moving shows that weights are trained.
-        self._unmoved: weakref.WeakKeyDictionary[Tracked, tuple[float, events.Backward]]
+        self._unmoved: weakref.WeakKeyDictionary[Tracked, tuple[int, events.Backward]]
         self._unmoved = weakref.WeakKeyDictionary()
 
     def after_update(self, record: StepRecord) -> Iterable[Fault]:

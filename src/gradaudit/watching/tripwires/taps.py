@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from gradaudit.numerics.joined_copies import read_numbers
 from gradaudit.watching.finiteness import numbers_of
 from gradaudit.watching.tripwires.graph import Graph
 from gradaudit.watching.tripwires.shape import GraphTerm
@@ -31,7 +32,7 @@ class Tap:
     @property
     def peak(self) -> float:
         """The largest element that the term has sent. This waits for the device."""
-        return max(map(self._size, self._peaks), default=0.0)
+        return max(self._sizes(self._peaks), default=0.0)
 
     def attach(
         self, graph: Graph, stack: ExitStack, own_work: Callable[[], AbstractContextManager[None]]
@@ -51,12 +52,19 @@ class Tap:
             if numbers is None or not numbers.numel():
                 continue
             self._peaks.append(numbers.abs().max())
-            if self.cuts_above != NEVER and self._size(self._peaks[-1]) > self.cuts_above:
+            if self._is_cut(self._peaks[-1]):
                 passed[slot], is_changed, self.has_cut = None, True, True
         return tuple(passed) if is_changed else None
 
-    def _size(self, peak: Tensor) -> float:
-        size = float(peak) / (1.0 if self._scale is None else float(self._scale) or 1.0)
-        if math.isfinite(size):
-            return size
-        return math.inf if self._scale is None else 0.0  # an overflow is the scaler's to skip
+    def _is_cut(self, peak: Tensor) -> bool:
+        if self.cuts_above in (NEVER, ALWAYS):
+            return self.cuts_above == ALWAYS
+        return self._sizes([peak])[0] > self.cuts_above
+
+    def _sizes(self, peaks: list[Tensor]) -> list[float]:
+        if self._scale is None:
+            return [size if math.isfinite(size) else math.inf for size in read_numbers(peaks)]
+        scale, *scaled = read_numbers([self._scale, *peaks])
+        sizes = [size / (scale or 1.0) for size in scaled]
+        # An overflow is the scaler's to skip.
+        return [size if math.isfinite(size) else 0.0 for size in sizes]
