@@ -40,11 +40,25 @@ def launch_bound_llama(layers=8, device="cpu"):
     return small_llama(layers, batch=1, length=8, width=16, device=device)
 
 
-def small_cnn(batch=32, width=32, device="cpu"):
+def small_bert(layers=2, device="cpu"):
+    torch.manual_seed(0)
+    config = hf.BertConfig(
+        vocab_size=256,
+        hidden_size=16,
+        intermediate_size=48,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+    )
+    model = hf.BertForMaskedLM(config).to(device)
+    tokens = torch.randint(256, (2, 8), device=device)
+    return (lambda: model(tokens, labels=tokens).loss), model
+
+
+def small_cnn(batch=32, width=32, device="cpu", convolutions=2):
     torch.manual_seed(0)
     layers, channels = [], 3
     for out in (width, 2 * width, 4 * width):
-        for inputs in (channels, out):
+        for inputs in (channels, *[out] * (convolutions - 1)):
             layers += [nn.Conv2d(inputs, out, 3, padding=1), nn.BatchNorm2d(out), nn.ReLU()]
         layers.append(nn.MaxPool2d(2))
         channels = out
