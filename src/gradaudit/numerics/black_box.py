@@ -119,8 +119,11 @@ class BlackBox:
         return self._slope(Probe(direction), step, self._as_declared(precision))
 
     def usual_step(self, precision: Precision) -> float:
-        steps = _steps(self._as_declared(precision).resolution)
+        steps = self.steps(precision)
         return steps[len(steps) // 2]
+
+    def steps(self, precision: Precision) -> list[float]:
+        return _steps(self._as_declared(precision).resolution)
 
     def _is_erased(self, narrow: Measurement, probe: Probe, widest: Precision) -> bool:
         """Whether the recorded dtype loses a change that a wider one shows at the same step."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.black_box import BlackBox, Measurement, Outcome, Probe
+from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import dot, finite, rms, rows
 from gradaudit.numerics.slopes import Slope
@@ -48,6 +50,17 @@ def slopes_along(box: BlackBox, index: int) -> list[Slope]:
     assert precision is not None
     step, probes = box.usual_step(precision), _whole_tensor_probes(box, [index])
     return list(filter(None, (box.slope(probe.direction, step, precision) for probe in probes)))
+
+
+def points_along_probes(
+    box: BlackBox, indices: list[int], on_ladder: bool
+) -> Iterator[tuple[list[Tensor], Precision]]:
+    """Yield the inputs that ``measure`` tries first, or those that it tries ``on_ladder``."""
+    precision = box.sampler.widest_precision()
+    assert precision is not None
+    steps = box.steps(precision) if on_ladder else [box.usual_step(precision)]
+    for probe, step, sign in product(_whole_tensor_probes(box, indices), steps, (1, -1)):
+        yield box.sampler.moved(probe.direction, sign * step, precision), precision
 
 
 def _narrowed(box: BlackBox, index: int, probe: Probe) -> Result | None:

@@ -53,7 +53,7 @@ class Sampler:
         kernel: bool,
     ) -> None:
         self._function, self.inputs, self._kernel = function, inputs, kernel
-        self._recorded, self._grad_outputs, self._rounding = recorded, grad_outputs, rounding
+        self.recorded, self.grad_outputs, self._rounding = recorded, grad_outputs, rounding
         self._centres: dict[Precision, list[Tensor] | None] = {}
 
     def widest_precision(self) -> Precision | None:
@@ -69,13 +69,13 @@ class Sampler:
     def sample(self, direction: Direction, step: float, precision: Precision) -> Sample | None:
         """None if the step leaves the function's domain."""
         centre = self._centre(precision)
-        ends = [self._moved(direction, sign * step, precision) for sign in (1, -1)]
-        ahead = None if centre is None else self._evaluate(ends[0], precision)
-        behind = None if ahead is None else self._evaluate(ends[1], precision)
+        ends = [self.moved(direction, sign * step, precision) for sign in (1, -1)]
+        ahead = None if centre is None else self.evaluate(ends[0], precision)
+        behind = None if ahead is None else self.evaluate(ends[1], precision)
         if centre is None or ahead is None or behind is None:
             return None
         outputs = []
-        for gradient, *sides in zip(self._grad_outputs, behind, centre, ahead, strict=False):
+        for gradient, *sides in zip(self.grad_outputs, behind, centre, ahead, strict=False):
             if len({side.shape for side in sides}) > 1:
                 return None
             if gradient is not None:
@@ -91,22 +91,22 @@ class Sampler:
 
     def rise(self, start: list[Tensor], end: list[Tensor], precision: Precision) -> float:
         """Return how far the weighted outputs move between two points; 0 outside the domain."""
-        before, after = (self._evaluate(inputs, precision) for inputs in (start, end))
+        before, after = (self.evaluate(inputs, precision) for inputs in (start, end))
         if before is None or after is None:
             return 0.0
         return sum(
             float(dot(gradient, _wide(new) - _wide(old)).abs().sum())
-            for gradient, old, new in zip(self._grad_outputs, before, after, strict=False)
+            for gradient, old, new in zip(self.grad_outputs, before, after, strict=False)
             if gradient is not None and old.shape == new.shape == gradient.shape
         )
 
-    def _moved(self, direction: Direction, step: float, precision: Precision) -> list[Tensor]:
+    def moved(self, direction: Direction, step: float, precision: Precision) -> list[Tensor]:
         return [
             x if d is None else like_layout((_wide(x) + step * _wide(d)).to(x.dtype), x)
             for x, d in zip(map(precision.cast, self.inputs), direction, strict=True)
         ]
 
-    def _evaluate(self, inputs: list[Tensor], precision: Precision) -> list[Tensor] | None:
+    def evaluate(self, inputs: list[Tensor], precision: Precision) -> list[Tensor] | None:
         try:
             return self._function(inputs, precision)
         except UncheckedError:
@@ -117,8 +117,8 @@ class Sampler:
 
     def _centre(self, precision: Precision) -> list[Tensor] | None:
         if precision not in self._centres:
-            outputs = self._evaluate([precision.cast(x) for x in self.inputs], precision)
-            triples = zip(outputs or (), self._recorded, self._grad_outputs, strict=False)
+            outputs = self.evaluate([precision.cast(x) for x in self.inputs], precision)
+            triples = zip(outputs or (), self.recorded, self.grad_outputs, strict=False)
             same = all(g is None or self._resembles(new, old) for new, old, g in triples)
             self._centres[precision] = outputs if same else None
         return self._centres[precision]

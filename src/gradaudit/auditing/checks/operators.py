@@ -5,6 +5,7 @@ For the others only a device's kernel can be wrong, so each kernel is measured o
 """
 
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,13 +15,15 @@ from gradaudit.auditing.blame.cause import DETACHED, Cause
 from gradaudit.auditing.blame.idioms import SYMMETRIC_ONLY
 from gradaudit.auditing.measurement import MeasuredCode, judge
 from gradaudit.auditing.rederive import Rederivation
-from gradaudit.numerics import thresholds
+from gradaudit.numerics import boxes_on_device, thresholds
 from gradaudit.numerics.black_box import BlackBox, Outcome, Probe
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.probes import measure
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import finite, norm
 from gradaudit.numerics.sampling import Function
+from gradaudit.report.failures import raise_if_from_signal_handler
+from gradaudit.tape.flags import Inquiries, Inquiry, answered_now
 from gradaudit.tape.graph import Kind, Op, Value, lies_within
 from gradaudit.tape.operators import TAKE_SAVED_STATISTICS
 from gradaudit.tape.replay.derivatives import NoDerivativeError, vjp
@@ -46,11 +49,15 @@ _kernels_found_right: set[Hashable] = set()
 
 def check_operators(analysis: Analysis) -> Iterator[Cause]:
     found, black_boxes = analysis.rederivation, analysis.black_boxes
-    for op in analysis.tape.live:
-        if op.kind not in (Kind.COMPUTE, Kind.NOT_REPLAYABLE) or lies_within(op, black_boxes):
-            continue
-        if not any(value in found.gradients for value in op.outputs):
-            continue
+    ops = [
+        op
+        for op in analysis.tape.live
+        if op.kind in (Kind.COMPUTE, Kind.NOT_REPLAYABLE)
+        and not lies_within(op, black_boxes)
+        and any(value in found.gradients for value in op.outputs)
+    ]
+    _clear_kernels_on_devices(ops, analysis)
+    for op in ops:
         cause = None
         try:
             if _has_doubtful_formula(op, found):
@@ -99,10 +106,53 @@ def _measure_kernel_once(op: Op, analysis: Analysis) -> Cause | None:
     return None
 
 
+def _clear_kernels_on_devices(ops: list[Op], analysis: Analysis) -> None:
+    """Measure the small copies of all new kernels together, since each alone waits some 60 times.
+
+    A kernel that is not cleared here, for whatever reason, is measured alone afterwards.
+    """
+    boxes: dict[BlackBox, Hashable] = {}
+
+    def prepare(op: Op, signature: Hashable) -> Inquiry[None]:
+        with _left_for_later():
+            box = yield from _miniature_box(op, analysis)
+            if box is not None and boxes_on_device.is_small(box):
+                boxes[box] = signature
+
+    new: dict[Hashable, Op] = {}
+    for op in ops:
+        is_candidate = op.outputs[0].device.type != "cpu" and op.traits.derivative_trusted
+        if is_candidate and op not in analysis.rederivation.failed and _has_ordinary_kernel(op):
+            new.setdefault(kernel_signature(op), op)
+    with _left_for_later():
+        inquiries = Inquiries(analysis.tape.store.budget.most_elements_in_doubt())
+        for signature, op in new.items():
+            if signature not in _kernels_found_right:
+                inquiries.start(prepare(op, signature))
+        inquiries.finish()
+        _kernels_found_right.update(boxes[box] for box in boxes_on_device.agreeing(list(boxes)))
+
+
+@contextmanager
+def _left_for_later() -> Iterator[None]:
+    """The measurement of a kernel alone meets the same failure, and reports it."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_from_signal_handler(error)
+
+
 def _is_right_in_miniature(op: Op, analysis: Analysis) -> bool:
-    copy = miniature(op)
-    if copy is None:
+    box = answered_now(_miniature_box(op, analysis))
+    if box is None:
         return False
+    return measure(box, list(range(len(box.inputs)))).measurement.outcome is Outcome.AGREES
+
+
+def _miniature_box(op: Op, analysis: Analysis) -> Inquiry[BlackBox | None]:
+    copy = yield from miniature(op)
+    if copy is None:
+        return None
     grad_outputs = [
         ordinary_gradient(value, recorded) if recorded in analysis.rederivation.gradients else None
         for value, recorded in zip(copy.outputs, op.outputs, strict=True)
@@ -110,9 +160,8 @@ def _is_right_in_miniature(op: Op, analysis: Analysis) -> bool:
     try:
         claims = _claims(copy, grad_outputs, AsRecorded())
     except ReplayError:
-        return False
-    box = _black_box(copy, _as_function(copy), grad_outputs, claims)
-    return measure(box, list(range(len(box.inputs)))).measurement.outcome is Outcome.AGREES
+        return None
+    return _black_box(copy, _as_function(copy), grad_outputs, claims)
 
 
 def _writes_collide(op: Op) -> bool:

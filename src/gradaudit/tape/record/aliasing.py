@@ -60,8 +60,11 @@ class AliasTracker:
         self.borrows = True  # off where a storage may be freed under us, as by FSDP
         # If set, snapshots are taken to be fresh, and this tells afterwards whether any was not.
         self.doubts: AnyFlag | None = None
+        # Else this may take single comparisons over, and returns whether it has.
+        self.compares_later: Callable[[StoredTensor, Tensor, StorageState], bool] | None = None
 
     def release(self) -> None:
+        self.compares_later = None
         for table in (self._originals, self._storages, self._bindings, self.places):
             table.clear()
 
@@ -185,6 +188,8 @@ class AliasTracker:
             return True
         stored = value.stored
         if stored is None or not self._snapshots or storage.borrowed or storage.identity is None:
+            return False
+        if self.compares_later is not None and self.compares_later(stored, tensor, storage):
             return False
         if self.doubts is None or stored.is_spilled:
             return not stored.matches(tensor)

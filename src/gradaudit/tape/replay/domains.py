@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradaudit.tape.flags import either, read_now
 from gradaudit.tape.operators import Traits
 
 # The positions of arguments that must lie between 0 and a limit.
@@ -48,9 +49,9 @@ def has_domain(name: str) -> bool:
 
 def require_domain(traits: Traits, args: Sequence[Any], check_indices: bool = True) -> None:
     if check_indices and traits.builtin:
-        for index, least, size in _indices(traits.name, args):
-            if index.numel() and (index.min() < least or index.max() >= size):
-                raise IndexError(f"an index of {traits.name} is out of range")
+        bounded = _indices(traits.name, args)
+        if read_now(either((index < least) | (index >= size) for index, least, size in bounded)):
+            raise IndexError(f"an index of {traits.name} is out of range")
     if traits.name == "_assert_async" and not args[0].all():
         raise ValueError("an assertion on the device would fail")
     if traits.name in _BOUNDED and not traits.ignores_self:
@@ -75,7 +76,7 @@ def _indices(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]
         yield args[1], -args[0].numel(), args[0].numel()
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         scores, targets, _, _, ignored = args
-        yield targets[targets != ignored], 0, scores.shape[min(scores.dim() - 1, 1)]
+        yield targets.where(targets != ignored, 0), 0, scores.shape[min(scores.dim() - 1, 1)]
     elif name in ("index", "index_put", "_index_put_impl"):
         dim = 0
         for index in args[1]:

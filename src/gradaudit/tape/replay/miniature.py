@@ -17,6 +17,7 @@ from torch import Tensor
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.tensors import as_integers, laid_out
+from gradaudit.tape.flags import Inquiry, either
 from gradaudit.tape.graph import Op, Slot, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.replay.forward import ReplayError, contents, run
@@ -49,13 +50,13 @@ def kernel_signature(op: Op) -> Hashable:
     return id(op.func), first.device, _gradient_layout(first), *modes, *inputs
 
 
-def miniature(op: Op) -> Op | None:
+def miniature(op: Op) -> Inquiry[Op | None]:
     """Return the small copy, or None if the operator takes none of the values tried."""
     sizes = _smaller_sizes(op)
     for value_range in _RANGES:
         copy = _copy(op, sizes, value_range)
         results = [contents(value) for value in copy.outputs] if copy else []
-        if results and results[0].numel() and not any(result.isnan().any() for result in results):
+        if results and results[0].numel() and not (yield either(map(torch.isnan, results))):
             return copy
     return None
 

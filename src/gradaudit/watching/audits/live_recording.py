@@ -30,6 +30,7 @@ from gradaudit.watching.audits.live_listeners import (
     Overhearer,
 )
 from gradaudit.watching.audits.rank_listener import RankCallListener, RankOperatorListener
+from gradaudit.watching.audits.unseen_writes import LateComparisons
 
 REPLAYED_STEPS = "steps that replay a CUDA graph, which calls no hook"
 _IN_A_REENTRANT_CHECKPOINT = (
@@ -47,6 +48,7 @@ class LiveRecording(Recording):
         budget: MemoryBudget,
         frozen: Container[Tensor] | None,
         overhearer: Overhearer,
+        compares_late: bool = False,
     ) -> None:
         """``frozen`` is given on one of several ranks: the parameters that may be borrowed."""
         super().__init__(name_of, budget)
@@ -60,6 +62,7 @@ class LiveRecording(Recording):
         self.compiled_calls: list[CompiledCall] = []
         self.dropped_no_grad_work = self.left_out_no_grad_work = False
         self._settings = name_of, budget, frozen
+        self._compares_late = compares_late
         self._process = os.getpid()
         self._stack: ExitStack | None = None
         self._begun = False  # whether gradients have begun to be tracked
@@ -89,6 +92,12 @@ class LiveRecording(Recording):
         if self._stack is not None:
             self._stack.close()
             self._stack = None
+            # What runs during the pause may write unseen.
+            self._late.is_open = self._late.is_open and not self.tape.ops
+
+    def has_missed_a_write(self) -> bool:
+        """Return whether the tape holds an operand's old contents, so that it is of no use."""
+        return bool(self.safely_unobserved(self._late.found_a_write))
 
     def remove_stray_mode(self) -> None:
         """A ``backward`` that was imported before our patch reaches us through the function mode.
@@ -265,5 +274,7 @@ class LiveRecording(Recording):
             self.builder = TapeBuilder(name_of, budget)
         else:
             self.builder = RankBuilder(name_of, budget, frozen)
+        self._late = LateComparisons(self.builder)
+        self.builder.aliasing.compares_later = self._late.takes if self._compares_late else None
         self._ran_out_of_room = False
         self.builder.rebases_weights = self.builder.clears_new_memory = True
