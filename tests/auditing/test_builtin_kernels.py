@@ -80,13 +80,14 @@ def test_a_kernel_that_is_wrong_in_one_mode():
 
 
 def test_a_kernel_is_measured_once_and_on_small_inputs(monkeypatch):
-    measured, measure = [], operators.measure
+    measured = []
 
-    def counting(box, indices):
-        measured.append(max(tensor.numel() for tensor in box.inputs))
-        return measure(box, indices)
+    class Counting(operators.BlackBox):
+        def __init__(self, function, inputs, *args, **kwargs):
+            measured.append(max(tensor.numel() for tensor in inputs))
+            super().__init__(function, inputs, *args, **kwargs)
 
-    monkeypatch.setattr(operators, "measure", counting)
+    monkeypatch.setattr(operators, "BlackBox", Counting)
     assert_clean(audit_silu(rows=9001))
     assert 0 < max(measured) < 1000
     measured.clear()
