@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-SOURCES = Path(__file__).parent
-CACHE = SOURCES.parents[1] / ".standin_cache"
+SOURCES = Path(__file__).with_name("cpp")
+CACHE = Path(__file__).parents[2] / ".standin_cache"
 FLAGS = ("-std=c++20", "-O1", "-shared", "-fPIC", "-Wall", "-Wextra")
 
 
@@ -55,7 +55,7 @@ def _find_compiler():
 
 def _fingerprint():
     digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version, FLAGS)).encode())
-    for source in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
+    for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -69,7 +69,7 @@ def _compile(compiler, library):
         *FLAGS,
         *("-isystem", root / "include"),
         *("-isystem", root / "include/torch/csrc/api/include"),
-        SOURCES / "device.cpp",
+        SOURCES / "standin.cpp",
         *("-L", root / "lib", "-lc10", "-ltorch_cpu"),
         *("-o", unfinished),
     ]

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from tests.standin import native
+from tests.standin import native, quirk_kernels
 
 # Each quirk, with the poses that have it. README.md says what they do.
 QUIRKS = {
@@ -17,13 +17,12 @@ QUIRKS = {
 }
 # The quirks that C++ reads from the shared state.
 NATIVE_QUIRKS = ("dirty", "late_copies", "cudnn_attention")
-# The kernels that take over operators while a quirk is on, by quirk and then by operator.
-QUIRK_KERNELS = {}
+# The quirks that take over some operators, with their kernels.
+QUIRK_KERNELS = {"tf32": quirk_kernels.TF32, "atomics": quirk_kernels.ATOMICS}
 COUNTERS = ("waits", "to_host", "to_device", "bytes_to_host", "bytes_to_device", "kernels")
 # A kernel's error can run to many lines, and its start is enough to tell it from others.
 LONGEST_REASON = 100
 
-active_quirks = set()
 _open_counts = []
 
 
@@ -98,9 +97,9 @@ def quirks(*names):
     state = _state()
     check_quirks(names, native.pose)
     with ExitStack() as undo:
-        for name in set(names) - active_quirks:
-            active_quirks.add(name)
-            undo.callback(active_quirks.remove, name)
+        for name in set(names) - native.active_quirks:
+            native.active_quirks.add(name)
+            undo.callback(native.active_quirks.remove, name)
             if name in NATIVE_QUIRKS:
                 setattr(state, name, True)
                 undo.callback(setattr, state, name, False)

@@ -1,163 +1,211 @@
-"""Makes ``torch.cuda`` or ``torch.mps`` answer for the stand-in."""
+"""Makes ``torch.cuda`` or ``torch.mps`` answer for the stand-in.
 
-import types
-from contextlib import nullcontext
+Where it can, this supplies the bindings that a CPU build lacks in ``torch._C``, so that torch's
+own Python runs above them. It adds no public name that the real module lacks.
+``torch.accelerator`` needs nothing from here: it asks the C++ hooks and allocator.
+"""
+
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import torch
-from torch.accelerator import memory
 
 from tests.standin import native
 
+# An H100's, for which torch and other libraries allow every dtype and kernel.
+CAPABILITY = (9, 0)
+
+
+def install():
+    """Patch torch for the pose in which the library was loaded."""
+    generator = torch.ops.standin.default_generator()
+    generator.manual_seed(torch.initial_seed())
+    if native.pose == "cuda":
+        _pose_as_cuda(generator)
+    else:
+        _pose_as_mps(generator)
+    _patch(torch.UntypedStorage, __new__=staticmethod(_new_storage), resize_=_resize_storage)
+    _patch(torch.distributed, init_process_group=_refuse_process_group)
+
+
+def _pose_as_cuda(generator):
+    _patch(
+        torch._C,
+        _cuda_getDevice=_returning(0),
+        _cuda_synchronize=_wait,
+        _cuda_emptyCache=torch.accelerator.empty_cache,
+        _cuda_memoryStats=torch._C._accelerator_getDeviceStats,
+        _cuda_resetPeakMemoryStats=torch.accelerator.reset_peak_memory_stats,
+        _cuda_resetAccumulatedMemoryStats=torch.accelerator.reset_accumulated_memory_stats,
+        _cuda_getMemoryFraction=_memory_fraction,
+        _cuda_setMemoryFraction=_set_memory_fraction,
+    )
+    _patch(
+        torch.cuda,
+        _initialized=True,
+        default_generators=(generator,),
+        is_available=_returning(True),
+        is_bf16_supported=_returning(True),
+        is_current_stream_capturing=_returning(False),
+        set_device=_returning(None),
+        _exchange_device=_returning(0),
+        _maybe_exchange_device=_returning(0),
+        _get_device_properties=_device_properties,
+        Stream=Stream,
+        Event=Event,
+        current_stream=_returning(Stream()),
+        default_stream=_returning(Stream()),
+        stream=_returning(nullcontext()),
+    )
+    # Each of these has two homes.
+    for module in (torch.cuda, torch.cuda.random):
+        _patch(module, device_count=_returning(1))
+    for module in (torch.cuda, torch.cuda.memory):
+        _patch(module, mem_get_info=_memory_info)
+
+
+def _pose_as_mps(generator):
+    def manual_seed(seed):
+        generator.manual_seed(seed)
+
+    def recommended_max_memory():
+        return native.state.total_bytes
+
+    _patch(
+        torch._C,
+        _mps_get_default_generator=_returning(generator),
+        _mps_deviceSynchronize=_wait,
+        _mps_emptyCache=torch.accelerator.empty_cache,
+        _mps_currentAllocatedMemory=torch.accelerator.memory_allocated,
+        _mps_driverAllocatedMemory=torch.accelerator.memory_reserved,
+        _mps_recommendedMaxMemory=recommended_max_memory,
+        _mps_setMemoryFraction=_set_memory_fraction,
+    )
+    _patch(torch.mps, device_count=_returning(1), manual_seed=manual_seed, Event=Event)
+    _patch(
+        torch.backends.mps,
+        is_built=_returning(True),
+        is_available=_returning(True),
+        is_macos_or_newer=_returning(True),
+        is_macos13_or_newer=_returning(True),
+    )
+
+
+def _patch(owner, **replacements):
+    for name, replacement in replacements.items():
+        setattr(owner, name, replacement)
+
+
+def _returning(value):
+    """Make a function that takes any arguments and returns ``value``."""
+
+    def function(*args, **kwargs):
+        return value
+
+    return function
+
+
+def _wait():
+    native.library.standin_wait()
+
 
 class Stream:
-    """There is one stream and all work is done at once, so these only count waits."""
+    """There is one stream, and all work on it is done at once. So a wait is only counted."""
 
-    device, cuda_stream = None, 0
+    device = None
+    cuda_stream = 0
 
     def __init__(self, *args, **kwargs): ...
-    def wait_stream(self, *args): ...
 
-    wait_event = record = wait = wait_stream
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception): ...
+
+    def wait_stream(self, stream): ...
+
+    def wait_event(self, event): ...
 
     def record_event(self, event=None):
-        return event or Stream()
+        return Event() if event is None else event
 
     def query(self):
         return True
 
-    def synchronize(self, *args):
-        native.library.standin_wait()
-
-    def __enter__(self): ...
-    def __exit__(self, *exception): ...
+    def synchronize(self):
+        _wait()
 
 
-def _quietly():
-    return torch._C._DisableTorchDispatch()
+class Event:
+    """An event has happened as soon as it is recorded."""
+
+    def __init__(self, *args, **kwargs): ...
+
+    def record(self, stream=None): ...
+
+    def wait(self, stream=None): ...
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        _wait()
+
+
+def _device_properties(index):
+    major, minor = CAPABILITY
+    return SimpleNamespace(
+        name="stand-in",
+        major=major,
+        minor=minor,
+        total_memory=native.state.total_bytes,
+        # torch's compiler reads these. They only have to be there.
+        multi_processor_count=1,
+        warp_size=32,
+        clock_rate=1,
+        memory_clock_rate=1,
+        memory_bus_width=1,
+        L2_cache_size=2**20,
+    )
+
+
+def _memory_info(device=None):
+    return torch.accelerator.get_memory_info(device)
+
+
+def _memory_fraction(index):
+    return native.state.allowed_bytes / native.state.total_bytes
+
+
+def _set_memory_fraction(fraction, index=0):
+    native.state.allowed_bytes = int(fraction * native.state.total_bytes)
 
 
 def _new_storage(cls, *args, **kwargs):
-    """A CPU build of torch cannot make or resize another device's storage by itself."""
+    """A CPU build of torch cannot make a storage on the device, so take that of a new tensor."""
     if torch.device(kwargs.get("device") or "cpu").type != native.pose:
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)
-    with _quietly(), torch._C.DisableTorchFunction():
-        return torch.empty(
-            args[0] if args else 0, dtype=torch.uint8, device=native.pose
-        ).untyped_storage()
+    size = args[0] if args else 0
+    with _unseen_by_modes():
+        return torch.empty(size, dtype=torch.uint8, device=native.pose).untyped_storage()
 
 
 def _resize_storage(storage, size):
+    """Nor can it resize one."""
     if storage.device.type != native.pose:
         return torch._C.StorageBase.resize_(storage, size)
-    with _quietly(), torch._C.DisableTorchFunction():
-        torch.ops.standin.resize(
-            torch.empty(0, dtype=torch.uint8, device=native.pose).set_(storage), size
-        )
+    with _unseen_by_modes():
+        holder = torch.empty(0, dtype=torch.uint8, device=native.pose).set_(storage)
+        torch.ops.standin.resize_storage(holder, size)
     return storage
 
 
-def _no_ranks(*args, **kwargs):  # gloo would crash on these tensors
-    raise NotImplementedError("stand-in gap: no process groups")
+@contextmanager
+def _unseen_by_modes():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
-def _always(value):
-    return lambda *args, **kwargs: value
-
-
-def install():
-    state, module = native.state, getattr(torch, native.pose)
-    _card = types.SimpleNamespace(
-        name="stand-in",
-        major=9,
-        minor=0,
-        multi_processor_count=1,
-        warp_size=32,
-        memory_clock_rate=1,
-        memory_bus_width=1,
-        clock_rate=1,
-        L2_cache_size=2**20,
-    )
-    vars(module).update(
-        _lazy_init=_always(None),
-        init=_always(None),
-        set_device=_always(None),
-        empty_cache=_always(None),
-        is_available=_always(True),
-        is_initialized=_always(True),
-        _is_in_bad_fork=_always(False),
-        device_count=_always(1),
-        current_device=_always(0),
-        _exchange_device=_always(0),
-        _maybe_exchange_device=_always(0),
-        _initialized=native.pose != "mps",
-        is_bf16_supported=_always(True),
-        is_current_stream_capturing=_always(False),
-        get_amp_supported_dtype=_always([torch.float16, torch.bfloat16]),
-        get_device_properties=lambda device=None: types.SimpleNamespace(
-            **vars(_card), total_memory=state.total_bytes
-        ),
-        get_device_name=_always("stand-in"),
-        get_device_capability=_always((9, 0)),
-        Stream=Stream,
-        Event=type("Event", (Stream,), {}),
-        current_stream=_always(Stream()),
-        default_stream=_always(Stream()),
-        stream=_always(nullcontext()),
-        synchronize=lambda device=None: Stream().synchronize(),
-        memory_allocated=memory.memory_allocated,
-        memory_reserved=memory.memory_reserved,
-        max_memory_allocated=memory.max_memory_allocated,
-        max_memory_reserved=memory.max_memory_reserved,
-        reset_peak_memory_stats=memory.reset_peak_memory_stats,
-        memory_stats=memory.memory_stats,
-        mem_get_info=lambda device=None: memory.get_memory_info(),
-        get_per_process_memory_fraction=lambda device=None: state.allowed_bytes / state.total_bytes,
-        set_per_process_memory_fraction=lambda share, device=None: setattr(
-            state, "allowed_bytes", int(share * state.total_bytes)
-        ),
-    )
-    if native.pose == "mps":
-        torch.backends.mps.is_available, torch.backends.mps.is_built = _always(True), _always(True)
-        torch.backends.mps.is_macos_or_newer = _always(True)
-        module.recommended_max_memory = lambda: state.total_bytes
-        module.current_allocated_memory, module.driver_allocated_memory = (
-            (lambda: state.used_bytes),
-            (lambda: state.used_bytes),
-        )
-        _attention = torch.nn.functional.scaled_dot_product_attention
-
-        def _plain_attention(
-            q, k, v, attn_mask=None, *args, **kwargs
-        ):  # a CPU build cannot choose for MPS
-            if q.is_cpu:
-                return _attention(q, k, v, attn_mask, *args, **kwargs)
-            if attn_mask is not None and attn_mask.dtype == torch.bool:
-                attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(
-                    ~attn_mask, -torch.inf
-                )
-            return torch.ops.aten._scaled_dot_product_attention_math(
-                q, k, v, attn_mask, *args, **kwargs
-            )[0]
-
-        torch.nn.functional.scaled_dot_product_attention = _plain_attention
-
-    generator = torch.ops.standin.default_generator()
-    vars(module).update(
-        default_generators=(generator,),
-        manual_seed=lambda seed: generator.manual_seed(int(seed)),
-        manual_seed_all=lambda seed: generator.manual_seed(int(seed)),
-        initial_seed=lambda: generator.initial_seed(),
-        get_rng_state=lambda device=None: generator.get_state(),
-        set_rng_state=lambda new, device=None: generator.set_state(new),
-        get_rng_state_all=lambda: [generator.get_state()],
-        set_rng_state_all=lambda states: generator.set_state(states[0]),
-    )
-    generator.manual_seed(torch.initial_seed())
-    if native.pose == "cuda":
-        vars(torch.cuda.random).update(
-            {name: getattr(module, name) for name in torch.cuda.random.__all__}
-        )
-
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
-    torch.UntypedStorage.resize_ = _resize_storage
-    torch.distributed.init_process_group = _no_ranks
+def _refuse_process_group(*args, **kwargs):
+    """Gloo would crash on the device's tensors."""
+    raise NotImplementedError("the stand-in lacks process groups")

@@ -2,7 +2,7 @@
 
 import os
 
-from tests.standin import build, controls, cuda_kernels, facade, native
+from tests.standin import attention, build, controls, cuda_kernels, facade, native, recurrent
 
 POSES = ("cuda", "mps")
 # Room for every test that does not ask for a smaller card.
@@ -20,11 +20,19 @@ def install(pose="cuda", quirks=()):
     if native.pose not in (None, pose):
         raise RuntimeError(f"the stand-in already poses as {native.pose} in this process")
     if not native.is_installed():
-        native.load(build.built_library(), pose)
-        native.state.total_bytes = native.state.allowed_bytes = CARD_BYTES
-        if pose == "cuda":
-            cuda_kernels.install()
-        facade.install()
-        # On seeing a GPU, transformers would download kernels for it.
-        os.environ["USE_HUB_KERNELS"] = "0"
+        _add_device(pose)
     native.until_exit.enter_context(controls.quirks("dirty", *quirks))
+
+
+def _add_device(pose):
+    native.load(build.built_library(), pose)
+    native.state.total_bytes = native.state.allowed_bytes = CARD_BYTES
+    facade.install()
+    if pose == "cuda":
+        kernels = attention.KERNELS | cuda_kernels.KERNELS | recurrent.KERNELS
+        native.until_exit.enter_context(native.kernels_in_python(kernels))
+        recurrent.route_layers_to_cells()
+    else:
+        attention.route_mps_to_math()
+    # On seeing a GPU, transformers would download kernels for it.
+    os.environ["USE_HUB_KERNELS"] = "0"

@@ -9,7 +9,7 @@ Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
 
 class State(ctypes.Structure):
-    """The counters and switches that C++ shares with Python, in the order that it has them."""
+    """The counters and switches that C++ shares with Python, in the order of cpp/state.h."""
 
     _fields_ = [
         (name, ctypes.c_int64)
@@ -20,14 +20,12 @@ class State(ctypes.Structure):
             "bytes_to_host",
             "bytes_to_device",
             "kernels",
-            "used_bytes",
-            "peak_bytes",
-            "allowed_bytes",
             "total_bytes",
-            "dirty",
+            "allowed_bytes",
             "has_cudnn",
-            "cudnn_attention",
+            "dirty",
             "late_copies",
+            "cudnn_attention",
         )
     ]
 
@@ -36,6 +34,7 @@ class State(ctypes.Structure):
 pose = None
 library = None
 state = None
+active_quirks = set()
 # Holds the blocks that are never left.
 until_exit = ExitStack()
 
@@ -49,18 +48,17 @@ def load(path, device_type):
     """Load the library, and register its device with torch as ``device_type``."""
     global pose, library, state
     library = ctypes.CDLL(str(path))
-    library.standin_slots.restype = ctypes.POINTER(State)
-    library.standin_withdraw.restype = ctypes.c_bool
-    library.standin_start(device_type.encode())
-    state = library.standin_slots().contents
+    library.standin_start.restype = ctypes.POINTER(State)
+    library.standin_withdraw_host_kernel.restype = ctypes.c_bool
+    state = library.standin_start(device_type.encode()).contents
     pose = device_type
 
 
 @contextmanager
 def kernels_in_python(kernels):
     """Run each named operator through its function for the block, in place of the CPU's kernel."""
-    run_on_host = library.standin_run_on_host  # at exit, globals go before the block ends
-    withdrawn = [name for name in kernels if library.standin_withdraw(name.encode())]
+    restore = library.standin_restore_host_kernel  # at exit, globals go before the block ends
+    withdrawn = [name for name in kernels if library.standin_withdraw_host_kernel(name.encode())]
     try:
         with torch.library._scoped_library("aten", "IMPL") as aten:
             for name, function in kernels.items():
@@ -68,4 +66,4 @@ def kernels_in_python(kernels):
             yield
     finally:
         for name in withdrawn:
-            run_on_host(name.encode())
+            restore(name.encode())

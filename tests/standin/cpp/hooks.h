@@ -1,0 +1,202 @@
+// What torch asks of any backend: its devices, streams, events, generators and allocators.
+#pragma once
+
+#include <ATen/Context.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "copies.h"
+#include "generator.h"
+
+namespace standin {
+
+// 9.10.0, in cuDNN's own notation.
+constexpr long kCudnnVersion = 91000;
+
+// One device with one stream, on which all work is done at once. A wait is only counted.
+class Guard : public c10::impl::DeviceGuardImplInterface {
+ public:
+  DeviceType type() const override {
+    return device_type;
+  }
+
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return 1;
+  }
+
+  Device getDevice() const override {
+    return the_device();
+  }
+
+  Device exchangeDevice(Device) const override {
+    return the_device();
+  }
+
+  void setDevice(Device) const override {}
+
+  void uncheckedSetDevice(Device) const noexcept override {}
+
+  void synchronizeDevice(c10::DeviceIndex) const override {
+    wait_for_device("device");
+  }
+
+  c10::Stream getStream(Device) const override {
+    return the_stream();
+  }
+
+  c10::Stream getDefaultStream(Device) const override {
+    return the_stream();
+  }
+
+  c10::Stream getNewStream(Device, int) const override {
+    return the_stream();
+  }
+
+  c10::Stream exchangeStream(c10::Stream) const override {
+    return the_stream();
+  }
+
+  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+
+  void block(void*, const c10::Stream&) const override {}
+
+  bool queryEvent(void*) const override {
+    return true;
+  }
+
+  void synchronizeEvent(void*) const override {
+    wait_for_device("event");
+  }
+
+ protected:
+  static c10::Stream the_stream() {
+    return c10::Stream(c10::Stream::DEFAULT, the_device());
+  }
+};
+
+// MPS lacks these three, so there `torch.Stream.synchronize` and `query` raise.
+class CudaGuard final : public Guard {
+ public:
+  c10::Stream getStreamFromGlobalPool(Device, bool) const override {
+    return the_stream();
+  }
+
+  bool queryStream(const c10::Stream&) const override {
+    return true;
+  }
+
+  void synchronizeStream(const c10::Stream&) const override {
+    wait_for_device("stream");
+  }
+};
+
+class MpsGuard final : public Guard {
+ public:
+  c10::DeviceCapability getDeviceCapability(Device) const override {
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    for (int dtype : {c10::kIndex_Bool, c10::kIndex_Byte, c10::kIndex_Char, c10::kIndex_Short,
+                      c10::kIndex_Int, c10::kIndex_Long, c10::kIndex_UInt16, c10::kIndex_UInt32,
+                      c10::kIndex_UInt64, c10::kIndex_Half, c10::kIndex_BFloat16, c10::kIndex_Float,
+                      c10::kIndex_ComplexHalf, c10::kIndex_ComplexFloat}) {
+      capability.capability_data.capability_bits |= uint64_t{1} << dtype;
+    }
+    return capability;
+  }
+};
+
+// The hooks that CUDA's interface and MPS's have in common.
+template <class Interface>
+struct Hooks : Interface {
+  void init() const override {}
+
+  bool isBuilt() const override {
+    return true;
+  }
+
+  bool isAvailable() const override {
+    return true;
+  }
+
+  bool hasPrimaryContext(c10::DeviceIndex) const override {
+    return true;
+  }
+
+  c10::DeviceIndex deviceCount() const override {
+    return 1;
+  }
+
+  c10::DeviceIndex getCurrentDevice() const override {
+    return 0;
+  }
+
+  Device getDeviceFromPtr(void*) const override {
+    return the_device();
+  }
+
+  // Pinned memory is ordinary memory.
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    return c10::GetCPUAllocator();
+  }
+
+  bool isPinnedPtr(const void*) const override {
+    return false;
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
+    return default_generator();
+  }
+
+  at::Generator getNewGenerator(c10::DeviceIndex) const override {
+    return at::make_generator<Generator>();
+  }
+};
+
+struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
+  bool hasCUDA() const override {
+    return true;
+  }
+
+  c10::Allocator* getCUDADeviceAllocator() const override {
+    return &allocator;
+  }
+
+  bool compiledWithCuDNN() const override {
+    return state.has_cudnn;
+  }
+
+  long versionCuDNN() const override {
+    return kCudnnVersion;
+  }
+
+  long versionRuntimeCuDNN() const override {
+    return kCudnnVersion;
+  }
+
+  double batchnormMinEpsilonCuDNN() const override {
+    return 0;
+  }
+};
+
+struct MpsHooks final : Hooks<at::MPSHooksInterface> {
+  bool hasMPS() const override {
+    return true;
+  }
+
+  bool isOnMacOSorNewer(unsigned, unsigned) const override {
+    return true;
+  }
+
+  c10::Allocator* getMPSDeviceAllocator() const override {
+    return &allocator;
+  }
+};
+
+// A CPU build of torch makes its empty hooks on import, and has no way to register others later.
+// They hold nothing but a table of methods, so ours can be constructed in their place.
+template <class Ours, class Interface>
+void replace_hooks(const Interface& hooks) {
+  static_assert(sizeof(Ours) == sizeof(Interface));
+  new (const_cast<Interface*>(&hooks)) Ours();
+}
+
+}  // namespace standin
