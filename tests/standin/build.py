@@ -25,11 +25,11 @@ class BuildError(RuntimeError):
 
 
 def built_library():
-    """Return the path of the library for these sources and this torch, compiled if it is new."""
+    """Return the path of the library for these sources and tools, compiled if it is new."""
     _check_platform()
-    library = CACHE / f"standin-{_fingerprint()}.so"
+    compiler = _find_compiler()
+    library = CACHE / f"standin-{_fingerprint(compiler)}.so"
     if not library.exists():
-        compiler = _find_compiler()
         CACHE.mkdir(exist_ok=True)
         with FileLock(CACHE / "lock"):
             if not library.exists():  # another process may have built it while this one waited
@@ -53,8 +53,10 @@ def _find_compiler():
     return command
 
 
-def _fingerprint():
-    digest = hashlib.sha256(repr((torch.__version__, torch.version.git_version, FLAGS)).encode())
+def _fingerprint(compiler):
+    """Hash all that the library depends on."""
+    tools = (torch.__version__, torch.version.git_version, compiler, FLAGS)
+    digest = hashlib.sha256(repr(tools).encode())
     for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
