@@ -122,9 +122,9 @@ class SavedState:
         for leaf, gradient in self._gradients.values():
             leaf.grad = gradient
         self._gradients = {key: pair for key, pair in self._gradients.items() if key in self._names}
-        self._random.restore()
         for generator, state in recording.builder.generators.items():
             generator.set_state(state)
+        self._random.restore()  # last, since a default generator may also have been named midway
         try:
             _put_back(list(recording.builder.aliasing.originals()))
         finally:  # last, since a recording with moved weights takes those for the originals

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy
 import torch
@@ -28,7 +29,7 @@ class RandomState:
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            _set_default_state(device, state)
         for generator, state in self._generators:
             generator.set_state(state)
 
@@ -65,9 +66,15 @@ class GlobalRandomState(RandomState):
 def devices_in_use(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
     """The devices whose default generators code on these tensors may draw from."""
     devices = {tensor.device for tensor in tensors}
-    if torch.cuda.is_initialized():
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    accelerator = torch.accelerator.current_accelerator()
+    # To ask an unused device for its state would start it, and take memory on it.
+    if accelerator is not None and _has_started(torch.get_device_module(accelerator)):
+        devices.add(torch.device(accelerator.type, torch.accelerator.current_device_index()))
     return devices
+
+
+def _has_started(module: Any) -> bool:
+    return hasattr(module, "is_initialized") and module.is_initialized()
 
 
 def seed_default_generators(devices: Iterable[torch.device], seed: int) -> None:
@@ -75,8 +82,23 @@ def seed_default_generators(devices: Iterable[torch.device], seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     for device in devices:
         if device.type not in ("cpu", "meta"):
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+            _set_default_state(device, torch.Generator(device).manual_seed(seed).get_state())
+
+
+def _set_default_state(device: torch.device, state: torch.Tensor) -> None:
+    """Set the state of a device's default generator, through a twin that shares it if there is one.
+
+    Setting it directly has a side effect on CUDA: the next recurrent layer with dropout draws a
+    new seed for cuDNN, which changes every random number of the run from then on.
+    """
+    module = torch.get_device_module(device)
+    try:
+        index = module.current_device() if device.index is None else device.index
+        twin = module.default_generators[index].graphsafe_get_state()
+    except (AttributeError, IndexError, NotImplementedError):
+        module.set_rng_state(state, device)
+    else:
+        twin.set_state(state)
 
 
 def _restorer(generator: HostGenerator) -> Callable[[], None]:
