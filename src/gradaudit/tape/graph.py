@@ -143,6 +143,11 @@ class Op:
         position = self.traits.positions.get(name, len(self.args))
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
+    def written_undeclared(self) -> list[int]:
+        """Return the inputs that it mutates although its schema does not say so."""
+        slots = map(self.argument, self.traits.writes_undeclared)
+        return [slot.index for slot in slots if slot is not None]
+
 
 class Rerun(Protocol):
     """Makes a call of a Function again, on copies of its arguments."""

@@ -22,12 +22,23 @@ def _names(text: str) -> frozenset[str]:
 _IGNORE_SELF = _names(
     """zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros
     new_ones new_empty new_full new_empty_strided zero fill uniform exponential random cauchy
-    log_normal geometric copy"""
+    log_normal geometric copy is_pinned record_stream"""
 )
 _DRAW_LIKE_SELF = {("bernoulli", "float"), ("bernoulli", "p"), ("bernoulli", "Tensor")}
 _UNINITIALISED = _names("empty empty_like empty_strided new_empty new_empty_strided empty_permuted")
-# They update running statistics, and their schemas do not say so.
-_UNDECLARED_WRITERS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+_BATCH_NORMS = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+# Whole recurrent networks in one kernel. Each returns its output and its two last states, and then
+# a workspace and the flat buffer of its weights, which are no results.
+FUSED_RECURRENCE = _names("_cudnn_rnn miopen_rnn")
+# The arguments that an operator writes to, although its schema does not say so.
+_UNDECLARED_WRITES = {
+    **dict.fromkeys(_BATCH_NORMS, ("running_mean", "running_var")),
+    **dict.fromkeys(FUSED_RECURRENCE, ("dropout_state",)),
+    **dict.fromkeys(("_cudnn_rnn_backward", "miopen_rnn_backward"), ("reserve",)),
+    "cudnn_batch_norm_backward": ("reserveSpace",),
+}
+# Their schemas declare a write, so that a compiler keeps the call, and they change no element.
+_DECLARE_A_FALSE_WRITE = _names("record_stream")
 _COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 
 # Their backward sums many gradients into one element, which can stall.
@@ -37,7 +48,7 @@ EXACT = GATHERS | _names(
     """clone cat stack repeat flip roll tril triu where masked_fill masked_select relu threshold
     clamp clamp_min clamp_max hardtanh abs neg sign maximum minimum max min amax amin sort topk
     constant_pad_nd max_pool2d_with_indices max_pool3d_with_indices slice_backward select_backward
-    floor ceil round trunc _unsafe_view unsafe_split lift_fresh_copy fill zero"""
+    floor ceil round trunc _unsafe_view unsafe_split lift_fresh_copy fill zero _pin_memory"""
 )
 # Their result holds every element of their input, and no other.
 REARRANGEMENTS = _names("view _unsafe_view t transpose permute squeeze unsqueeze expand")
@@ -72,13 +83,14 @@ _DERIVATIVE_TRUSTED = (
     | LINEAR
     | _IGNORE_SELF
     | TAKE_SAVED_STATISTICS
-    | _UNDECLARED_WRITERS
+    | _BATCH_NORMS
+    | FUSED_RECURRENCE
     | FUSED_ATTENTION
     | _names(
         """_softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward
         mse_loss native_layer_norm native_group_norm _native_batch_norm_legit gelu silu
         _native_batch_norm_legit_no_training native_dropout scatter var std linalg_vector_norm
-        _fused_rms_norm"""
+        _fused_rms_norm _grouped_mm"""
     )
 )
 
@@ -115,7 +127,7 @@ class Traits:
     derivative_trusted: bool = False
     ignores_self: bool = False
     uninitialised: bool = False
-    writes_undeclared: bool = False
+    writes_undeclared: tuple[str, ...] = ()  # the names of those arguments
     leaves_traces: bool = False  # beyond its result and the default generators
     not_replayable: bool = False
     communicates: bool = False
@@ -155,13 +167,15 @@ def _from_schema(func: Any) -> Traits:
     written = tuple(
         (position, argument.name)
         for position, argument in enumerate(arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        if argument.alias_info is not None
+        and argument.alias_info.is_write
+        and name not in _DECLARE_A_FALSE_WRITE
     )
     pointwise = builtin and torch.Tag.pointwise in func.tags
     view = builtin and (func.is_view or name == "_unsafe_view")
     refills = full_name == "normal_" or (name, overload_name(func)) in _DRAW_LIKE_SELF
     seeded = torch.Tag.nondeterministic_seeded in func.tags or not builtin
-    writes = bool(written) or name in _UNDECLARED_WRITERS
+    writes = bool(written) or name in _UNDECLARED_WRITES
     # Attention takes no generator of the user's, and keeps no state of its own as an RNN does.
     is_attention = builtin and "attention" in name
     return Traits(
@@ -174,7 +188,7 @@ def _from_schema(func: Any) -> Traits:
         derivative_trusted=pointwise or view or refills or name in _DERIVATIVE_TRUSTED,
         ignores_self=refills or name in _IGNORE_SELF,
         uninitialised=name in _UNINITIALISED,
-        writes_undeclared=name in _UNDECLARED_WRITERS,
+        writes_undeclared=_UNDECLARED_WRITES.get(name, ()),
         leaves_traces=writes or (seeded and not is_attention),
         not_replayable=func.namespace in _COMMUNICATION,
         communicates=func.namespace in _COMMUNICATION,

@@ -1,7 +1,7 @@
 """Writes operations onto the tape and ties its values to autograd's graph."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -16,7 +16,7 @@ from gradaudit.tape.graph import Escape, Kind, Op, OpKind, Slot, Tape, Value, id
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.memory.store import TensorStore
-from gradaudit.tape.operators import traits_of
+from gradaudit.tape.operators import FUSED_RECURRENCE, traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
@@ -26,6 +26,7 @@ from gradaudit.torch_api import private
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
 
+_RESULTS_OF_A_RECURRENCE = 3
 _FRAMES_OF_A_LISTENER = 3  # from ``before`` up to the dispatcher
 
 NameOf = Callable[[Tensor], str | None]
@@ -106,6 +107,8 @@ class TapeBuilder:
         if not traits.reshapes_in_place:
             for index in call.written:
                 self.aliasing.before_write(call.tensors[index])
+        if traits.writes_undeclared:
+            self._copy_if_borrowed(call.tensors[index] for index in op.written_undeclared())
         call.op = op
         self.calls.append(op)
         return call
@@ -115,6 +118,8 @@ class TapeBuilder:
         if traits.reshapes_in_place:
             return  # the next read finds the new geometry
         written, returned = [], flat_tensors(result)
+        if traits.name in FUSED_RECURRENCE:
+            returned = returned[:_RESULTS_OF_A_RECURRENCE]
         if call.written:
             written = [call.tensors[index] for index in call.written]
             returned = [t for t in returned if not any(t is w for w in written)]
@@ -205,6 +210,12 @@ class TapeBuilder:
                 self.edges.setdefault((node, tensor.output_nr), value)
         self._unsettled.clear()
         self.function_calls.settle()
+
+    def _copy_if_borrowed(self, written: Iterable[Tensor]) -> None:
+        """Keep the contents of tensors that are about to be written to out of the tape's sight."""
+        for tensor in written:
+            if self.aliasing.storage(tensor).borrowed:
+                self.aliasing.before_write(tensor)
 
     def _is_cleared(self, new: Tensor) -> bool:
         return self.clears_new_memory and is_plain(new)

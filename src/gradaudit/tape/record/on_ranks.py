@@ -288,11 +288,6 @@ class RankBuilder(TapeBuilder):
             route, serial = Route(members, name, None), len(self.tape.ops)
             self.traffic.events.append(Transfer(route, Origin.here(), serial, values, values))
 
-    def _copy_if_borrowed(self, written: Iterable[Tensor]) -> None:
-        for tensor in written:
-            if self.aliasing.storage(tensor).borrowed:
-                self.aliasing.before_write(tensor)
-
     def _after_collective(self, call: CollectiveCall, inputs: list[Value], result: Any) -> None:
         self.tape.communicating.update(with_parents(self.function_calls.current))
         is_functional = call.written is None

@@ -35,6 +35,11 @@ class OperatorCall:
         self.tensors: list[Tensor] = []
         self.generators: list[torch.Generator] = []
         self.kind = _kind_of(traits)
+        if traits.name == "_cudnn_rnn":
+            # The kernel reads this buffer in place of the weights that lie in it. Without it, a
+            # replay reads the weights that it is given.
+            place = traits.positions["weight_buf"]
+            args = (*args[:place], None, *args[place + 1 :])
         self.args = tuple(self._templates(args))
         self.kwargs = (
             dict(zip(kwargs, self._templates(kwargs.values()), strict=True)) if kwargs else {}

@@ -1,6 +1,5 @@
 """Runs recorded operations again, on other values or in another precision."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -18,6 +17,7 @@ from gradaudit.tape.graph import Kind, Op, Slot, Value
 from gradaudit.tape.operators import ONLY_16_BITS, has_dropout
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.tape.replay.layouts import in_recorded_layout
+from gradaudit.tape.replay.special_kernels import SPECIAL_KERNELS
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 # Tiny moves of millions of weights add up to a large one, on which an operation is not linear.
@@ -45,10 +45,10 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         return [call_interruptibly(traits.binding, *_filled(op.args, tensors))]
     if op.kind is Kind.DETACH:
         return tensors[:1]
-    if (not traits.builtin and not traits.derivative_trusted) or traits.name == "_cudnn_rnn":
+    if not traits.builtin and not traits.derivative_trusted:
         copied: Sequence[int] = range(len(tensors))  # its schema may not admit what it writes
     elif traits.writes_undeclared:
-        copied = range(1, len(tensors))
+        copied = [*op.written, *op.written_undeclared()]
     else:
         copied = op.written
     for index in copied:
@@ -66,8 +66,9 @@ def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tens
         require_domain(traits, args, check_indices=_has_new_indices(op, inputs))
     _adapt_flags(op, args, kwargs, precision)
     with op.random.revisited() if op.random else nullcontext():
-        if traits.name == "_cudnn_rnn":
-            return _unflattened_rnn(op, args)
+        if traits.name in SPECIAL_KERNELS and not traits.out_names:
+            by_name = dict(zip(traits.positions, args, strict=False)) | kwargs
+            return SPECIAL_KERNELS[traits.name](op, by_name)
         if traits.builtin and traits.out_names:  # autograd refuses out=
             for name in traits.out_names:
                 del kwargs[name]
@@ -115,13 +116,6 @@ def _widened(argument: Any, op: Op, precision: Precision) -> Any:
 def _has_new_indices(op: Op, inputs: Sequence[Tensor]) -> bool:
     pairs = zip(op.inputs, inputs, strict=True)
     return any(not value.continuous and not value.is_recorded_as(tensor) for value, tensor in pairs)
-
-
-def _unflattened_rnn(op: Op, args: list[Any]) -> list[Tensor]:
-    """Given its flat buffer, cuDNN would ignore the weights that the buffer aliases."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part")
-        return flat_tensors(op.func(*args[:3], None, *args[4:]))
 
 
 def precisions_for(op: Op, widest: Precision) -> list[Precision]:

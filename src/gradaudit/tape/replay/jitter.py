@@ -13,6 +13,17 @@ from gradaudit.tape.graph import FunctionCall, Op, Value
 from gradaudit.tape.operators import PRODUCTS
 from gradaudit.tape.replay.point import Point
 
+_cudnn: Any = torch.backends.cudnn
+# Operators that call cuBLAS's products within their own kernels.
+_BUILT_ON_PRODUCTS = ("addbmm", "_addmm_activation", "_grouped_mm", "_trilinear", "_euclidean_dist")
+# For each operator and its backward, the settings that allow TF32. Their ``fp32_precision`` also
+# reflects ``allow_tf32``, ``set_float32_matmul_precision`` and the more general settings.
+_TF32_SETTINGS = {
+    **dict.fromkeys((*PRODUCTS, *_BUILT_ON_PRODUCTS), torch.backends.cuda.matmul),
+    "convolution": _cudnn.conv,
+    "_cudnn_rnn": _cudnn.rnn,
+}
+
 
 def rounding_of(op: Op) -> float:
     """The relative rounding of an operation's arithmetic."""
@@ -32,13 +43,10 @@ def function_rounding(call: FunctionCall) -> float:
 
 def _may_use_tf32(op: Op) -> bool:
     first = op.outputs[0]
-    if first.device.type != "cuda" or first.dtype != torch.float32:
+    if first.device.type != "cuda" or first.dtype not in (torch.float32, torch.complex64):
         return False
-    name = op.traits.name
-    cudnn: Any = torch.backends.cudnn
-    settings = dict.fromkeys(PRODUCTS, torch.backends.cuda.matmul)
-    settings |= {"convolution": cudnn.conv, "_cudnn_rnn": cudnn.rnn}
-    return name in settings and settings[name].fp32_precision == "tf32"
+    settings = _TF32_SETTINGS.get(op.traits.name.removesuffix("_backward"))
+    return settings is not None and settings.fp32_precision == "tf32"
 
 
 class Jitter(Point):

@@ -22,6 +22,7 @@ from gradaudit.tape.graph import Op, Slot, Value
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.replay.forward import ReplayError, contents, run
 from gradaudit.tape.replay.layouts import ALIGNMENT
+from gradaudit.tape.replay.special_kernels import SPECIAL_KERNELS
 from gradaudit.torch_api.private import schema_arguments
 
 _MOST_ELEMENTS = 2**14  # of one input; sizes are cut until all fit
@@ -52,6 +53,9 @@ def kernel_signature(op: Op) -> Hashable:
 
 def miniature(op: Op) -> Inquiry[Op | None]:
     """Return the small copy, or None if the operator takes none of the values tried."""
+    if op.traits.name in SPECIAL_KERNELS:
+        # Their offsets and batch sizes must fit their tensors, and a GPU does not check that first.
+        return None
     sizes = _smaller_sizes(op)
     for value_range in _RANGES:
         copy = _copy(op, sizes, value_range)
