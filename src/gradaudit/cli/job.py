@@ -3,17 +3,14 @@
 import base64
 import os
 import pickle
-import subprocess
-import tempfile
+import zlib
 from dataclasses import dataclass
 
 from gradaudit.cli.startup import sitecustomize
 from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Run
 from gradaudit.watching.options import Action
-
-# Waits in the background until its input is closed. It is no child of the script, which may wait.
-_REMOVE_AT_END = 'trap "" HUP INT TERM; exec 3<&0; (read line <&3; command -p rm -rf -- "$0") &'
 
 
 @dataclass(frozen=True)
@@ -47,35 +44,23 @@ class Job:
 
     @staticmethod
     def decode(text: str) -> "Job":
-        job: Job = pickle.loads(base64.b64decode(text))
+        job: Job = pickle.loads(zlib.decompress(base64.b64decode(text)))
         return job
 
     def export(self) -> None:
         """Every Python that starts from now on joins the job."""
-        variables = {
-            sitecustomize.JOB_VARIABLE: base64.b64encode(pickle.dumps(self)).decode(),
-            sitecustomize.FOLDER_VARIABLE: self.folder,
-        }
-        os.environ.update(variables | sitecustomize.path_variables(os.environ))
+        text = base64.b64encode(zlib.compress(pickle.dumps(self))).decode()
+        variables = {sitecustomize.JOB_VARIABLE: text, sitecustomize.FOLDER_VARIABLE: self.folder}
+        try:
+            os.environ.update(variables | sitecustomize.path_variables(os.environ))
+        except ValueError as error:  # Windows limits the length of a variable
+            raise UsageError(
+                f"cannot pass the accept entries on to child processes: {error}; "
+                'shorten their lists of parameters with patterns, such as "layers.*.bias"'
+            ) from None
         sitecustomize.follow_subprocesses(variables)
 
 
 def outer_job() -> Job | None:
     text = os.environ.get(sitecustomize.JOB_VARIABLE)
     return Job.decode(text) if text else None
-
-
-def new_folder() -> str:
-    """A temporary folder that goes with this process, even if it is killed."""
-    folder = tempfile.mkdtemp(prefix="gradaudit-")
-    reading, _held_until_the_end = os.pipe()
-    subprocess.run(
-        ["/bin/sh", "-c", _REMOVE_AT_END, folder],
-        stdin=reading,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-        check=True,
-    )
-    os.close(reading)
-    return folder

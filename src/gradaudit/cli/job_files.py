@@ -23,6 +23,8 @@ class JobFiles(ReportFiles):
         self.folder = ProcessReports(job.folder)
         self._job, self._name = job, new_name()
         self._own: ProcessReport | None = None
+        if self._is_root and job.outer_folder is not None:
+            ProcessReports(job.outer_folder).mark_as_running()
 
     @staticmethod
     def of_child(job: Job) -> "JobFiles":
@@ -52,6 +54,8 @@ class JobFiles(ReportFiles):
         if not self._own.is_finished and report.refused:  # it may be killed before it can say so
             self._own.was_stopped = report.refused[-1].outcome == "stopped"
         if self.has_trained:
+            if not self._is_root:  # nothing waits for the root
+                self.folder.mark_as_running()
             self.folder.write(self._name, self._own)
         # Once the folder is gone, the job's last report has been written.
         is_heard = self._is_root or (self.has_trained and self.folder.exists)

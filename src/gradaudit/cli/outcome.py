@@ -128,7 +128,7 @@ class Outputs:
 
 def _quoted(path: Path) -> str:
     """Quote a path for a shell, which expands only a ``~`` that is outside the quotes."""
-    name = with_tilde(str(path))
+    name = with_tilde(path.as_posix())  # backslashes would bring quotes that cmd.exe does not know
     return "~/" + shlex.quote(name[2:]) if name.startswith("~/") else shlex.quote(name)
 
 

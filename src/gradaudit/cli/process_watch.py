@@ -39,7 +39,7 @@ class ProcessWatch:
         self._patches = ExitStack()
         self._pool_worker = PoolWorker(lambda: self.finish(None))
         self._first_sign = FirstSign(self._start, may_inherit)
-        if ProcessWatch.current is None:
+        if ProcessWatch.current is None and hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_follow_fork)
         ProcessWatch.current = self
 

@@ -4,6 +4,7 @@ A shell script can start such a Python, as by ``PYTHONPATH=src python train.py``
 """
 
 import os
+import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Unfollowed:
         self._next_look = 0.0
 
     def look(self) -> None:
-        if time.monotonic() < self._next_look:
+        if sys.platform != "linux" or time.monotonic() < self._next_look:
             return
         start = time.thread_time()
         self._mark_new_ones()

@@ -7,16 +7,16 @@ Standard output stays the script's.
 import atexit
 import multiprocessing
 import os
-import shutil
 from dataclasses import replace
 from io import StringIO
 
 from rich.console import Console
 
-from gradaudit.cli.job import Job, Options, new_folder, outer_job
+from gradaudit.cli.job import Job, Options, outer_job
 from gradaudit.cli.job_files import JobFiles
 from gradaudit.cli.job_report import guard_failures
 from gradaudit.cli.outcome import Outputs
+from gradaudit.cli.process_reports import new_folder
 from gradaudit.cli.process_watch import ProcessWatch
 from gradaudit.cli.program import Program
 from gradaudit.cli.script import Ending, Script
@@ -83,7 +83,7 @@ class WatchedJob:
         watch.finish(ending.failure)
         self._let_children_end()
         processes, unwatched = files.processes(), files.folder.unwatched()
-        shutil.rmtree(job.folder, ignore_errors=True)
+        files.folder.remove()
         self.was_stopped = any(each.was_stopped for each in processes)
         run = replace(job.run, finished=True, exception=ending.cause)
         report = files.publish(processes, unwatched, run)
@@ -115,7 +115,9 @@ class WatchedJob:
             tell(f"gradaudit: {printable(str(error))}\n")
 
     def _show(self, report: Report) -> None:
-        text, colours = StringIO(), self._console.color_system is not None
+        text, console = StringIO(), self._console
+        # Windows' old console takes colours through calls, and would print their codes.
+        colours = console.color_system is not None and not console.legacy_windows
         terminal.show(report, Console(file=text, force_terminal=colours, highlight=False))
         tell(text.getvalue() + self._outputs.advice(report))
 

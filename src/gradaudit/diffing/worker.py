@@ -10,6 +10,8 @@ import pkgutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -19,7 +21,10 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import is_out_of_memory, raise_if_from_signal_handler
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import gradaudit.diffing.worker as w; w.serve()"
-_ENDED_BY_THE_TIMER = 1 if sys.platform == "win32" else -signal.SIGPROF
+_ENDED_BY_THE_TIMER = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
+# Windows has no such limit for a process to set, and macOS does not hold a process to it.
+_SYSTEM_LIMITS_MEMORY = sys.platform == "linux"
+_SECONDS_BETWEEN_LOOKS = 0.02  # at the memory, of which a process can fill some 100 MB in that time
 _OUT_OF_MEMORY = f"needs more than the limit of {thresholds.WORKER_BYTES >> 30} GiB of memory"
 
 
@@ -42,6 +47,7 @@ class Worker:
     ) -> None:
         self._function, self._what, self._seconds, self._without = function, what, seconds, without
         self._process: subprocess.Popen[bytes] | None = None
+        self._passed_memory_limit = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -52,22 +58,46 @@ class Worker:
             self._process.communicate()
 
     def call(self, *arguments: object) -> Any:
+        is_new = self._process is None
         process = self._process = self._process or _start()
         assert process.stdin is not None and process.stdout is not None
         try:
+            if is_new:
+                self._limit_memory(pickle.load(process.stdout))
             pickle.dump((self._function, self._without, self._seconds, arguments), process.stdin)
             process.stdin.flush()
             failure, result = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise_if_from_signal_handler(error)  # a timeout is an OSError, and the worker lives
-            if process.wait() == _ENDED_BY_THE_TIMER:
+            status = process.wait()
+            if self._passed_memory_limit.is_set():
+                problem = _OUT_OF_MEMORY
+            elif status == _ENDED_BY_THE_TIMER:
                 problem = f"does not end within the limit of {self._seconds:g} seconds"
             else:
-                problem = f"ended the process that ran it, with status {process.returncode}"
+                problem = f"ended the process that ran it, with status {status}"
             raise LimitError(f"{self._what} {problem}") from None
         if failure is not None:
             raise failure(f"{self._what} {result}")
         return result
+
+    def _limit_memory(self, process_id: int) -> None:
+        """Where the system sets no limit, have a thread end the process when it passes ours."""
+        if _SYSTEM_LIMITS_MEMORY:
+            return
+        import psutil
+
+        def watch_until_its_end() -> None:
+            with suppress(psutil.Error):
+                process = psutil.Process(process_id)
+                while process.memory_info().rss <= thresholds.WORKER_BYTES:
+                    time.sleep(_SECONDS_BETWEEN_LOOKS)
+                    if not process.is_running():
+                        return
+                self._passed_memory_limit.set()
+                process.kill()
+
+        threading.Thread(target=watch_until_its_end, daemon=True).start()
 
 
 def _start() -> subprocess.Popen[bytes]:
@@ -85,10 +115,14 @@ def serve() -> None:
     """The other process. It ends when its input does."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints is no answer
-    with suppress(ImportError, ValueError, OSError):  # Windows, or a limit that is lower already
-        import resource
+    if sys.platform == "linux":
+        with suppress(ImportError, ValueError, OSError):  # a limit may be lower already
+            import resource
 
-        resource.setrlimit(resource.RLIMIT_DATA, (thresholds.WORKER_BYTES,) * 2)
+            resource.setrlimit(resource.RLIMIT_DATA, (thresholds.WORKER_BYTES,) * 2)
+    # In a virtual environment on Windows, the process that was started is only our parent.
+    answers.write(pickle.dumps(os.getpid()))
+    answers.flush()
     requests = os.fdopen(0, "rb")
     while requests.peek(1):
         answers.write(_answer(*pickle.load(requests)))
@@ -113,7 +147,7 @@ def _answer(name: str, without: Sequence[str], seconds: float, arguments: Sequen
 
 def _set_timer(seconds: float) -> None:
     """End this process after so much CPU time, which a busy machine does not use up. 0 cancels."""
-    if sys.platform != "win32":
+    if sys.platform != "win32" and hasattr(signal, "setitimer"):
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_PROF, seconds)
     elif seconds:  # Windows has only the clock

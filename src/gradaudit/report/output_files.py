@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gradaudit.report.busy_files import retry_while_busy
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.standard_error import tell
@@ -139,7 +141,7 @@ class OutputFile:
             if (earlier := _report_with_steps(candidate)) is not None:
                 self.earlier = earlier
                 with suppress(OSError):
-                    candidate.resolve().replace(previous)
+                    retry_while_busy(partial(candidate.resolve().replace, previous))
                 return
 
 
@@ -183,7 +185,7 @@ def _report_with_steps(path: Path) -> Report | None:
 def _remove(path: Path) -> None:
     if is_replaceable(path):
         with suppress(OSError):
-            path.resolve().unlink()
+            retry_while_busy(path.resolve().unlink)
 
 
 def _unlock(lock: "BaseFileLock") -> None:

@@ -1,6 +1,5 @@
 """Writes to standard error, from inside someone else's program."""
 
-import os
 import sys
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,8 @@ def tell(text: str) -> None:
             stream.write(text)
             return
         # Text that is stuck in the stream's buffer at exit would change the exit status to 120.
+        # Windows' console shows UTF-8 only through the raw stream, and not through its descriptor.
+        raw = getattr(stream.buffer, "raw", stream.buffer)
         remaining = text.encode(stream.encoding, "backslashreplace")
-        while remaining:
-            remaining = remaining[os.write(stream.fileno(), remaining) :]
+        while remaining and (written := raw.write(remaining)):
+            remaining = remaining[written:]

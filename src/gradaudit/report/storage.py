@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from gradaudit.report.busy_files import retry_while_busy
 from gradaudit.report.errors import UsageError
 from gradaudit.report.home_folder import with_placeholder, without_placeholder
 from gradaudit.report.report import Report, Verdict
@@ -130,7 +131,7 @@ def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
         draft.write_bytes(content)
         with suppress(OSError):  # the file is new, or its file system has no permissions
             shutil.copymode(target, draft)
-        draft.replace(target)
+        retry_while_busy(lambda: draft.replace(target))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     finally:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from gradaudit.report.busy_files import retry_while_busy
 from gradaudit.report.errors import UsageError
 
 _LONGEST_JSON = 2**28  # characters: over a thousand for each tensor of the largest models
@@ -26,7 +27,7 @@ def open_text(
 @contextmanager
 def open_bytes(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
     try:
-        with Path(path).open("rb") as raw:
+        with retry_while_busy(lambda: Path(path).open("rb")) as raw:
             yield raw
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -22,6 +22,8 @@ UNWATCHED_SUFFIX = ".unwatched"
 ISOLATED = "it was started with -E, -I or -S"
 _EMPTY_PATH_VARIABLE = "GRADAUDIT_PYTHONPATH_WAS_EMPTY"
 _ENTRY_POINT = "gradaudit.cli.process_watch"  # of whichever gradaudit that Python has
+# A run inside this one starts it, and it never trains.
+_FOLDER_REMOVER = os.sep.join(("gradaudit", "cli", "startup", "remove_job_folder.py"))  # noqa: PTH118
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
@@ -86,9 +88,11 @@ def follow_subprocesses(job: Mapping[str, str]) -> None:
         executable, preexec_fn, close_fds, pass_fds, cwd, environment, *rest = arguments
         given = os.environ if environment is None else environment
         words = [str(word) for word in command] if isinstance(command, (list, tuple)) else []
-        is_python = bool(words) and words[0].rpartition(os.sep)[2].startswith("python")
+        program = os.path.basename(words[0]) if words else ""  # noqa: PTH119
+        is_python = program.lower().startswith("python")
         if is_python and skips_this_file(words[1:]):
-            mark_unwatched(job[FOLDER_VARIABLE], words[0], ISOLATED)
+            if not any(word.endswith(_FOLDER_REMOVER) for word in words):
+                mark_unwatched(job[FOLDER_VARIABLE], words[0], ISOLATED)
         elif is_python or JOB_VARIABLE in given:
             completed = {**job, **given, **path_variables(given)}
             environment = environment if completed == dict(given) else completed

@@ -8,6 +8,7 @@ stay. So a spilled tensor would leave a hole as large as itself.
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -16,7 +17,9 @@ import torch
 
 from gradaudit.tape.memory import spare
 
-_LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# Elsewhere libc_ver reads Python's executable, which Windows' app store does not allow.
+_HAS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+_LIBC = ctypes.CDLL(None) if _HAS_GLIBC else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Left alone, glibc raises the size from which it maps a block from the first to the second.
 _FIRST_MAPPED_SIZE, _LAST_MAPPED_SIZE = 2**17, 2**25

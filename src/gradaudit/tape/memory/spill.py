@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import defaultdict
 from contextlib import suppress
-from io import FileIO
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ def _room_in(folder: str) -> int:
     return int(thresholds.SPILLED_SHARE_OF_DISK * room)
 
 
-def _close(file: FileIO, owner: int) -> None:
+def _close(file: IO[bytes], owner: int) -> None:
     if os.getpid() == owner:
         with suppress(OSError):
             file.truncate(0)  # a forked data loader holds the file open, and would hold its space
