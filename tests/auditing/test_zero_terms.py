@@ -148,3 +148,13 @@ def test_a_kl_term_that_16_bits_erase_says_so():
     found = errors(gradaudit.audit(lambda: loss_fn(lambda h: h), encoder))
     assert found and all("16 bits" in f.advice and "cast to float32" in f.advice for f in found)
     assert_clean(gradaudit.audit(lambda: loss_fn(torch.Tensor.float), encoder))
+
+
+def test_a_tail_that_comes_free_and_is_erased_again_is_caught():
+    """One element lies at the end of GELU's flat region. Adding 1 erases what a push frees."""
+    with torch.device("cpu"):
+        drawn = toy_state(7, torch.bfloat16).detach()
+    toy = drawn.to(torch.get_default_device()).requires_grad_()
+    term = partial(grammar.zero_term, toy, partial(grammar.SATURATING[8], far=14.0), [3], 0)
+    scale = 1 / torch.autograd.grad(term(), toy)[0].abs().max().item()
+    assert_caught_beside_a_task(lambda: scale * term(), toy)

@@ -128,9 +128,13 @@ def erasing_operations(
         operations += len(test.ops)
         bounds[value] = test.predicted_change()
         if bounds[value] > visible:
-            bounds[value] = 0.0  # settled either way, for all that follows from it too
-            if test.stays_frozen():
+            is_erased = test.stays_frozen()
+            if is_erased:
                 yield from test.erasing_operations(frozen)
+            # That settles all that follows from it too. But at the end of a tail it comes free by
+            # so little that a later operation may still erase it.
+            if is_erased or not value_is_on_a_tail(value, gradient != 0):
+                bounds[value] = 0.0
         elif is_magnified(value, gradient, analysis.tape):
             yield from _erased_between_paths(value, gradient, frozen, analysis)
 
