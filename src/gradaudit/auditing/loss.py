@@ -24,6 +24,7 @@ from gradaudit.tape.record.follower import Follower, without_saved_tensors
 from gradaudit.tape.record.moved_products import MovedProducts
 from gradaudit.tape.record.recording import Recording, RecordingError
 from gradaudit.torch_api import distributed, private
+from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.interrupts import call_interruptibly
 from gradaudit.torch_api.patches import applied
 from gradaudit.torch_api.training_hooks import compiled_call_patches
@@ -64,7 +65,7 @@ class Loss:
         self._function = function
         self._modules, self._budget = modules, budget
         self._last_rerun: Recording | None = None
-        self._autocast = private.autocast_now()
+        self._settings = CallSettings.now()
 
     @cached_property
     def _state(self) -> SavedState:
@@ -258,8 +259,8 @@ class Loss:
 
     @contextmanager
     def _user_context(self) -> Iterator[None]:
-        """The caller's autocast, with gradients on even if the audit began under ``no_grad``."""
-        with private.with_gradients(), self._autocast():
+        """The caller's settings, with gradients on even if the audit began under ``no_grad``."""
+        with private.with_gradients(), self._settings.entered():
             yield
 
 

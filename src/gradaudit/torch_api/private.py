@@ -79,28 +79,23 @@ def leaves_with_paths(tree: object) -> list[tuple[str, object]]:
     return [(keystr(path), leaf) for path, leaf in tree_flatten_with_path(tree)[0]]
 
 
-def autocast_now() -> Callable[[], AbstractContextManager[object]]:
-    """A way to enter the present autocast settings again."""
-    devices = [d for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)]
-    settings = [(device, torch.get_autocast_dtype(device)) for device in devices]
+def autocast_devices() -> list[str]:
+    """Return the types of device for which autocast is on."""
+    return [kind for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
 
-    @contextmanager
-    def enter() -> Iterator[None]:
-        with ExitStack() as stack:
-            for device, dtype in settings:
-                stack.enter_context(torch.autocast(device, dtype))
-            yield
 
-    return enter
+def default_device() -> torch.device | None:
+    """Return the default device, if one is set. torch's own function would run an operator."""
+    lowest = _C._get_function_stack_at(0) if _C._len_torch_function_stack() else None
+    return lowest.device if isinstance(lowest, DeviceContext) else None
 
 
 @contextmanager
 def analysing() -> Iterator[None]:
     """Plain arithmetic, whatever the caller has turned on. The user's code may run within it."""
     with ExitStack() as stack:
-        for device in _AUTOCAST_DEVICES:
-            if torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
+        for kind in autocast_devices():
+            stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))

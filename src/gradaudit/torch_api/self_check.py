@@ -15,6 +15,7 @@ PRIVATE_NAMES = (
     "torch._C._current_graph_task_id",
     "torch._C._functions.AccumulateGrad",
     "torch._C._get_dispatch_mode",
+    "torch._C._get_function_stack_at",
     "torch._C._TorchDispatchModeKey.FAKE",
     "torch._C._len_torch_dispatch_stack",
     "torch._C._len_torch_function_stack",

@@ -1,8 +1,8 @@
 """A call of a Function while it runs, and the same call made again on other inputs."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -21,6 +21,7 @@ from gradaudit.numerics.tensors import (
 from gradaudit.tape.graph import FunctionCall, Value
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 
@@ -56,7 +57,7 @@ class PendingFunctionCall:
         self.function_call, self.cls, self.args, self.values = call, cls, args, values
         self.tensors = [argument for argument in args if isinstance(argument, Tensor)]
         self.random = RandomState(tensor.device for tensor in self.tensors)
-        self.autocast: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.settings = CallSettings()
         self.start = 0
         self.outer_switch: Origin | None = None
 
@@ -76,7 +77,7 @@ class ForwardOnCopies:
             for tensor, value in zip(pending.tensors, pending.values, strict=True)
             if value in sources and is_plain(tensor)
         ]
-        self._cls, self._random, self._autocast = pending.cls, pending.random, pending.autocast
+        self._cls, self._random, self._settings = pending.cls, pending.random, pending.settings
         self._sources, self._kept = sources, kept
 
     @property
@@ -146,7 +147,8 @@ class ForwardOnCopies:
 
         with private.unobserved():
             arguments = list(map(argument, self._args, self._strides))
-        with self._random.revisited(), nullcontext() if widened else self._autocast():
+        settings = self._settings.without_autocast() if widened else self._settings
+        with self._random.revisited(), settings.entered():
             outputs = flat_tensors(call_interruptibly(self._cls.apply, *arguments))
         pairs = zip(self._args, arguments, strict=True)
         copies = [(item, copy) for item, copy in pairs if isinstance(item, Value)]

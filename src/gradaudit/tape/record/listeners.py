@@ -16,6 +16,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.record.follower import Follower
 from gradaudit.torch_api import private
+from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.interrupts import call_interruptibly
 
 T = TypeVar("T")
@@ -182,7 +183,7 @@ class CallListener(TorchFunctionMode):
         pending = recording.safely_unobserved(calls.open_operator, operator, args, kwargs)
         result = operator(*args, **kwargs)
         if pending is not None:
-            pending.autocast = private.autocast_now()
+            pending.settings = CallSettings.now()
             recording.safely_unobserved(calls.close_operator, pending, result)
         return result
 

@@ -26,6 +26,7 @@ from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api import compiler, private
+from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.device_threads import is_working_for
 from gradaudit.torch_api.distributed import finished_inner
 from gradaudit.torch_api.function_hooks import Views, overheard_functions
@@ -168,7 +169,7 @@ class Recording:
             return None
         pending = self.safely_unobserved(self.builder.function_calls.open, cls, args, grad_enabled)
         if pending is not None:
-            pending.autocast = private.autocast_now()
+            pending.settings = CallSettings.now()
         return pending
 
     def views_from_now(self) -> Views:

@@ -16,6 +16,7 @@ from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import Edge
 from gradaudit.torch_api import private
+from gradaudit.torch_api.call_settings import CallSettings
 
 
 class CompiledCall:
@@ -31,7 +32,7 @@ class CompiledCall:
         self.values: dict[int, StoredTensor] = {}
         self.arrived: dict[int, StoredTensor] = {}  # the gradient of each, from inside it too
         self.leaves: dict[int, Tensor] = {}  # those that its graph leads to, by id
-        self.autocast = private.autocast_now()
+        self.autocast = CallSettings.now().entered
         self._store = store
         self._sent: dict[Edge | int, list[StoredTensor]] = {}
         self._copies: dict[int, Tensor] = {}
