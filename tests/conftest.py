@@ -11,6 +11,7 @@ import torch
 from gradaudit.numerics import thresholds
 from gradaudit.tape.memory import spare
 from tests import standin
+from tests.fixtures.devices import choose_device, run_device
 
 # Tests run two at a time; and ninja and the gradaudit command live beside the interpreter.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,6 +19,13 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
 WHY_NO_STANDIN = pytest.StashKey[str]()
+# What the stand-in lacks, by the words of the error with which it refuses.
+GAPS = {
+    "dense tensors": "sparse, nested and quantized tensors",
+    "'SparseCUDA' backend": "sparse tensors",
+    "'SparseMPS' backend": "sparse tensors",
+    "process groups": "process groups",
+}
 
 
 def pytest_addoption(parser):
@@ -31,6 +39,8 @@ def pytest_configure(config):
     """Install the stand-in before any test module is imported, and make it the run's device."""
     pose = config.getoption("--standin")
     quirks = [name for name in config.getoption("--quirks").split(",") if name]
+    config.addinivalue_line("markers", "default_device_is_the_host: it places its own tensors")
+    choose_device(pose or config.getoption("--device"))
     if pose is None:
         if quirks:
             raise pytest.UsageError("--quirks needs --standin")
@@ -58,17 +68,13 @@ def _reason_to_skip(item):
         if pose not in poses:
             return f"needs --standin {' or '.join(poses)}"
     for marker in item.iter_markers("accelerator"):
-        if _device_type(config) == "cpu":
+        if run_device() == "cpu":
             return "needs a device: pass --device or --standin"
-        if marker.args and _device_type(config) not in marker.args:
+        if marker.args and run_device() not in marker.args:
             return f"needs a device of type {' or '.join(marker.args)}"
     if pose is not None and (marker := item.get_closest_marker("needs")):
         return f"the stand-in lacks {marker.args[0]}"
     return None
-
-
-def _device_type(config):
-    return torch.device(config.getoption("--device") or "cpu").type
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -83,6 +89,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.long)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skip a test whose own code meets a gap of the stand-in, and name the gap."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        gaps = [gap for words, gap in GAPS.items() if words in str(error)]
+        if not (gaps and standin.is_installed()):
+            raise
+        pytest.skip(f"the stand-in lacks {gaps[0]}")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _without_old_objects():
     """A watch searches the heap for optimizers, and the libraries of other tests make it huge."""
@@ -94,14 +112,17 @@ def _without_old_objects():
 def _seeded_on_device(request):
     device = request.config.getoption("--device")
     torch.manual_seed(0)
-    if device is not None:
+    if device is not None and "default_device_is_the_host" not in request.keywords:
         torch.set_default_device(device)
+    yield
+    if device is not None:
+        torch.set_default_device(None)
 
 
 @pytest.fixture(scope="session")
-def device(pytestconfig):
+def device():
     """The type of the run's device, such as "cuda" or "cpu"."""
-    return _device_type(pytestconfig)
+    return run_device()
 
 
 @pytest.fixture

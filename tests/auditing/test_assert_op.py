@@ -200,12 +200,16 @@ def test_second_order(backward, hidden):
 
 
 @pytest.mark.parametrize(
-    "layer",
-    [nn.LayerNorm(6), nn.BatchNorm1d(6), lambda x: F.cross_entropy(x, torch.arange(5))],
+    "build",
+    [
+        lambda: nn.LayerNorm(6),
+        lambda: nn.BatchNorm1d(6),
+        lambda: lambda x: F.cross_entropy(x, torch.arange(5)),
+    ],
     ids=["layer_norm", "batch_norm", "cross_entropy"],
 )
-def test_second_order_through_a_backward_that_takes_saved_statistics(layer):
-    assert_op(layer, (torch.randn(5, 6, requires_grad=True),), order=2)
+def test_second_order_through_a_backward_that_takes_saved_statistics(build):
+    assert_op(build(), (torch.randn(5, 6, requires_grad=True),), order=2)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

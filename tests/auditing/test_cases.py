@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import gradaudit
+from tests import standin
+from tests.fixtures.devices import run_device
 from tests.support import ROOT, assert_clean, culprits, errors, only_error
 
 FILES = sorted((ROOT / "tests" / "cases").rglob("*.py"))
@@ -15,7 +17,10 @@ REPAIRED = [path for path in CASES if "def build_fixed" in path.read_text()]
 
 
 def load(name):
-    return runpy.run_path(str(next(path for path in FILES if path.stem == name)))
+    case = runpy.run_path(str(next(path for path in FILES if path.stem == name)))
+    if case.get("HOST_ONLY"):
+        torch.set_default_device(None)
+    return case
 
 
 def acceptable_lines(path: Path):
@@ -30,7 +35,11 @@ def acceptable_lines(path: Path):
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_verdict_culprits_and_line(path):
     case = load(path.stem)
-    if path.stem == "bf16_embedding_sum_stalls" and torch.get_default_device().type == "cuda":
+    if (
+        path.stem == "bf16_embedding_sum_stalls"
+        and run_device() == "cuda"
+        and not standin.is_installed()
+    ):
         case |= {"EXPECT": "consistent", "CULPRITS": []}  # CUDA's kernel sums in float32
     report = gradaudit.audit(*case["build"]())
     # Where an inconclusive verdict would do, we still expect to name the fault.

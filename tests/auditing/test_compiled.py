@@ -148,6 +148,7 @@ class TestWithRandomDraws:
     @SLOW
     @pytest.mark.parametrize("precision", PRECISIONS)
     @pytest.mark.parametrize("name", ["batch norm", "transformer"])
+    @pytest.mark.needs("Inductor")
     def test_inductor(self, name, precision):
         assert_clean(audit_of(MODELS[name](), "inductor", precision))
         only_error(audit_of(MODELS[name](), backend(1, 2, inner="inductor"), precision), RULE)
@@ -250,6 +251,7 @@ class TestOperators:
 
     @SLOW
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    @pytest.mark.needs("Inductor")
     def test_inductor(self, dtype):
         def plain(x, y):
             return F.layer_norm(F.gelu(x) * y, (37,)).softmax(-1), (1 + 0.01 * x).log()

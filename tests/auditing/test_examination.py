@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import runpy
 
 import pytest
 import torch
 
 import gradaudit
 from gradaudit.auditing import audit_loss, examination
-from tests.auditing.test_cases import CASES
+from tests.auditing.test_cases import CASES, load
 from tests.support import ROOT
 
 
@@ -34,7 +33,7 @@ def test_the_tape_is_unchanged_and_the_order_is_free(path, monkeypatch):
         unchanged.append(fields == fields_after)
         return result
 
-    build = runpy.run_path(str(path))["build"]
+    build = load(path.stem)["build"]
     monkeypatch.setattr(audit_loss, "examine", examine)
     forwards = gradaudit.audit(*build())
     monkeypatch.setattr(examination, "CHECKS", dict(reversed(examination.CHECKS.items())))

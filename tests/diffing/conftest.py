@@ -21,7 +21,8 @@ def fine_tuned(model, optimizer=torch.optim.AdamW, steps=30, tokens=USED):
 
 
 @pytest.fixture(scope="session")
-def trained():
+def trained(device):
     torch.manual_seed(0)
-    base = tiny_llama(tie_word_embeddings=False)
-    return base, fine_tuned(base)
+    with torch.device(device):
+        base = tiny_llama(tie_word_embeddings=False)
+        return base, fine_tuned(base)

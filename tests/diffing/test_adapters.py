@@ -125,7 +125,9 @@ def assert_holds(tensors, model):
     # A file leaves out one name of a tied tensor.
     assert state.keys() - tensors.keys() <= {"lm_head.weight"}
     for name, tensor in tensors.items():
-        torch.testing.assert_close(tensor.whole(), state[name], msg=name, rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(
+            tensor.whole(), state[name].cpu(), msg=name, rtol=1e-6, atol=1e-6
+        )
 
 
 def assert_same_movement(report, wanted):

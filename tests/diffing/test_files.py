@@ -30,7 +30,9 @@ WRITERS = {
 def test_reading_in_small_pieces(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 7)
     monkeypatch.setattr(thresholds, "BYTES_PER_MAPPING", 30)
-    WRITERS[kind](STATE | {"a": STATE["a"].index_fill(0, torch.tensor(13), 0)}, tmp_path / "w")
+    WRITERS[kind](
+        STATE | {"a": STATE["a"].index_fill(0, torch.tensor(13).cpu(), 0)}, tmp_path / "w"
+    )
     movement = {t.name: t for t in gradaudit.diff(STATE, tmp_path / "w").movement}
     assert [movement[name].status for name in "abc"] == ["moved", "same", "same"]
     assert movement["a"].top_rows == [(13, pytest.approx(STATE["a"][13].norm().item()))]

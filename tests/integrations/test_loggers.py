@@ -18,9 +18,11 @@ from gradaudit.integrations import huggingface
 from gradaudit.integrations import lightning as for_lightning
 from gradaudit.integrations.metrics import MetricsWriter
 from gradaudit.report.report import LedgerEntry
+from tests.fixtures.devices import quiet_trainer, run_device
 from tests.fixtures.training import nothing
 from tests.support import only_error
 
+pytestmark = pytest.mark.default_device_is_the_host
 HOSTILE = "<script>alert(1)</script>\n```\n[a](b) **c**\x1b[31m"
 
 
@@ -48,7 +50,11 @@ DATA = [{"x": row} for row in torch.linspace(-1, 1, 64).view(16, 4)]
 
 
 def run_trainer(folder, callbacks, steps=6, resume=None, logging_steps=1):
-    settings = {"save_steps": 4, "disable_tqdm": True, "use_cpu": True, "report_to": "tensorboard"}
+    settings = quiet_trainer() | {
+        "save_strategy": "steps",
+        "save_steps": 4,
+        "report_to": "tensorboard",
+    }
     arguments = hf.TrainingArguments(
         folder, max_steps=steps, logging_steps=logging_steps, **settings
     )
@@ -76,7 +82,8 @@ class Task(lightning.LightningModule):
 def run_lightning(folder, callbacks, steps=6, resume=None, logging_steps=1, logger=None):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=4)
     trainer = lightning.Trainer(
-        accelerator="cpu",
+        accelerator=run_device(),
+        devices=1,
         max_steps=steps,
         callbacks=[*callbacks, saver],
         logger=logger or TensorBoardLogger(folder),

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import nn
 
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
     assert_finds,
@@ -150,7 +151,7 @@ class SignDescent(torch.optim.Optimizer):
 
 
 def accelerated(model):
-    wrapper = Accelerator(cpu=True).prepare(adamw(model))
+    wrapper = Accelerator(cpu=run_device() == "cpu").prepare(adamw(model))
     torch.optim.lr_scheduler.StepLR(wrapper, 10)  # which puts a step of its own on the instance
     return wrapper
 
@@ -271,7 +272,7 @@ def test_a_wrapper_that_keeps_entries_of_its_own_in_the_state():
 
 def test_weights_edited_before_a_step_that_a_scaler_skips():
     def loop(model):
-        optimizer, scaler = adamw(model), torch.amp.GradScaler("cpu")
+        optimizer, scaler = adamw(model), torch.amp.GradScaler(run_device())
         for step in range(5):
             optimizer.zero_grad()
             scaler.scale(mse(model) * (torch.inf if step == 2 else 1)).backward()

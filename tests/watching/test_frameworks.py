@@ -5,13 +5,15 @@ import torch
 import transformers as hf
 
 from gradaudit import Report
+from tests.fixtures.devices import quiet_trainer, run_device
 from tests.fixtures.honest_models import tiny_llama, tiny_mixtral, word_tokenizer
 from tests.fixtures.scripts import watch_everything
 from tests.fixtures.torch_state import global_state
 from tests.fixtures.training import assert_harmless, seeded_toy, task_loss, watched
 from tests.support import assert_clean, is_marked
 
-QUIET = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+pytestmark = pytest.mark.default_device_is_the_host
+QUIET = quiet_trainer()
 
 
 def test_trainer_with_lora(tmp_path):
@@ -43,12 +45,12 @@ def test_accelerate_with_a_mixture_of_experts(precision):
         AcceleratorState._reset_state(reset_partial_state=True)
         torch.manual_seed(0)
         accelerator, model = (
-            Accelerator(cpu=True, mixed_precision=precision),
+            Accelerator(cpu=run_device() == "cpu", mixed_precision=precision),
             tiny_mixtral(num_hidden_layers=1),
         )
         model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         with watched(model, optimizer, watching, every=10) as watch:
-            for tokens in torch.randint(128, (50, 1, 4)):
+            for tokens in torch.randint(128, (50, 1, 4), device=accelerator.device):
                 accelerator.backward(model(tokens, labels=tokens).loss)
                 accelerator.clip_grad_norm_(model.parameters(), 0.5)
                 optimizer.step()
@@ -80,7 +82,8 @@ def test_lightning(tmp_path):
     def run(watching):
         model, callback = Task(), WatchCallback(every=5)
         trainer = lightning.Trainer(
-            accelerator="cpu",
+            accelerator=run_device(),
+            devices=1,
             max_steps=50,
             gradient_clip_val=0.5,
             callbacks=[callback] * watching,

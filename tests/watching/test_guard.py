@@ -13,6 +13,7 @@ from gradaudit.watching.audits.step_audit import StepAuditor
 from gradaudit.watching.tripwires.tripwires import Tripwires
 from tests.fixtures import disguised_zero_loss as disguised
 from tests.fixtures import late_terms as late
+from tests.fixtures.devices import run_device
 from tests.fixtures.late_terms import assert_same_weights, train
 from tests.fixtures.loops import mse, network, plain_steps
 from tests.fixtures.training import life_term, nothing, seeded_toy, task_loss
@@ -184,13 +185,13 @@ def test_a_graph_that_has_failed_an_audit_is_not_let_through_on_an_earlier_one(a
 
 def test_drop_with_accumulation_and_a_scaler():
     def run(with_term):
-        model, scaler = seeded_toy(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+        model, scaler = seeded_toy(), torch.amp.GradScaler(run_device(), init_scale=2.0**24)
         optimizer = torch.optim.AdamW(model.parameters())
         with guard(model, optimizer, "drop") as guarded:
             for step in range(24):
                 for _ in range(4):
                     term = late.gate(16, step) * life_term(model) if with_term else 0
-                    with torch.autocast("cpu", torch.float16):
+                    with torch.autocast(run_device(), torch.float16):
                         task = task_loss(model)
                     scaler.scale((task + term) / 4).backward()
                 scaler.step(optimizer)

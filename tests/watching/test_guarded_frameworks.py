@@ -4,9 +4,12 @@ import transformers as hf
 
 from gradaudit import InconsistentGradientError, UsageError
 from tests.fixtures import disguised_zero_loss as disguised
+from tests.fixtures.devices import quiet_trainer, run_device
 from tests.fixtures.honest_models import tiny_llama
 from tests.fixtures.late_terms import assert_same_weights
 from tests.fixtures.training import life_term, nothing, seeded_toy, task_loss
+
+pytestmark = pytest.mark.default_device_is_the_host
 
 
 def with_trainer(folder, first_with_term, guard):
@@ -22,7 +25,7 @@ def with_trainer(folder, first_with_term, guard):
     torch.manual_seed(0)
     model = tiny_llama(num_hidden_layers=1)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(128, (64, 8))]
-    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    quiet = quiet_trainer()
     settings = hf.TrainingArguments(folder, max_steps=8, gradient_accumulation_steps=3, **quiet)
     callbacks = [WatchCallback(guard=guard, on_finding=nothing)] if guard else []
     Trainer(model, settings, train_dataset=data, callbacks=callbacks).train()
@@ -49,7 +52,8 @@ def with_lightning(folder, first_with_term, guard):
     task = Task()
     callbacks = [WatchCallback(guard=guard, on_finding=nothing)] if guard else []
     lightning.Trainer(
-        accelerator="cpu",
+        accelerator=run_device(),
+        devices=1,
         barebones=True,
         max_steps=8,
         accumulate_grad_batches=3,

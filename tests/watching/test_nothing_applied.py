@@ -9,6 +9,7 @@ import gradaudit
 from gradaudit import GradientWarning, InconsistentGradientError
 from gradaudit.integrations.callback import WatchingCallback
 from gradaudit.watching.run_header import NO_STEP_APPLIED
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import mse, network, plain_steps, sgd
 from tests.fixtures.training import nothing
 from tests.support import assert_clean
@@ -56,7 +57,7 @@ def test_an_optimizer_that_is_always_refused_beside_one_that_is_not():
 def test_a_step_that_a_scaler_skips_is_not_applied(fused, has_recovered):
     model = network()
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-    scaler = torch.amp.GradScaler("cpu", 2.0**127, backoff_factor=2.0**-100)
+    scaler = torch.amp.GradScaler(run_device(), 2.0**127, backoff_factor=2.0**-100)
     with warnings.catch_warnings(record=True) as caught, guard(model, optimizer) as run:
         warnings.simplefilter("always", GradientWarning)
         for _ in range(1 + has_recovered):

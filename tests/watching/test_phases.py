@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradaudit.watching import attachment
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
     assert_finds,
@@ -198,7 +199,12 @@ def test_hooks_are_heard_on_autograds_own_threads(monkeypatch):
 def test_training_in_another_thread():
     def loop(model):
         plain_steps(model, optimizer := sgd(model), 3)
-        worker = threading.Thread(target=plain_steps, args=(model, optimizer))
+
+        def work():
+            with torch.device(run_device()):  # each thread has a default device of its own
+                plain_steps(model, optimizer)
+
+        worker = threading.Thread(target=work)
         worker.start()
         worker.join()
         plain_steps(model, optimizer, 3)

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import assert_honest, reports_of
 
 OPTIMIZERS = {
@@ -38,7 +39,7 @@ class Recipe:
             parts = [model] if self.optimizers == 1 else [model[0], model[2]]
             optimizers = [OPTIMIZERS[kind](part.parameters()) for part in parts]
             stage = self if number == len(self.stages) else replace(self, fault=None)
-            scaler = torch.amp.GradScaler("cpu", init_scale=2.0**12, enabled=self.scaler)
+            scaler = torch.amp.GradScaler(run_device(), init_scale=2.0**12, enabled=self.scaler)
             turns = [[optimizer] for optimizer in optimizers] if self.take_turns else [optimizers]
             self.clear(model)
             for _ in range(STEPS):

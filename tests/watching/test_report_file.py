@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gradaudit import Report
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import adamw, mse, network, plain_steps, sgd
 from tests.fixtures.training import watched
 from tests.support import assert_clean, errors, only_error
@@ -135,7 +136,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_ledger_adds_up_to_each_steps_loss(name, micro_batches, scaled):
     model, totals = network(), []
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=scaled)
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(run_device(), enabled=scaled)
     with watched(model, optimizer, every=None) as run:
         for _ in range(2):
             optimizer.zero_grad()

@@ -17,9 +17,14 @@ def added(gradients, is_literal=True):
 
 
 def random_gradients(count, shape=LARGE):
-    return list(torch.randn(count, *shape, generator=torch.Generator().manual_seed(0)))
+    return list(
+        torch.randn(
+            count, *shape, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+        )
+    )
 
 
+@pytest.mark.default_device_is_the_host
 def test_a_literal_sum_of_three_has_the_bits_of_autograd_and_changes_no_part():
     first, second, third = parts = random_gradients(3)
     assert torch.equal(added(parts), first + second + third)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
     assert_finds,
@@ -28,7 +29,7 @@ def by_value(model, threshold):
 def scaled(between, fused=False, step=None, scale=1024.0):
     def loop(model):
         optimizer = adamw(model, fused=fused)
-        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler = torch.amp.GradScaler(run_device(), init_scale=scale)
         for _ in range(4):
             optimizer.zero_grad()
             scaler.scale(mse(model)).backward()
@@ -138,7 +139,7 @@ def test_unscaling_followed_by_a_plain_step():
 
 def test_a_scaler_that_is_switched_off():
     def loop(model):
-        optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=False)
+        optimizer, scaler = sgd(model), torch.amp.GradScaler(run_device(), enabled=False)
         for _ in range(4):
             optimizer.zero_grad()
             scaler.scale(mse(model)).backward()
@@ -150,7 +151,7 @@ def test_a_scaler_that_is_switched_off():
 
 def test_one_of_two_optimizers_steps_without_the_scaler():
     def loop(model):
-        first, second, scaler = sgd(model[0]), adamw(model[2]), torch.amp.GradScaler("cpu")
+        first, second, scaler = sgd(model[0]), adamw(model[2]), torch.amp.GradScaler(run_device())
         for _ in range(4):
             model.zero_grad()
             scaler.scale(mse(model)).backward()

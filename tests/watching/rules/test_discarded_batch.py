@@ -140,7 +140,11 @@ def test_spikes_and_the_rest_of_an_epoch_are_dropped_now_and_then():
     assert_honest(loop)
 
 
-@pytest.mark.parametrize("read", [torch.norm, torch.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+def numpy(tensor):
+    return tensor.cpu().numpy()
+
+
+@pytest.mark.parametrize("read", [torch.norm, torch.clone, numpy, torch.Tensor.tolist])
 def test_a_gradient_is_measured_on_another_batch(read):
     def loop(model):
         optimizer = sgd(model)

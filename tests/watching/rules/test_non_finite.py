@@ -7,6 +7,7 @@ from torch import nn
 
 import gradaudit
 from gradaudit.watching.finiteness import Finiteness
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
     assert_finds,
@@ -123,10 +124,13 @@ def test_a_run_that_stops_before_the_step():
 
 def scaled(spoils, steps, fused=False, **settings):
     def loop(model):
-        optimizer, scaler = adamw(model, fused=fused), torch.amp.GradScaler("cpu", **settings)
+        optimizer, scaler = (
+            adamw(model, fused=fused),
+            torch.amp.GradScaler(run_device(), **settings),
+        )
         for step in range(steps):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(run_device(), torch.float16):
                 loss = mse(model)
             scaler.scale(loss + (spoils(step) or nothing)(model)).backward()
             scaler.step(optimizer)

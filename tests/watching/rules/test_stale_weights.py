@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     assert_finds,
     assert_honest,
@@ -30,7 +31,7 @@ def test_a_cast_that_is_made_once():
 def test_autocast_around_the_loop(clears_cache):
     def loop(model):
         optimizer = sgd(model)
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(run_device(), torch.bfloat16):
             for _ in range(4):
                 plain_steps(model, optimizer, 1)
                 if clears_cache:
@@ -43,7 +44,7 @@ def test_autocast_around_each_step_and_its_micro_batches():
     def loop(model):
         optimizer = sgd(model)
         for _ in range(4):
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(run_device(), torch.bfloat16):
                 for _ in range(3):
                     mse(model).backward()
                 optimizer.step()

@@ -1,14 +1,15 @@
-"""Real Triton kernels and CUDA's own operators. Skipped without a GPU."""
+"""Real Triton kernels, which only a GPU runs."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import gradaudit
+from tests import standin
 from tests.support import assert_clean, culprits, is_marked, only_error
 
-if not torch.cuda.is_available():
-    pytest.skip("needs a GPU", allow_module_level=True)
+pytestmark = pytest.mark.accelerator("cuda")
+if standin.is_installed():
+    pytest.skip("the stand-in lacks Triton", allow_module_level=True)
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
@@ -64,21 +65,3 @@ def test_a_triton_kernel_in_a_loss():
     assert_clean(gradaudit.audit(lambda: second(Silu.apply(first(x))).square().mean(), model))
     report = gradaudit.audit(lambda: second(Silu.apply(first(x), 1.01)).square().mean(), model)
     assert culprits(report) == {"first.weight", "first.bias"}
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
-@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
-def test_cudnn_recurrence(kind, dropout):
-    layer, x = kind(8, 16, 2, dropout=dropout).cuda(), torch.randn(12, 4, 8, device="cuda")
-    report = gradaudit.audit(lambda: layer(x)[0].square().mean(), layer)
-    assert report.verdict in ("consistent", "inconclusive" if dropout else None), str(report)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("dropout", [0.0, 0.2])
-def test_fused_attention(dropout, dtype):
-    inputs = [torch.randn(2, 4, 64, 32, device="cuda", dtype=dtype) for _ in range(3)]
-    state = torch.cuda.get_rng_state()
-    attention = F.scaled_dot_product_attention
-    assert_clean(gradaudit.audit_op(attention, *inputs, dropout_p=dropout, is_causal=True))
-    assert torch.equal(torch.cuda.get_rng_state(), state)

@@ -1,5 +1,8 @@
-"""What only a real GPU shows of a watch: its graphs, threads, formats and memory."""
+"""What only a device shows of a watch: its graphs, threads, formats and memory."""
 
+from functools import partial
+
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,20 +14,14 @@ from tests.fixtures.loops import adamw, assert_honest, mse, network, plain_steps
 from tests.fixtures.training import life_term, nothing, seeded_toy, train, watched
 from tests.support import culprits, errors
 
-if not torch.cuda.is_available():
-    pytest.skip("needs a GPU", allow_module_level=True)
-
-
-@pytest.fixture(autouse=True)
-def _on_the_gpu():
-    with torch.device("cuda"):
-        yield
+pytestmark = pytest.mark.accelerator("cuda")
 
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.needs("CUDA graphs")
 def test_a_captured_step_is_left_alone_and_its_replays_are_unchecked():
     def run(watching):
         torch.manual_seed(0)
@@ -73,8 +70,10 @@ def test_optimizers_that_step_on_autograds_thread_are_heard(has_term):
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_a_wide_model_is_honest_with_and_without_tf32(precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_a_wide_model_is_honest_with_and_without_tf32(precision, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = precision
 
     def build():
         return nn.Sequential(
@@ -94,6 +93,29 @@ def test_float16_with_a_scaler():
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
+
+    assert_honest(loop)
+
+
+def test_a_kernel_that_relies_on_the_default_device_is_measured():
+    """Inside ``backward``, where a watch calls the kernel again, torch has taken that off."""
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.tensor(numpy.sin(x.detach().cpu().numpy()))
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream * ctx.saved_tensors[0].cos()
+
+    def loop(model):
+        optimizer = sgd(model)
+        for _ in range(3):
+            optimizer.zero_grad()
+            Sine.apply(model(torch.randn(8, 8))).square().mean().backward()
+            optimizer.step()
 
     assert_honest(loop)
 
