@@ -70,7 +70,7 @@ def _compile(compiler, library):
         *compiler,
         *FLAGS,
         *("-isystem", root / "include"),
-        *("-isystem", root / "include/torch/csrc/api/include"),
+        *("-idirafter", Path(sys.prefix) / "include"),  # where conda keeps torch's headers
         SOURCES / "standin.cpp",
         *("-L", root / "lib", "-lc10", "-ltorch_cpu"),
         *("-o", unfinished),
