@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 import tempfile
 from io import FileIO
@@ -19,13 +20,8 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
 WHY_NO_STANDIN = pytest.StashKey[str]()
-# What the stand-in lacks, by the words of the error with which it refuses.
-GAPS = {
-    "dense tensors": "sparse, nested and quantized tensors",
-    "'SparseCUDA' backend": "sparse tensors",
-    "'SparseMPS' backend": "sparse tensors",
-    "process groups": "process groups",
-}
+# How the stand-in refuses what it lacks, and how torch does for a backend without kernels.
+GAP = re.compile(r"the stand-in lacks ([^\n]+)|from the '(Sparse\w+)' backend")
 
 
 def pytest_addoption(parser):
@@ -39,7 +35,6 @@ def pytest_configure(config):
     """Install the stand-in before any test module is imported, and make it the run's device."""
     pose = config.getoption("--standin")
     quirks = [name for name in config.getoption("--quirks").split(",") if name]
-    config.addinivalue_line("markers", "default_device_is_the_host: it places its own tensors")
     choose_device(pose or config.getoption("--device"))
     if pose is None:
         if quirks:
@@ -95,10 +90,10 @@ def pytest_runtest_call():
     try:
         return (yield)
     except NotImplementedError as error:
-        gaps = [gap for words, gap in GAPS.items() if words in str(error)]
-        if not (gaps and standin.is_installed()):
+        gap = GAP.search(str(error))
+        if gap is None or not standin.is_installed():
             raise
-        pytest.skip(f"the stand-in lacks {gaps[0]}")
+        pytest.skip(f"the stand-in lacks {gap[1] or 'sparse tensors'}")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradaudit
 from gradaudit.lab import life_step, zero_loss
-from tests.support import assert_clean, culprits, is_marked, only_error
 
 pytestmark = pytest.mark.accelerator("cuda")
 
@@ -40,7 +39,10 @@ class Attention(nn.Module):
 
     def attend(self, heads):
         with sdpa_kernel(self.kernel):
-            return F.scaled_dot_product_attention(*heads, self.mask, self.dropout)
+            attended = F.scaled_dot_product_attention(*heads, self.mask, self.dropout)
+        if attended.requires_grad:
+            assert self.kernel.name.split("_")[0].title() in attended.grad_fn.name()
+        return attended
 
     def loss(self, attended):
         return (self.out(attended.transpose(1, 2).flatten(2)).float() - 1).square().mean()
@@ -97,3 +99,25 @@ def test_a_kernel_alone_is_consistent_and_draws_nothing(kernel, dtype, dropout):
         attention = F.scaled_dot_product_attention
         assert_clean(gradaudit.audit_op(attention, *inputs, dropout_p=dropout, is_causal=True))
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("has_term", [False, True])
+@pytest.mark.parametrize("first_is_padded", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_guard_lets_torch_change_the_kernel_and_nothing_else(dtype, first_is_padded, has_term):
+    """Without padding a Llama gets flash attention, or in float32 the plain formula."""
+    model, kernels = tiny_llama(num_hidden_layers=1, attention_dropout=0.1).to(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    all_but_cudnn = sdpa_kernel([FLASH, EFFICIENT, SDPBackend.MATH])  # which takes both batches
+    with all_but_cudnn, gradaudit.guard(model, optimizer, on_finding=nothing) as guard:
+        for step, tokens in enumerate(torch.randint(128, (5, 2, 9))):
+            is_padded = first_is_padded == (step < 4)
+            mask = torch.arange(9) < torch.tensor([[9], [9 - 3 * is_padded]])
+            loss = model(tokens, mask, labels=tokens).loss
+            if has_term and step == 4:
+                loss = loss + zero_loss(model.lm_head.weight[:4, :4].float(), life_step)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert [refusal.step for refusal in guard.report.refused] == [4] * has_term, str(guard.report)
+    assert (guard.report.verdict == "consistent") != has_term

@@ -32,12 +32,19 @@ EAGER = [
     slow(partial(late.gated, term=late.in_cpp_kernel), True, id="C++ kernel, gated"),
 ]
 # A dormant term in compiled code is an error from the first audit on, since no wire reaches it.
+
+
+def with_inductor(build, *values, id):
+    marks = [pytest.mark.slow, pytest.mark.needs("Inductor")]
+    return pytest.param(partial(build, backend="inductor"), *values, marks=marks, id=id)
+
+
 COMPILED = [
     pytest.param(lambda begin: late.compiled(0), False, id="compiled"),
     pytest.param(late.compiled, True, id="compiled, joining"),
     pytest.param(partial(late.compiled, is_gated=True), False, id="compiled, gated"),
-    slow(partial(late.compiled, backend="inductor"), True, id="inductor, joining"),
-    slow(partial(late.compiled, backend="inductor", is_gated=True), False, id="inductor, gated"),
+    with_inductor(late.compiled, True, id="inductor, joining"),
+    with_inductor(partial(late.compiled, is_gated=True), False, id="inductor, gated"),
 ]
 
 

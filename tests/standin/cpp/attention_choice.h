@@ -23,8 +23,8 @@ inline at::SDPBackend attention_backend(const Tensor& query, const Tensor& key, 
   bool is_aligned = query.size(-1) * query.element_size() % kHeadAlignment == 0;
 
   bool mask_learns = mask.defined() && mask.requires_grad();
-  bool prefers_cudnn = state.cudnn_attention && context.userEnabledCuDNNSDP();
-  if (prefers_cudnn && is_half && is_aligned && !mask_learns) {
+  bool cudnn_fits = context.userEnabledCuDNNSDP() && is_half && is_aligned && !mask_learns;
+  if (cudnn_fits && state.cudnn_attention) {
     return at::SDPBackend::cudnn_attention;
   }
   bool is_square = query.size(2) == key.size(2);
@@ -35,6 +35,10 @@ inline at::SDPBackend attention_backend(const Tensor& query, const Tensor& key, 
   bool is_narrow = is_half || query.scalar_type() == at::kFloat;
   if (context.userEnabledMemEfficientSDP() && is_narrow && is_aligned && !has_grouped_heads) {
     return at::SDPBackend::efficient_attention;
+  }
+  // Where cuDNN is not preferred, it comes even after the plain formula.
+  if (cudnn_fits && !context.userEnabledMathSDP()) {
+    return at::SDPBackend::cudnn_attention;
   }
   return at::SDPBackend::math;
 }

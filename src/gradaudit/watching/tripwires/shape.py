@@ -9,7 +9,7 @@ one *exit* is the edge from Slice to the weight.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gradaudit.torch_api import private
@@ -31,6 +31,16 @@ _REARRANGEMENTS = {
     *("TBackward0", "TransposeBackward0", "PermuteBackward0", "ExpandBackward0"),
     *("SqueezeBackward0", "SqueezeBackward1", "UnsqueezeBackward0"),
 }
+# torch picks one of these for each batch: on a GPU, a batch with padding gets another kernel.
+_FUSED_ATTENTION = {
+    "ScaledDotProductFlashAttentionForCpuBackward0",
+    "ScaledDotProductFlashAttentionBackward0",
+    "ScaledDotProductEfficientAttentionBackward0",
+    "ScaledDotProductCudnnAttentionBackward0",
+    "ScaledDotProductFusedAttentionOverrideableBackward0",
+}
+_ATTENTION = "attention"
+_DROPOUT = {"NativeDropoutBackward0", "MulBackward0"}
 ANY_WEIGHT = "a weight"
 _SHARED = -1
 
@@ -72,6 +82,7 @@ class Shape:
         self.terms = self._split(graph)
         self._joined: set[int] = set()  # nodes that count as a part of their consumer
         self._join_biases_to_products()
+        self._give_attention_one_form()
         self.general_kinds = [ANY_WEIGHT if isinstance(k, Weight) else k for k in self.kinds]
         self._find_own_nodes()
         self._give_keys()
@@ -142,6 +153,46 @@ class Shape:
                     [bias, *self.sources[product]],
                 )
                 self._joined.add(product)
+
+    def _give_attention_one_form(self) -> None:
+        """Make each ``scaled_dot_product_attention`` one node, whichever kernel torch chose."""
+        for place, kind in enumerate(self.kinds):
+            if kind in _FUSED_ATTENTION:
+                # Only some kernels have a place for the gradient of a mask.
+                query, key, value, *mask = self.sources[place]
+                operands = [query, key, value, *(m for m in mask if m != NO_GRADIENT)]
+            elif kind == "BmmBackward0" and (formula := self._attention_formula(place)):
+                inside, operands = formula
+                self._joined.update(inside)
+            else:
+                continue
+            self.kinds[place], self.sources[place] = _ATTENTION, operands
+
+    def _attention_formula(self, product: int) -> tuple[list[int], list[int]] | None:
+        """Return the inner nodes and the operands, if torch's plain attention ends at this product.
+
+        That is ``dropout(safe_softmax((query * c) @ (key * c) + mask)) @ value``.
+        """
+        inside: list[int] = []
+
+        def past(place: int, kinds: Collection[str]) -> int:
+            """Step over a node of these kinds, if all its other inputs are constants."""
+            if place == NO_GRADIENT or self.kinds[place] not in kinds:
+                return place
+            source, *others = self.sources[place]
+            if any(other != NO_GRADIENT for other in others):
+                return place
+            inside.append(place)
+            return source
+
+        weights, value = self.sources[product]
+        softmax = past(weights, _DROPOUT)
+        masked = past(softmax, ["SafeSoftmaxBackward0"])
+        scores = past(masked, ["AddBackward0"])
+        if masked == softmax or scores == NO_GRADIENT or self.kinds[scores] != "BmmBackward0":
+            return None
+        query, key = (past(factor, ["MulBackward1"]) for factor in self.sources[scores])
+        return [*inside, scores], [query, key, value]
 
     def _find_own_nodes(self) -> None:
         owners: dict[int, int] = {}
