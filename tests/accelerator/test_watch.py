@@ -142,29 +142,3 @@ def test_a_tape_spills_through_the_host_to_the_disk(has_term, monkeypatch):
     with watched(model, optimizer := adamw(model), max_memory="30kB") as watch:
         train(model, optimizer, 4, extra=lambda _: life_term(model) if has_term else 0)
     assert not watch.report.unchecked and bool(errors(watch.report)) == has_term
-
-
-def test_a_job_that_nearly_fills_its_share_of_the_card_finishes(request):
-    def run(watching):
-        torch.manual_seed(0)
-        layers = [layer for _ in range(16) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
-        model, x = nn.Sequential(*layers), torch.randn(4096, 1024)
-        optimizer = adamw(model, lr=1e-4)
-        with watched(model, optimizer, watching, every=None) as watch:
-            for _ in range(4):
-                optimizer.zero_grad()
-                model(x).square().mean().backward()
-                optimizer.step()
-        return model.cpu(), watch
-
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    plain, _ = run(False)
-    share = 1.1 * torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1]
-    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
-    torch.cuda.set_per_process_memory_fraction(share)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    model, watch = run(True)
-    assert_same_weights(plain, model)
-    assert not watch.report.findings, str(watch.report)

@@ -61,8 +61,10 @@ def audit(
             "write audit(lambda: ..., params)"
         )
     acceptance = Acceptance(accept, trust)
-    loss = Loss(loss_fn, *trainable(params), MemoryBudget(parse_size(max_memory)))
+    budget = MemoryBudget(parse_size(max_memory))
+    loss = Loss(loss_fn, *trainable(params), budget)
     report = examine_loss(loss, acceptance, "this point and batch")
+    budget.give_way()
     _warn_of_unused(report, loss, acceptance)
     acceptance.note_unmatched(report)
     return report

@@ -59,6 +59,11 @@ class Examination:
 
 def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
     """Run every check. One that fails costs neither its own earlier causes nor another's."""
+    with analysis.tape.store.budget.workspace():
+        return _examine(analysis, acceptance)
+
+
+def _examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
     if logger.isEnabledFor(TAPE_LEVEL):
         logger.log(TAPE_LEVEL, "%s", dump(analysis.tape))
     between_ranks = BetweenRanks(analysis.tape, acceptance)

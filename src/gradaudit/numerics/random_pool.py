@@ -18,6 +18,7 @@ class Shaped(Protocol):
 
 
 _POOL_SIZE = 1_000_003
+POOL_BYTES = 16 * _POOL_SIZE  # on a device: two pools of float32, each stored twice
 _DRAWS_REMEMBERED = 1024
 
 
@@ -55,6 +56,12 @@ def _draw(shape: torch.Size, device: torch.device, seed: int, away_from_zero: bo
 
 # These are views, and finding one takes longer than a small operation does.
 _remembered = lru_cache(maxsize=_DRAWS_REMEMBERED)(_draw)
+
+
+def forget_pools() -> None:
+    """Free their memory. The next draw makes them again, with the same numbers."""
+    _remembered.cache_clear()
+    _pool.cache_clear()
 
 
 def seed_of(trial: int, index: int) -> int:

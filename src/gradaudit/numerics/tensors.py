@@ -35,11 +35,17 @@ class Geometry(NamedTuple):
         return 1 + sum(map(mul, self.size, self.stride)) - sum(self.stride)
 
 
+class HostBacked(Tensor):
+    """A tensor of our own that acts as a plain one of its device, and has no memory there."""
+
+    host: Tensor
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is a strided window on a storage of its own dtype."""
     return (
         tensor.layout is _STRIDED
-        and type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and (type(tensor).__torch_dispatch__ is _NO_DISPATCH or isinstance(tensor, HostBacked))
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
     )
 
@@ -53,6 +59,8 @@ def held_tensors(tensor: Tensor) -> dict[str, Tensor]:
     """
     kind = type(tensor)
     if kind.__torch_dispatch__ is _NO_DISPATCH or kind.__module__.startswith("torch."):
+        return {}
+    if isinstance(tensor, HostBacked):
         return {}
     state = object.__getstate__(tensor)  # with __slots__, a pair of tables
     tables: Any = state if isinstance(state, tuple) else (state,)
@@ -101,7 +109,7 @@ def is_dense_block(tensor: Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in any order, and mean what they say."""
     if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
         return False
-    if not tensor.data_ptr():  # autograd's tensor of zeros has no memory
+    if isinstance(tensor, HostBacked) or not tensor.data_ptr():  # as autograd's tensor of zeros
         return False
     return tensor.is_contiguous() or (
         Geometry.of(tensor).span == tensor.numel() and not has_overlaps(tensor)

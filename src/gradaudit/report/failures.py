@@ -6,13 +6,17 @@ import signal
 from traceback import walk_tb
 
 _LONGEST_MESSAGE = 300
-# Only CUDA's allocator raises a class of its own. The others raise RuntimeError.
+# The allocators of CUDA and XPU raise a class of their own. All else raises RuntimeError.
 _OUT_OF_MEMORY_PHRASES = (
-    "out of memory",
+    "out of memory",  # MPS, and CUDA's driver
+    "out_of_device_memory",  # XPU's driver
+    "out_of_host_memory",
+    "invalid buffer size",  # MPS, for a tensor that is larger than any buffer may be
     "can't allocate memory",
     "not enough memory",
     "bad_alloc",
-    "alloc_failed",
+    "alloc_failed",  # cuBLAS and its kin
+    "allocation_failed",  # cuDNN 9
 )
 
 TAPE_LEVEL = logging.DEBUG // 2

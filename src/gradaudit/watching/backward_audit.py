@@ -235,7 +235,12 @@ class BackwardAudit:
     @contextmanager
     def _analysing(self) -> Iterator[None]:
         devices = (parameter.tensor.device for parameter in self._loop.inventory.tracked)
-        with self._loop.work.audit(), private.analysing(), RandomState(devices).revisited():
+        with (
+            self._loop.work.audit(),
+            private.analysing(),
+            RandomState(devices).revisited(),
+            self._loop.budget.workspace(),
+        ):
             yield
 
 

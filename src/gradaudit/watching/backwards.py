@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -97,12 +98,24 @@ class Backwards:
             if inventory.open_ended:  # a module that is in no optimizer shows itself only here
                 parameters = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
                 inventory.track([p for p in parameters if inventory.name_of_gathered(p) is None])
+            self._expect(backward, leaves)
             backward.feeds_inputs = any(inventory.name_of(leaf) is None for leaf in leaves)
         watched = [parameter for parameter in inventory.tracked if not parameter.is_partitioned]
         backward.followed = loop.observers.following
         loop.observers.gradients.before_backward(watched)
         loop.observers.logged_sums.before_backward(call.roots)
         return watched
+
+    def _expect(self, backward: Backward, leaves: list[Tensor]) -> None:
+        """A backward that runs out of memory cannot be repeated, so make room for all it may take.
+
+        That is every activation again, if a checkpoint recomputes it, and every gradient.
+        """
+        recording = self._loop.recorder.recording
+        recorded = 0 if recording is None else recording.tape.store.bytes
+        elements = backward.elements + sum(leaf.numel() for leaf in leaves)
+        for device in {leaf.device for leaf in leaves}:
+            self._loop.budget.expect(device, max(recorded, elements * torch.float32.itemsize))
 
     def _after(
         self, call: BackwardCall, backward: Backward, watched: list[Tracked], audit: BackwardAudit

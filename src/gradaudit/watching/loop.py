@@ -6,7 +6,7 @@ the record at its step. CONTRIBUTING.md says which file does what.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.tensors import flat_tensors, is_plain
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import distributed, private
@@ -55,10 +56,14 @@ class Loop:
         self.context = Context(inventory, log, self._orphans)
         self.schedule, self.plan = Schedule(every), Plan()
         self.phases = Phases(self.context, self.schedule, self._optimizer_died)
-        self.budget = MemoryBudget(max_memory)
+        self.budget = MemoryBudget(max_memory, self._hears_operators)
         self.observers = Observers(inventory, self.phases, log, self.budget)
         self.work = OwnWork(
-            log.unchecked, self.schedule, lambda: self.phases.next_step, self.observers.start_afresh
+            log.unchecked,
+            self.schedule,
+            lambda: self.phases.next_step,
+            self.observers.start_afresh,
+            self._workspace,
         )
         self.recorder = Recorder(self.work, self._new_recording)
         self.auditor = StepAuditor(inventory, log)
@@ -151,6 +156,13 @@ class Loop:
             self.recorder.listen()
         else:
             self.recorder.turn_off()
+        self.give_way()
+
+    def give_way(self) -> None:
+        """The run's own code is next. Spill the copies whose room it may need."""
+        if self.budget.is_on_a_card:
+            with self.work.checks():
+                self.budget.give_way()
 
     def insist(self) -> None:
         """An error has been raised. If the caller goes on, its next step must not pass unseen."""
@@ -187,6 +199,7 @@ class Loop:
             ):
                 self.recorder.listen()
         self.recorder.enter_compiled(function, args, kwargs)
+        self.give_way()
 
     def met_cuda_graph(self) -> None:
         """Its replays will move weights without calling any hook, so copies could only accuse."""
@@ -278,7 +291,10 @@ class Loop:
             self._module_hook = None
             self.observers.rows.forget()
 
-    def _saw_module(self, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+    def _saw_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self.budget.is_on_a_card and self.is_heard():
+            with self.work.checks():
+                self._expect_work_on(flat_tensors(output))
         if not may_select_rows(module) or not self.is_heard() or private.in_backward():
             return
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
@@ -286,6 +302,19 @@ class Loop:
         if torch.is_grad_enabled():
             with self.work.checks():
                 self.observers.rows.saw_call(module, args, kwargs)
+
+    def _expect_work_on(self, activations: list[torch.Tensor]) -> None:
+        """A longer batch, an evaluation or a recomputation first shows in a module's output."""
+        for tensor in filter(is_plain, activations):
+            self.budget.expect(tensor.device, thresholds.TENSORS_AT_WORK * tensor.nbytes)
+
+    def _hears_operators(self) -> bool:
+        recorder = self.recorder
+        return recorder.recording is not None and not (recorder.in_compiled_code or self.updating)
+
+    def _workspace(self) -> AbstractContextManager[None]:
+        """An ordinary step keeps no copies, and should not pay for a mode."""
+        return self.budget.workspace() if self.plan.check else nullcontext()
 
     def _join_ranks(self) -> None:
         if self.context.ranks is None and distributed.is_initialized():

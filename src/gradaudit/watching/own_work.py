@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.torch_api import private
@@ -19,18 +19,20 @@ class OwnWork:
         schedule: Schedule,
         step: Callable[[], int],
         start_afresh: Callable[[], None],
+        workspace: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.busy = False
         self.sampled = False  # only the checks of a sampled step count toward their budget
         self._unchecked, self._schedule = unchecked, schedule
         self._step, self._start_afresh = step, start_afresh
+        self._workspace = workspace
 
     @contextmanager
     def checks(self) -> Iterator[None]:
         """If they stop halfway, the copies that they keep are dropped: stale ones would accuse."""
         was_busy, self.busy, start = self.busy, True, time.perf_counter()
         try:
-            with private.unobserved():
+            with private.unobserved(), self._workspace():
                 try:
                     yield
                 except BaseException:

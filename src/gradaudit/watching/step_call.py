@@ -121,7 +121,7 @@ class StepCall:
     def _hold_back(self) -> None:
         optimizer = self.phase.optimizer
         assert optimizer is not None
-        self._held_back = HeldBackUpdate(optimizer)
+        self._held_back = HeldBackUpdate(optimizer, self._loop.budget)
         if self._is_stock:
             self._held_back.hide_gradients(optimizer)
             return

@@ -65,6 +65,7 @@ class Updates:
                 )
             self._judge(phase, record, before=True)
             loop.log.has_fresh_error |= record.has_error
+        loop.give_way()
 
     def is_refused(self, phase: Phase) -> bool:
         """Ask the guard, once the record has been judged. A failure here must not go unseen."""

@@ -4,17 +4,29 @@ import math
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
-from gradaudit.numerics.tensors import copy_of, has_overlaps, is_dense_block, is_plain
+from gradaudit.numerics import random_pool, thresholds
+from gradaudit.numerics.tensors import HostBacked, copy_of, has_overlaps, is_dense_block, is_plain
 from gradaudit.report.unchecked import UncheckedError
-from gradaudit.tape.memory import heap, spare
+from gradaudit.tape.memory import heap, offload, spare
+from gradaudit.tape.memory.cards import read_card
 from gradaudit.tape.memory.handles import Parked, SpillableTensor, StoredTensor
 from gradaudit.tape.memory.spill import DiskFullError, SpillFile
+from gradaudit.torch_api import private
+
+# A run may soon take this many times what it has now. Its recorded peak is no bound: a loop can
+# reset it, and a later batch can be longer.
+_GROWTH_OF_A_RUN = 2
+# The most that is kept on a card while nothing could free it for an operator that fails.
+_UNATTENDED_SHARE_OF_A_CARD = 1 / 32
+# Of the largest tensor: to judge a fault takes several samples of it, some in float64.
+_TENSORS_IN_A_DISPUTE = 64
 
 
 @dataclass
@@ -26,22 +38,43 @@ class _Resident:
     largest: int = 0  # of all that were ever kept
     capacity: int = 0
     until_measured: int = 0  # the bytes that may come before the capacity is worked out again
+    # On an accelerator:
+    expected: int = 0  # what the run's next piece of work may allocate
+    least_spare: float = math.inf  # the lowest reading, so that a reset peak is not forgotten
+    is_full: bool = False  # the analysis may not fit beside the run
 
 
 class MemoryBudget:
-    """One for each audit or watch. ``limit`` holds on each device, and on the host."""
+    """One for each audit or watch. ``limit`` holds on each device, and on the host.
 
-    def __init__(self, limit: int | None = None) -> None:
-        self.limit = limit
+    ``is_attended`` tells whether a recording hears the run's operators. It can then spill
+    everything for one that runs out of memory, and so more may stay on an accelerator.
+    """
+
+    def __init__(
+        self, limit: int | None = None, is_attended: Callable[[], bool] = lambda: True
+    ) -> None:
+        self.limit, self._is_attended = limit, is_attended
         self.reserved: dict[torch.device, int] = {}  # for what the run has yet to allocate
         self._resident: dict[torch.device, _Resident] = {}
         self._file: weakref.ref[SpillFile] | None = None
         self._least_in_use = 0  # of the host's memory, since the heap's holes were last returned
+        self._is_on_a_card = False
         self._lock = threading.RLock()  # each device's backward runs on a thread of its own
 
     @property
     def is_spilling(self) -> bool:
         return self._open_file() is not None
+
+    @property
+    def is_on_a_card(self) -> bool:
+        """Whether anything has been stored from an accelerator since the run last had it all."""
+        return self._is_on_a_card
+
+    @property
+    def has_a_full_card(self) -> bool:
+        """Whether the analysis may not fit beside the run on some accelerator."""
+        return any(map(self._is_full, self._resident))
 
     def copy(self, tensor: Tensor) -> StoredTensor:
         """Keep the tensor's present contents."""
@@ -53,7 +86,8 @@ class MemoryBudget:
         if size < thresholds.SMALLEST_SPILLED_BYTES:
             return StoredTensor(tensor.clone())
         if not is_dense_block(tensor):
-            return self.keep(tensor.clone())
+            is_full = not tensor.is_cpu and self._is_full(tensor.device)
+            return self.keep(offload.packed_on_host(tensor) if is_full else tensor.clone())
         with self._lock:
             if self._make_room(tensor.device, size):
                 return self._count(SpillableTensor(tensor.clone(), self))
@@ -65,6 +99,8 @@ class MemoryBudget:
         """Take over a tensor that nothing will write to."""
         if tensor.numel() * tensor.element_size() < thresholds.SMALLEST_SPILLED_BYTES:
             return StoredTensor(tensor)
+        if isinstance(tensor, HostBacked):
+            return self._keep_offloaded(tensor)
         if not is_dense_block(tensor):
             if not is_plain(tensor) or has_overlaps(tensor):
                 return StoredTensor(tensor)
@@ -81,6 +117,32 @@ class MemoryBudget:
         """Whether it could be kept without pushing out another."""
         resident = self._resident.get(tensor.device)
         return resident is None or resident.bytes + 2 * tensor.nbytes <= resident.capacity
+
+    def expect(self, device: torch.device, size: int) -> None:
+        """The run is about to allocate up to this much. Spill what could be in its way."""
+        resident = self._resident.get(device)
+        if resident is None or device.type == "cpu":
+            return
+        with self._lock:
+            resident.expected = size
+            resident.until_measured -= size
+            if resident.bytes:
+                self._make_room(device, 0)
+
+    def give_way(self) -> None:
+        """The run takes over. Measure each accelerator again, and spill what no longer fits."""
+        for device, resident in self._on_cards().items():
+            resident.until_measured = -1
+            self.expect(device, 0)
+            if resident.is_full or resident.capacity - resident.bytes < random_pool.POOL_BYTES:
+                random_pool.forget_pools()
+        self._is_on_a_card = any(resident.bytes for resident in self._on_cards().values())
+
+    def workspace(self) -> AbstractContextManager[None]:
+        """Surround our own arithmetic. On a full accelerator it then overflows to the host."""
+        if not self.has_a_full_card or offload.has_workspace():
+            return nullcontext()
+        return private.beneath_other_modes(offload.Workspace(self._largest, self._make_way), None)
 
     def most_records(self) -> int:
         """A tape's own records cannot be spilled, so a forward that never ends must be cut off."""
@@ -100,6 +162,8 @@ class MemoryBudget:
                 self._spill_down_to(self._resident[device], 0)
                 self._resident[device].until_measured = 0
             self.return_holes()
+        if self._on_cards():
+            random_pool.forget_pools()
 
     def return_holes(self) -> None:
         heap.return_holes()
@@ -108,8 +172,7 @@ class MemoryBudget:
     def require_room_to_work(self, beyond_the_usual: int = 0) -> None:
         """Where the host runs out, a process may be killed instead of getting an exception."""
         host = torch.device("cpu")
-        largest = self._resident[host].largest if host in self._resident else 0
-        needed = thresholds.TENSORS_AT_WORK * largest + beyond_the_usual
+        needed = thresholds.TENSORS_AT_WORK * self._largest(host) + beyond_the_usual
         if needed > thresholds.BYTES_BETWEEN_MEASUREMENTS and needed > spare.free_memory(host):
             self.spill_all()
             if needed > spare.free_memory(host):
@@ -119,7 +182,7 @@ class MemoryBudget:
         if data.device.type != "cpu":
             with self._lock:
                 has_room = self._make_room(torch.device("cpu"), data.nbytes)
-                data = data.cpu()
+                data = data.host if isinstance(data, HostBacked) else data.cpu()
                 if has_room:
                     return self._count(SpillableTensor(data, self))
         file = self._open_file()
@@ -145,6 +208,31 @@ class MemoryBudget:
             if resident.handles.pop(id(handle), None) is not None:
                 resident.bytes -= handle.nbytes
 
+    def _is_full(self, device: torch.device) -> bool:
+        return device in self._resident and self._resident[device].is_full
+
+    def _largest(self, device: torch.device) -> int:
+        return self._resident[device].largest if device in self._resident else 0
+
+    def _make_way(self) -> None:
+        with self._lock:
+            for resident in self._on_cards().values():
+                self._spill_down_to(resident, 0)
+
+    def _on_cards(self) -> dict[torch.device, _Resident]:
+        return {device: kept for device, kept in self._resident.items() if device.type != "cpu"}
+
+    def _keep_offloaded(self, tensor: HostBacked) -> StoredTensor:
+        if not is_dense_block(tensor.host):
+            if has_overlaps(tensor):
+                return StoredTensor(tensor)
+            tensor = offload.packed_on_host(tensor)
+        with self._lock:
+            self._make_room(tensor.device, tensor.nbytes)
+            handle = SpillableTensor(tensor, self)
+            handle.spill()
+            return handle
+
     def _count(self, handle: SpillableTensor) -> SpillableTensor:
         resident = self._resident[handle.device]
         resident.handles[id(handle)] = weakref.ref(handle)
@@ -155,21 +243,43 @@ class MemoryBudget:
         """False for a tensor so large that it would push out most of the others."""
         resident = self._resident.get(device)
         if resident is None:
-            resident = self._resident[device] = self._before_any_measurement()
+            resident = self._resident[device] = self._before_any_measurement(device)
+        is_new_largest = False
+        if device.type != "cpu":
+            self._is_on_a_card, is_new_largest = True, size > resident.largest
         resident.largest = max(resident.largest, size)
         resident.until_measured -= size
-        if resident.until_measured < 0:
-            if device.type == "cpu":
-                self._return_holes_if_grown(resident.capacity)
-            resident.capacity = self._capacity(device, resident.largest)
-            often = resident.capacity // thresholds.MEASUREMENTS_PER_CAPACITY
-            resident.until_measured = max(often, thresholds.BYTES_BETWEEN_MEASUREMENTS)
+        if resident.until_measured < 0 or is_new_largest:
+            self._measure(device, resident)
         fits = 2 * size <= resident.capacity
         self._spill_down_to(resident, resident.capacity - (size if fits else 0))
         return fits
 
-    def _before_any_measurement(self) -> _Resident:
-        if self.limit is not None or self.reserved:
+    def _measure(self, device: torch.device, resident: _Resident) -> None:
+        """Stored tensors get a part of the budget: the rest is for those that are worked on."""
+        room, most = spare.spare_memory(device), math.inf
+        between = thresholds.BYTES_BETWEEN_MEASUREMENTS
+        reserved = self.reserved.get(device, 0) + thresholds.TENSORS_AT_WORK * resident.largest
+        if (card := read_card(device)) is not None:
+            resident.least_spare = min(resident.least_spare, room)
+            run = card.used - resident.bytes
+            room = int(min(resident.least_spare, card.size - _GROWTH_OF_A_RUN * run))
+            reserved += resident.expected
+            resident.is_full = room < _TENSORS_IN_A_DISPUTE * resident.largest
+            share = int(_UNATTENDED_SHARE_OF_A_CARD * card.size)
+            between, most = min(between, share), math.inf if self._is_attended() else share
+        budget = min(room - reserved, math.inf if self.limit is None else self.limit)
+        if device.type == "cpu":
+            self._return_holes_if_grown(resident.capacity)
+            if self.limit is None:  # others use the host too, and its disk cache serves as well
+                usual = max(thresholds.USUAL_HOST_BUDGET, spare.resident_memory() // 2)
+                budget = min(budget, usual)
+        resident.capacity = int(min(max(budget, 0) // thresholds.PARTS_OF_A_BUDGET, most))
+        often = resident.capacity // thresholds.MEASUREMENTS_PER_CAPACITY
+        resident.until_measured = max(often, between)
+
+    def _before_any_measurement(self, device: torch.device) -> _Resident:
+        if self.limit is not None or self.reserved or device.type != "cpu":
             return _Resident()
         # To ask the system takes time, and a small audit keeps less than any margin would allow.
         capacity = thresholds.USUAL_HOST_BUDGET // thresholds.PARTS_OF_A_BUDGET
@@ -195,13 +305,3 @@ class MemoryBudget:
                 return
             oldest.spill()
             self.forget(oldest)
-
-    def _capacity(self, device: torch.device, largest: int) -> int:
-        """A part of the budget: the rest is for the tensors that the analysis is working on."""
-        reserved = self.reserved.get(device, 0) + thresholds.TENSORS_AT_WORK * largest
-        budget = spare.spare_memory(device) - reserved
-        if self.limit is not None:
-            budget = min(budget, self.limit)
-        elif device.type == "cpu":  # others use the host too, and its disk cache serves as well
-            budget = min(budget, max(thresholds.USUAL_HOST_BUDGET, spare.resident_memory() // 2))
-        return max(budget, 0) // thresholds.PARTS_OF_A_BUDGET

@@ -1,15 +1,15 @@
 """Handles on tensors whose contents never change. Never write to what one loads."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, bytes_of, is_dense_block, overwrite, same_bits
 from gradaudit.tape.flags import Flag, bits_differ
+from gradaudit.tape.memory import offload
 from gradaudit.torch_api import private
 
 
@@ -30,7 +30,7 @@ class Keeper(Protocol):
 
 
 class StoredTensor:
-    """A tensor that stays where it is: one that is borrowed, small or of an unusual layout."""
+    """A tensor that stays where it is: one that is small or of an unusual layout."""
 
     __slots__ = ("__weakref__", "_tensor")
 
@@ -87,6 +87,36 @@ class StoredTensor:
         raise RuntimeError("this tape has been released")
 
 
+class BorrowedTensor(StoredTensor):
+    """The user's own tensor, until a copy takes its place for every value that shares it."""
+
+    __slots__ = ("_copy",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._copy: StoredTensor | None = None
+
+    @property
+    def is_spilled(self) -> bool:
+        return self._tensor is None if self._copy is None else self._copy.is_spilled
+
+    def stride(self) -> tuple[int, ...]:
+        return super().stride() if self._copy is None else self._copy.stride()
+
+    def has_loaded(self, tensor: Tensor) -> bool:
+        return tensor is self._tensor if self._copy is None else self._copy.has_loaded(tensor)
+
+    def load_for_autograd(self) -> Tensor:
+        return super().load_for_autograd() if self._copy is None else self._copy.load_for_autograd()
+
+    def give_back(self, copy: Callable[[Tensor], StoredTensor]) -> None:
+        if self._tensor is not None:
+            self._copy, self._tensor = copy(self._tensor), None
+
+    def _fetch(self) -> Tensor:
+        return super()._fetch() if self._copy is None else self._copy.load()
+
+
 class _Fetched(StoredTensor):
     """It lets go of its tensor when asked, and can make it again."""
 
@@ -136,7 +166,8 @@ class SpillableTensor(_Fetched):
         if self._tensor is not None:
             return bytes_of(self._tensor)[start:stop]
         assert self._parked is not None
-        return self._parked.read(start, stop).to(self.device)
+        data = self._parked.read(start, stop)
+        return data if self.device.type == "cpu" else offload.OffloadedTensor.of(data, self.device)
 
     def parts_beside(self, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """In small parts, so that weights can be put back even when memory has run out."""
@@ -175,10 +206,11 @@ class SpillableTensor(_Fetched):
             return super()._fetch()
         tensor = self._still_in_use()
         if tensor is None:
-            with torch.inference_mode(False), private.unobserved():
-                tensor = self.read(0, self.nbytes).view(self._dtype).as_strided(*self._geometry)
+            with offload.loading() as bring:
+                data = self._parked.read(0, self.nbytes)
+                tensor = bring(data.view(self._dtype).as_strided(*self._geometry), self.device)
             self._in_use = weakref.ref(tensor)
-        if self._keeper.readmit(self):
+        if not isinstance(tensor, offload.OffloadedTensor) and self._keeper.readmit(self):
             self._tensor = tensor
         return tensor
 

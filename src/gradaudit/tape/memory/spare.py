@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from gradaudit.numerics import thresholds
+from gradaudit.tape.memory.cards import read_card
 from gradaudit.torch_api import distributed
 
 _KIBI = 1024
@@ -47,9 +48,9 @@ def resident_memory() -> int:
 def ranks_on_host() -> int:
     counts = [int(text) for name in _RANKS_ON_HOST if (text := os.getenv(name, "")).isdigit()]
     if not counts and distributed.is_initialized():
-        # Spawned without a launcher: at most one for each GPU, if there are any.
+        # Spawned without a launcher: at most one for each accelerator, if there are any.
         ranks = torch.distributed.get_world_size()
-        return min(ranks, torch.cuda.device_count() or ranks)
+        return min(ranks, torch.accelerator.device_count() or ranks)
     return max([*counts, 1])
 
 
@@ -71,12 +72,10 @@ def address_limits() -> dict[str, int]:
 
 
 def _rooms(device: torch.device) -> Iterator[Room]:
-    if device.type == "cuda":
-        used = torch.cuda.memory_allocated(device)
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        free = min(free + torch.cuda.memory_reserved(device), allowed) - used
-        yield Room(free, torch.cuda.max_memory_allocated(device) - used)
+    if (card := read_card(device)) is not None:
+        yield Room(card.size - card.used, card.peak - card.used)
+        if card.shares_the_host:
+            yield Room(free_physical_memory(), 0)
         return
     status = _sizes(_PROC / "self/status")
     yield Room(free_physical_memory(), status.get("VmHWM", 0) - status.get("VmRSS", 0))

@@ -9,7 +9,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.tape.memory.handles import StoredTensor, Window
+from gradaudit.tape.memory.handles import BorrowedTensor, StoredTensor, Window
 
 K = TypeVar("K", bound=Hashable)
 
@@ -40,8 +40,8 @@ class TensorStore:
         return self._own(self.budget.keep(tensor))
 
     def borrow(self, tensor: Tensor) -> StoredTensor:
-        """Keep the tensor itself. The caller must replace it with a copy before any write to it."""
-        return self._own(StoredTensor(tensor))
+        """Keep the tensor itself. The caller must give it back before any write to it."""
+        return self._own(BorrowedTensor(tensor))
 
     def window(self, whole: StoredTensor, geometry: Geometry) -> StoredTensor:
         return self._own(Window(whole, geometry))

@@ -12,7 +12,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, held_tensors, is_plain, without_repeats
 from gradaudit.tape.flags import AnyFlag, elements_differ
 from gradaudit.tape.graph import Kind, OpKind, Value
-from gradaudit.tape.memory.handles import StoredTensor
+from gradaudit.tape.memory.handles import BorrowedTensor, StoredTensor
 from gradaudit.tape.memory.store import TensorStore
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.private import is_view
@@ -88,6 +88,20 @@ class AliasTracker:
         """The values of tensors that still exist."""
         return (b.value for b in self._bindings.values() if b.tensor() is not None)
 
+    def held_tensors(self) -> Iterator[Tensor]:
+        """The tensors that still exist, except the views whose node autograd has yet to rebuild."""
+        for binding in list(self._bindings.values()):
+            is_current = binding.generation == binding.storage.generation
+            if (tensor := binding.tensor()) is not None and (is_current or not is_view(tensor)):
+                yield tensor
+
+    def copy_abandoned(self) -> None:
+        """Stop borrowing what the user has dropped, such as old logits, so that it can spill."""
+        held = {b.storage for b in self._bindings.values() if b.tensor() is not None}
+        for storage in self._storages.values():
+            if storage.borrowed and storage not in held:
+                self._stop_borrowing(storage)
+
     def rename(self, tensor: Tensor, old: Value, new: Value) -> None:
         """Let a new value stand for the same contents."""
         storage = self.storage(tensor)
@@ -161,9 +175,7 @@ class AliasTracker:
     def before_write(self, tensor: Tensor) -> None:
         storage = self.storage(tensor)
         if storage.borrowed:
-            for value in storage.values:
-                value.stored = None if value.stored is None else self._store.copy(value.recorded)
-            storage.borrowed = False
+            self._stop_borrowing(storage)
         if storage.made_outside:
             self._originals.append((storage, tensor.detach(), self._store.copy(tensor)))
 
@@ -200,6 +212,12 @@ class AliasTracker:
         """A view is copied only once an operation reads it."""
         if value.stored is None and self._snapshots and is_plain(tensor):
             value.stored = self._store.copy(tensor)
+
+    def _stop_borrowing(self, storage: StorageState) -> None:
+        for value in storage.values:
+            if isinstance(value.stored, BorrowedTensor):
+                value.stored.give_back(self._store.copy)
+        storage.borrowed = False
 
     def _locate(self, tensor: Tensor) -> tuple[StorageState, Geometry | None]:
         """A tensor that is not plain has no geometry, and counts as a storage of its own."""

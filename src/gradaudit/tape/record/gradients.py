@@ -10,13 +10,15 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
-from gradaudit.numerics.tensors import computable, dense, is_dense_block, is_plain, same_bits
+from gradaudit.numerics.tensors import computable, dense, is_dense_block, is_plain
 from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.builder import TapeBuilder
+from gradaudit.tape.record.leftovers import drop_unreachable_nodes
 from gradaudit.torch_api import distributed, private
 
 Gradients = Sequence[Tensor | None]
+Copies = list[StoredTensor | None]
 
 
 class GradientObserver:
@@ -25,7 +27,7 @@ class GradientObserver:
     def __init__(self, builder: TapeBuilder, safely: Callable[..., object]) -> None:
         self._builder, self._safely = builder, safely
         # The Functions whose backward is running, each with copies of what it was given.
-        self._running: list[tuple[FunctionCall, list[Tensor | None]]] = []
+        self._running: list[tuple[FunctionCall, Copies]] = []
         # Autograd hands one buffer to several branches, as to both sides of an addition.
         self._sharing: dict[StorageWeakRef, list[Value]] = {}
         # Gradients that are kept without a copy, with their versions. None while all are copied.
@@ -38,6 +40,13 @@ class GradientObserver:
         return self._running[-1][0] if self._running else None
 
     def attach(
+        self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
+    ) -> None:
+        self._add_hooks(stack, hook_weights, skipped)
+        if self._builder.tape.store.budget.has_a_full_card:
+            self._free_leftovers()
+
+    def _add_hooks(
         self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
     ) -> None:
         builder = self._builder
@@ -67,6 +76,12 @@ class GradientObserver:
                 value.grad_observed = True
             hooks.append(node.register_prehook(partial(self._function_begins, call)))
             hooks.append(node.register_hook(partial(self._function_ends, call, inputs)))
+
+    def _free_leftovers(self) -> None:
+        """Free what only the tape keeps alive, since a backward that fails cannot be repeated."""
+        with private.unobserved():
+            drop_unreachable_nodes(self._builder)
+            self._builder.aliasing.copy_abandoned()
 
     def _is_all_built_in(self) -> bool:
         """Whether the backward runs none of the user's code, as far as can be seen."""
@@ -112,8 +127,9 @@ class GradientObserver:
         return distributed.collectives_started() if self._builder.is_on_ranks else 0
 
     def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
-        copies: list[Tensor | None] = []
-        parts = (g if g is None else distributed.finished_inner(g).clone() for g in grad_outputs)
+        copies: Copies = []
+        copy = self._builder.tape.store.budget.copy
+        parts = (g if g is None else copy(distributed.finished_inner(g)) for g in grad_outputs)
         self._safely_unobserved(copies.extend, parts)
         self._collectives_before[call] = self._collectives_started()
         self._running.append((call, copies))
@@ -137,9 +153,9 @@ class GradientObserver:
             if value is not None:
                 self._safely(self._keep, value, gradient)
 
-    def _note_overwrites(self, call: FunctionCall, before: Gradients, after: Gradients) -> None:
+    def _note_overwrites(self, call: FunctionCall, before: Copies, after: Gradients) -> None:
         for old, new in zip(before, after, strict=True):
-            if old is not None and new is not None and is_plain(new) and not same_bits(old, new):
+            if old is not None and new is not None and is_plain(new) and not old.matches(new):
                 call.overwrites_grad_output = True
                 for value in self._sharing.get(StorageWeakRef(new.untyped_storage()), ()):
                     value.grad_overwritten_by = call
@@ -165,7 +181,8 @@ class GradientObserver:
         elif earlier is None:
             value.stored_grad = store.copy(gradient)
         else:
-            value.stored_grad = store.keep(earlier.load() + gradient)
+            with store.budget.workspace():
+                value.stored_grad = store.keep(earlier.load() + gradient)
             earlier.free()
 
     def _needs_no_copy(self, value: Value, gradient: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import flat_tensors, held_tensors
 from gradaudit.report.failures import is_out_of_memory
 from gradaudit.tape.operators import traits_of
@@ -46,7 +47,7 @@ class Owner(Protocol):
 
     def raise_if_failed(self) -> None: ...
 
-    def make_way(self) -> None: ...
+    def make_way(self, is_last_resort: bool) -> None: ...
 
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
 
@@ -127,13 +128,24 @@ class OperatorListener(private.TorchDispatchMode):
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = traits_of(func)
-        try:
-            return call_interruptibly(traits.binding or func, *args, **kwargs)
-        except Exception as error:
-            if not is_out_of_memory(error) or not traits.can_be_repeated:
-                raise
-        self._recording.make_way()
+        random = _random_state(args, kwargs) if traits.seeded and traits.can_be_repeated else None
+        for is_last_resort in (False, True):
+            try:
+                return call_interruptibly(traits.binding or func, *args, **kwargs)
+            except Exception as error:
+                if not is_out_of_memory(error) or not traits.can_be_repeated:
+                    raise
+            self._recording.make_way(is_last_resort)
+            if random is not None:
+                random.restore()
         return call_interruptibly(func, *args, **kwargs)
+
+
+def _random_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> RandomState:
+    """Return the state of each generator that an operator with these arguments may draw from."""
+    given = [*args, *kwargs.values()]
+    devices = [tensor.device for tensor in flat_tensors(given)] + [kwargs.get("device")]
+    return RandomState(filter(None, devices), [g for g in given if isinstance(g, torch.Generator)])
 
 
 def _ask_subclasses(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from gradaudit.report import intent
 from gradaudit.report.failures import raise_if_from_signal_handler
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Tape, Value
+from gradaudit.tape.memory import offload
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.origin import Origin
@@ -21,6 +22,7 @@ from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.follower import Follower
 from gradaudit.tape.record.forward_on_copies import PendingFunctionCall
 from gradaudit.tape.record.gradients import GradientObserver
+from gradaudit.tape.record.leftovers import drop_unreachable_nodes
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
@@ -76,9 +78,24 @@ class Recording:
             self.failure = RecordingError(f"it was interrupted by {type(error).__name__}")
             raise
 
-    def make_way(self) -> None:
-        """An operator of the user's has run out of memory, perhaps for what we hold."""
-        self.safely(self.tape.store.budget.spill_all)
+    def make_way(self, is_last_resort: bool) -> None:
+        """Free what we hold, for an operator of the user's that has run out of memory.
+
+        The budget holds more than this tape, so this is done even if the recording has failed.
+        """
+        try:
+            with private.unobserved():
+                self.builder.aliasing.copy_abandoned()
+                self.tape.store.budget.spill_all()
+                if is_last_resort:
+                    self._let_go_of_nodes()
+        except Exception as error:
+            raise_if_from_signal_handler(error)
+            self._fail(self.failure or error)
+
+    def _let_go_of_nodes(self) -> None:
+        if not drop_unreachable_nodes(self.builder):
+            raise UncheckedError("a recorded loss: its graph had to be let go, for lack of memory")
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
@@ -110,6 +127,7 @@ class Recording:
     @contextmanager
     def forward(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(offload.paused())
             stack.enter_context(self._stance())
             stack.enter_context(overheard_functions(self))
             stack.enter_context(self._hearing_intent())

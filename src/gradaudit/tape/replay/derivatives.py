@@ -1,6 +1,7 @@
 """The derivative of one recorded operation, at its recorded values."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import compress
 
 import torch
@@ -12,6 +13,7 @@ from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Value, identity
+from gradaudit.tape.memory.offload import DeviceKernelsOnly
 from gradaudit.tape.operators import GATHERS, TAKE_SAVED_STATISTICS, traits_of
 from gradaudit.tape.replay.formulas import RULES
 from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precisions_for, run
@@ -131,14 +133,9 @@ def _vjp_by_autograd(
     pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=False) if g is not None]
     if not all(y.requires_grad and "NotImplemented" not in _node_name(y) for y, _ in pairs):
         raise NoDerivativeError("it has no derivative")
-    found = iter(
-        torch.autograd.grad(
-            [y for y, _ in pairs],
-            list(compress(leaves, varies)),
-            [_matching(g, y) for y, g in pairs],
-            allow_unused=True,
-        )
-    )
+    seeds, wrt = [_matching(g, y) for y, g in pairs], list(compress(leaves, varies))
+    with nullcontext() if precision else DeviceKernelsOnly():
+        found = iter(torch.autograd.grad([y for y, _ in pairs], wrt, seeds, allow_unused=True))
     gradients = [next(found) if wanted else None for wanted in varies]
     return [None if g is None else dense(g) for g in gradients]
 

@@ -14,6 +14,7 @@ from gradaudit.numerics.reductions import finite
 from gradaudit.numerics.tensors import dense, flat_tensors, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Slot, Value
+from gradaudit.tape.memory.offload import DeviceKernelsOnly
 from gradaudit.tape.operators import ONLY_16_BITS, has_dropout
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.tape.replay.layouts import in_recorded_layout
@@ -35,6 +36,13 @@ _sound_kernels: WeakKeyDictionary[Op, dict[Precision, bool]] = WeakKeyDictionary
 
 def execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
     """Run one operation in exactly this precision. The inputs are never changed."""
+    if precision:
+        return _execute(op, inputs, precision)
+    with DeviceKernelsOnly():
+        return _execute(op, inputs, precision)
+
+
+def _execute(op: Op, inputs: Sequence[Tensor], precision: Precision) -> list[Tensor]:
     traits = op.traits
     if op.kind is Kind.NOT_REPLAYABLE:
         raise ReplayError(f"{traits.name} communicates or runs a subgraph")

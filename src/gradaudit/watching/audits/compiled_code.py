@@ -26,6 +26,7 @@ from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.graph import Tape
+from gradaudit.tape.memory import offload
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.builder import Edge
 from gradaudit.torch_api import compiler, private
@@ -48,6 +49,13 @@ def audit_compiled_calls(
 
     What the compiler has changed is entered in the log.
     """
+    with offload.paused():  # the tensors that are loaded here go into the user's code
+        yield from _audit_each_call(recording, outer, inventory, log, backward)
+
+
+def _audit_each_call(
+    recording: LiveRecording, outer: Analysis, inventory: Inventory, log: RunLog, backward: Backward
+) -> Generator[Examination, None, None]:
     step = backward.step
     received, has_stashed = _received_gradients(recording, outer)
     if has_stashed:

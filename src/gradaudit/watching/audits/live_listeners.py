@@ -49,6 +49,8 @@ class Overhearer(Protocol):
 
     def combined(self, result: Tensor, parts: list[Tensor], adds: bool) -> None: ...
 
+    def let_go_of_nodes(self) -> None: ...
+
 
 class LiveOperatorListener(OperatorListener):
     def __init__(self, recording: Owner, overhearer: Overhearer) -> None:

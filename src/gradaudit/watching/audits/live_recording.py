@@ -55,6 +55,7 @@ class LiveRecording(Recording):
         operators = LiveOperatorListener if frozen is None else RankOperatorListener
         calls = LiveCallListener if frozen is None else RankCallListener
         self._modes = operators(self, overhearer), calls(self, overhearer)
+        self._overhearer = overhearer
         self._fast_paths = FastPaths(self._modes[1])
         self.passive = False  # then only the overhearer is told, and the tape stays as it is
         self.outlived = False  # by a graph, after as many backward calls as one tape serves
@@ -262,8 +263,13 @@ class LiveRecording(Recording):
     def _fail(self, error: Exception) -> None:
         super()._fail(error)
         self._ran_out_of_room = isinstance(error, UncheckedError) or is_out_of_memory(error)
-        if self._ran_out_of_room:
-            self.tape.store.release()  # the run may need it before this tape's turn comes
+        if self._ran_out_of_room:  # the run may need the memory before this tape's turn comes
+            self.tape.store.release()
+            self.builder.edges.clear()
+
+    def _let_go_of_nodes(self) -> None:
+        self._overhearer.let_go_of_nodes()
+        super()._let_go_of_nodes()
 
     def _stance(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit.numerics.tensors import overwrite
+from gradaudit.numerics.tensors import is_dense_block, overwrite
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import parameters_of
 
@@ -18,10 +20,10 @@ class HeldBackUpdate:
     Another rule may not, or may fail on None. It gets zeros, and what it does is then undone.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, budget: MemoryBudget) -> None:
+        self._optimizer, self._budget = optimizer, budget
         self._gradients = [(parameter, parameter.grad) for parameter in parameters_of(optimizer)]
-        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._tensors: list[tuple[Tensor, StoredTensor]] = []
         self._tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
 
     def hide_gradients(self, optimizer: Optimizer) -> None:
@@ -30,9 +32,19 @@ class HeldBackUpdate:
                 parameter.grad = None
 
     def zero_gradients(self) -> None:
+        """A full card has no room for a second set, so there they are saved and then cleared."""
+        cleared = []
         with private.unobserved():
             for parameter, gradient in self._gradients:
-                parameter.grad = None if gradient is None else torch.zeros_like(gradient)
+                if gradient is None:
+                    continue
+                if self._budget.has_a_full_card and is_dense_block(gradient):
+                    cleared.append(gradient)
+                else:
+                    parameter.grad = torch.zeros_like(gradient)
+            self._save(cleared)
+            for gradient in cleared:
+                gradient.data.zero_()
 
     def save_weights_and_state(self) -> None:
         optimizer = self._optimizer
@@ -41,18 +53,22 @@ class HeldBackUpdate:
         entries = [list(saved.values()) for _, saved in self._tables[1:]]
         tensors = (leaf for leaf in private.tree_leaves(entries) if isinstance(leaf, Tensor))
         with private.unobserved():
-            self._tensors = [(tensor, tensor.clone()) for tensor in tensors]
+            self._save(tensors)
 
     def undo(self) -> None:
         """The loop finds its gradients as it left them, as after a step that a scaler skips."""
         with private.unobserved():
             for tensor, saved in self._tensors:
-                overwrite(tensor, saved)
+                for old, new in saved.parts_beside(tensor):
+                    overwrite(new, old)
             for table, entries in self._tables:
                 table.clear()
                 table.update(entries)
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient
+
+    def _save(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors += [(tensor, self._budget.copy(tensor)) for tensor in tensors]
 
 
 def discard_gradients(parameters: Iterable[Tensor], keeps_tensors: bool) -> None:

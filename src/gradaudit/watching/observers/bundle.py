@@ -94,3 +94,6 @@ class Observers:
 
     def read(self, tensor: Tensor) -> None:
         self.logged_sums.read(tensor)
+
+    def let_go_of_nodes(self) -> None:
+        self.logged_sums.let_go_of_nodes()
