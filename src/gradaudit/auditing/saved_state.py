@@ -1,9 +1,11 @@
 """Puts back whatever calling the user's loss changed."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,8 @@ from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.recording import Recording
 from gradaudit.torch_api import private
 from gradaudit.torch_api.patches import Patch, applied
+
+_SavedTables = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 class SavedState:
@@ -35,7 +39,11 @@ class SavedState:
         self._names = {id(p): name for name, p in parameters.items()}
         self._storages = [(p, p.data, p.requires_grad) for p in parameters.values()]
         self._gradients = {id(p): (p, p.grad) for p in parameters.values()}
-        self._modules: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        # Weak, since DataParallel makes new replicas, with copies of the weights, in every call.
+        self._modules: WeakKeyDictionary[nn.Module, _SavedTables] = WeakKeyDictionary()
+        self._thread = threading.get_ident()
+        # Each buffer that the present call has met, with a copy if that was in another thread.
+        self._met_buffers: dict[int, tuple[Tensor, StoredTensor] | None] = {}
         self._moved: set[int] = set()
         self._buffers: list[tuple[Tensor, Tensor]] = []
         self._random = GlobalRandomState(devices_in_use(parameters.values()), generators)
@@ -54,7 +62,7 @@ class SavedState:
         recording.builder.on_leaf = self.set_gradient_aside
         recording.builder.originals = self.originals
         patches = {
-            Patch.BEFORE_ANY_MODULE: lambda module, _: self._save_module(module),
+            Patch.BEFORE_ANY_MODULE: lambda module, _: self._before_forward(module),
             Patch.GLOBAL_HOOK_WARNING: None,
         }
         try:
@@ -104,6 +112,15 @@ class SavedState:
             self._gradients.setdefault(id(leaf), (leaf, leaf.grad))
             leaf.grad = None
 
+    def _before_forward(self, module: nn.Module) -> None:
+        """Save the module. In another thread no write is recorded, so copy its buffers there."""
+        self._save_module(module)
+        is_recorded = threading.get_ident() == self._thread
+        for buffer in private.own_buffers(module):
+            if id(buffer) not in self._met_buffers and not nn.parameter.is_lazy(buffer):
+                saved = None if is_recorded else (buffer, StoredTensor(buffer.detach().clone()))
+                self._met_buffers.setdefault(id(buffer), saved)
+
     def _save_module(self, module: nn.Module) -> None:
         if module not in self._modules:
             self._modules[module] = [(t, dict(t)) for t in private.attribute_tables(module)]
@@ -127,6 +144,8 @@ class SavedState:
         self._random.restore()  # last, since a default generator may also have been named midway
         try:
             _put_back(list(recording.builder.aliasing.originals()))
+            _put_back([pair for pair in self._met_buffers.values() if pair is not None])
+            self._met_buffers.clear()
         finally:  # last, since a recording with moved weights takes those for the originals
             self._put_weights_back()
 

@@ -1,5 +1,6 @@
 """Overhears each call of a custom autograd Function, even through an ``apply`` bound earlier."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -87,19 +88,22 @@ def _within_apply(listener: FunctionListener) -> AbstractContextManager[None]:
     it returns, and looks up ``forward`` in between.
     """
     beneath: Any = FunctionMeta.__getattribute__
-    starting: list[_CppApply] = []
+    this_thread = threading.local()  # DataParallel's replicas call Functions at the same time
 
     def look_up(cls: Any, name: str) -> Any:
         found = beneath(cls, name)
-        if name == "forward" and starting and starting[-1].cls is cls:
-            return starting.pop().observed(found)
+        if name == "forward":
+            starting: _CppApply | None = getattr(this_thread, "starting", None)
+            if starting is not None and starting.cls is cls:
+                this_thread.starting = None
+                return starting.observed(found)
         if name != "_backward_cls":
             return found
         call = _CppApply(listener, cls)
 
         def make_context() -> Any:
             call.context, call.grad_enabled = found(), torch.is_grad_enabled()
-            starting[:] = [call]
+            this_thread.starting = call
             return call.context
 
         weakref.finalize(make_context, call.end)
