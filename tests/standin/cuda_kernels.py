@@ -144,8 +144,28 @@ def histc(x, *args):
 
 @KERNELS.register("_use_cudnn_ctc_loss", host_arguments=(1,))
 @KERNELS.register("_use_cudnn_ctc_loss.Tensor", host_arguments=(1, 2, 3))
+def use_cudnn_ctc_loss(log_probs, targets, input_lengths, target_lengths, blank):
+    if torch.is_tensor(input_lengths):
+        lengths_fit = input_lengths.dtype == target_lengths.dtype == torch.int32
+    else:
+        lengths_fit = set(input_lengths) == {len(log_probs)}
+    kinds = log_probs.dtype, targets.dtype, targets.dim(), blank
+    is_supported = lengths_fit and kinds == (torch.float32, torch.int32, 1, 0)
+    return is_supported and torch.backends.cudnn.enabled
+
+
+@KERNELS.register("_cudnn_ctc_loss", host_arguments=(1,))
+@KERNELS.register("_cudnn_ctc_loss.Tensor", host_arguments=(1, 2, 3))
+def cudnn_ctc_loss(scores, targets, input_lengths, target_lengths, blank, *options):
+    """It takes float32 alone, normalises its input, and returns the gradient with the losses."""
+    check_dtype(torch.float32, scores)
+    given = scores.log_softmax(2), targets, input_lengths, target_lengths
+    losses, alphas = aten._ctc_loss(*given, blank)
+    return losses, aten._ctc_loss_backward(torch.ones_like(losses), *given, losses, alphas, blank)
+
+
 @KERNELS.register("_use_miopen_ctc_loss", host_arguments=(1,))
 @KERNELS.register("_use_miopen_ctc_loss.Tensor", host_arguments=(1, 2, 3))
-def use_library_ctc_loss(*args):
-    """The stand-in lacks the CTC losses of cuDNN and MIOpen, so torch is to take its own."""
+def use_miopen_ctc_loss(*args):
+    """The stand-in poses as an NVIDIA card."""
     return False

@@ -5,12 +5,12 @@ own Python runs above them. It adds no public name that the real module lacks.
 ``torch.accelerator`` needs nothing from here: it asks the C++ hooks and allocator.
 """
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
 
-from tests.standin import native
+from tests.standin import native, streams
 
 # An H100's, for which torch and other libraries allow every dtype and kernel.
 CAPABILITY = (9, 0)
@@ -25,7 +25,6 @@ def install():
     else:
         _pose_as_mps(generator)
     _patch(torch.UntypedStorage, __new__=staticmethod(_new_storage), resize_=_resize_storage)
-    _patch(torch.distributed, init_process_group=_refuse_process_group)
 
 
 def _pose_as_cuda(generator):
@@ -51,11 +50,12 @@ def _pose_as_cuda(generator):
         _exchange_device=_returning(0),
         _maybe_exchange_device=_returning(0),
         _get_device_properties=_device_properties,
-        Stream=Stream,
-        Event=Event,
-        current_stream=_returning(Stream()),
-        default_stream=_returning(Stream()),
-        stream=_returning(nullcontext()),
+        Stream=streams.Stream,
+        Event=streams.Event,
+        current_stream=streams.current_stream,
+        default_stream=streams.default_stream,
+        set_stream=torch.accelerator.set_stream,
+        stream=streams.stream,
     )
     # Each of these has two homes.
     for module in (torch.cuda, torch.cuda.random):
@@ -81,7 +81,7 @@ def _pose_as_mps(generator):
         _mps_recommendedMaxMemory=recommended_max_memory,
         _mps_setMemoryFraction=_set_memory_fraction,
     )
-    _patch(torch.mps, device_count=_returning(1), manual_seed=manual_seed, Event=Event)
+    _patch(torch.mps, device_count=_returning(1), manual_seed=manual_seed, Event=streams.Event)
     _patch(
         torch.backends.mps,
         is_built=_returning(True),
@@ -107,49 +107,6 @@ def _returning(value):
 
 def _wait():
     native.library.standin_wait()
-
-
-class Stream:
-    """There is one stream, and all work on it is done at once. So a wait is only counted."""
-
-    device = None
-    cuda_stream = 0
-
-    def __init__(self, *args, **kwargs): ...
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception): ...
-
-    def wait_stream(self, stream): ...
-
-    def wait_event(self, event): ...
-
-    def record_event(self, event=None):
-        return Event() if event is None else event
-
-    def query(self):
-        return True
-
-    def synchronize(self):
-        _wait()
-
-
-class Event:
-    """An event has happened as soon as it is recorded."""
-
-    def __init__(self, *args, **kwargs): ...
-
-    def record(self, stream=None): ...
-
-    def wait(self, stream=None): ...
-
-    def query(self):
-        return True
-
-    def synchronize(self):
-        _wait()
 
 
 def _device_properties(index):
@@ -204,8 +161,3 @@ def _resize_storage(storage, size):
 def _unseen_by_modes():
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
-
-
-def _refuse_process_group(*args, **kwargs):
-    """Gloo would crash on the device's tensors."""
-    raise NotImplementedError("the stand-in lacks process groups")

@@ -2,7 +2,18 @@
 
 import os
 
-from tests.standin import attention, build, controls, cuda_kernels, facade, native, recurrent
+from tests.standin import (
+    attention,
+    build,
+    controls,
+    cuda_kernels,
+    cudnn_rnn,
+    facade,
+    native,
+    nccl,
+    products,
+    recurrent,
+)
 
 POSES = ("cuda", "mps")
 # Room for every test that does not ask for a smaller card.
@@ -30,8 +41,10 @@ def _add_device(pose):
     facade.install()
     if pose == "cuda":
         kernels = attention.KERNELS | cuda_kernels.KERNELS | recurrent.KERNELS
+        kernels |= cudnn_rnn.KERNELS | products.KERNELS
         native.until_exit.enter_context(native.kernels_in_python(kernels))
-        recurrent.route_layers_to_cells()
+        cudnn_rnn.route_layers_to_cudnn()
+        nccl.install(native.until_exit)
     else:
         attention.route_mps_to_math()
     # On seeing a GPU, transformers would download kernels for it.

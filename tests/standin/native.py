@@ -22,7 +22,6 @@ class State(ctypes.Structure):
             "kernels",
             "total_bytes",
             "allowed_bytes",
-            "has_cudnn",
             "dirty",
             "late_copies",
             "cudnn_attention",
@@ -50,6 +49,7 @@ def load(path, device_type):
     library = ctypes.CDLL(str(path))
     library.standin_start.restype = ctypes.POINTER(State)
     library.standin_withdraw_host_kernel.restype = ctypes.c_bool
+    library.standin_take_generator_was_set.restype = ctypes.c_bool
     state = library.standin_start(device_type.encode()).contents
     pose = device_type
 

@@ -45,6 +45,10 @@ def _for_convolution(factor):
     return _rounded(factor, torch.backends.cudnn.conv.fp32_precision)
 
 
+def for_recurrence(factor):
+    return _rounded(factor, torch.backends.cudnn.rnn.fp32_precision)
+
+
 def _rounded(factor, precision):
     """Round a float32 factor to the nearest TF32, if torch's setting allows that."""
     if factor.dtype != torch.float32 or precision != "tf32":

@@ -2,7 +2,6 @@
 
 import torch
 
-from tests.standin import native
 from tests.standin.python_kernels import Kernels, check_dtype, widened
 
 KERNELS = Kernels()
@@ -71,21 +70,3 @@ def gru_cell_backward(grad, workspace, has_bias):
 
 def _with_bias(gates, bias):
     return widened(gates) if bias is None else widened(gates) + bias
-
-
-def route_layers_to_cells():
-    """Hide cuDNN from the recurrent layers, since the stand-in lacks ``_cudnn_rnn``."""
-    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        setattr(torch._VF, name, _without_cudnn(getattr(torch._VF, name)))
-    torch.backends.cudnn.is_acceptable = lambda tensor: False
-
-
-def _without_cudnn(layer):
-    def call(*args):
-        native.state.has_cudnn = False
-        try:
-            return layer(*args)
-        finally:
-            native.state.has_cudnn = True
-
-    return call

@@ -52,11 +52,18 @@ class LateCopies {
 // Never destroyed: its tensors may belong to a Python that has already ended.
 inline LateCopies& late_copies = *new LateCopies();
 
-// Count a point at which the host would stand still until a real device had done its work.
-inline void wait_for_device(const std::string& reason) {
+// Count a point at which the host would stand still until a real device had done this work.
+inline void wait_for_device(const std::string& reason,
+                            const Clock& work = streams.now(current_stream)) {
+  streams.wait_on_host(work);
   late_copies.finish();
   state.waits++;
   tell_listener("sync", reason);
+}
+
+inline void wait_for_all_streams(const std::string& reason) {
+  streams.wait_on_host_for_all();
+  wait_for_device(reason);
 }
 
 inline void count_copy(const Tensor& to, const Tensor& from, bool non_blocking) {
@@ -94,7 +101,10 @@ inline Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
     late_copies.start(to, from);
   } else {
     HostViews views;
-    copy_unseen(views.to_host(to), views.to_host(from));
+    copy_unseen(views.to_host(to, /*is_written=*/true), views.to_host(from));
+  }
+  if (!non_blocking && is_on_device(to) != is_on_device(from)) {
+    streams.wait_on_host(streams.now(current_stream));  // the host has also waited for this copy
   }
   return to;
 }

@@ -23,6 +23,7 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_current_seed(uint64_t seed) override {
     on_host_.set_current_seed(seed ^ kSeedMask);
+    was_set_ = true;
   }
 
   uint64_t current_seed() const override {
@@ -43,6 +44,20 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& new_state) override {
     on_host_.unsafeGetGeneratorImpl()->set_state(new_state);
+    was_set_ = true;
+  }
+
+  // Another generator with the very same state. MPS has none.
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_mps(), "graphsafe_get_state is not supported");
+    auto twin = c10::make_intrusive<Generator>();
+    twin->on_host_ = on_host_;
+    return twin;
+  }
+
+  // Whether its seed or state was set since this was last asked. cuDNN's dropout is then reseeded.
+  bool take_was_set() {
+    return std::exchange(was_set_, false);
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
@@ -57,6 +72,7 @@ class Generator final : public c10::GeneratorImpl {
   }
 
   at::Generator on_host_ = at::detail::createCPUGenerator();
+  bool was_set_ = true;
 };
 
 inline const at::Generator& default_generator() {

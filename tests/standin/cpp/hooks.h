@@ -6,13 +6,14 @@
 
 #include "copies.h"
 #include "generator.h"
+#include "pinned.h"
 
 namespace standin {
 
 // 9.10.0, in cuDNN's own notation.
 constexpr long kCudnnVersion = 91000;
 
-// One device with one stream, on which all work is done at once. A wait is only counted.
+// One device, on which all work is done at once. A wait is only counted.
 class Guard : public c10::impl::DeviceGuardImplInterface {
  public:
   DeviceType type() const override {
@@ -36,40 +37,58 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
   void uncheckedSetDevice(Device) const noexcept override {}
 
   void synchronizeDevice(c10::DeviceIndex) const override {
-    wait_for_device("device");
+    wait_for_all_streams("device");
   }
 
   c10::Stream getStream(Device) const override {
-    return the_stream();
+    return stream_with_id(current_stream);
   }
 
   c10::Stream getDefaultStream(Device) const override {
-    return the_stream();
+    return stream_with_id(0);
   }
 
   c10::Stream getNewStream(Device, int) const override {
-    return the_stream();
+    return stream_with_id(is_mps() ? 0 : streams.create());  // MPS has one stream
   }
 
-  c10::Stream exchangeStream(c10::Stream) const override {
-    return the_stream();
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return stream_with_id(std::exchange(current_stream, stream.id()));
   }
 
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag) const override {
+    destroyEvent(*event, index);
+    *event = new Clock(streams.now(stream.id()));
+  }
 
-  void block(void*, const c10::Stream&) const override {}
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Clock*>(event);
+  }
+
+  void block(void* event, const c10::Stream& stream) const override {
+    streams.wait(stream.id(), clock_of(event));
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    allocator.recordStream(data, stream);
+  }
 
   bool queryEvent(void*) const override {
     return true;
   }
 
-  void synchronizeEvent(void*) const override {
-    wait_for_device("event");
+  void synchronizeEvent(void* event) const override {
+    wait_for_device("event", clock_of(event));
   }
 
  protected:
-  static c10::Stream the_stream() {
-    return c10::Stream(c10::Stream::DEFAULT, the_device());
+  static c10::Stream stream_with_id(c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, the_device(), id);
+  }
+
+  static Clock clock_of(void* event) {
+    return event == nullptr ? Clock() : *static_cast<Clock*>(event);
   }
 };
 
@@ -77,15 +96,15 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
 class CudaGuard final : public Guard {
  public:
   c10::Stream getStreamFromGlobalPool(Device, bool) const override {
-    return the_stream();
+    return stream_with_id(streams.create());
   }
 
   bool queryStream(const c10::Stream&) const override {
     return true;
   }
 
-  void synchronizeStream(const c10::Stream&) const override {
-    wait_for_device("stream");
+  void synchronizeStream(const c10::Stream& stream) const override {
+    wait_for_device("stream", streams.now(stream.id()));
   }
 };
 
@@ -133,13 +152,12 @@ struct Hooks : Interface {
     return the_device();
   }
 
-  // Pinned memory is ordinary memory.
   c10::Allocator* getPinnedMemoryAllocator() const override {
-    return c10::GetCPUAllocator();
+    return &pinned_allocator;
   }
 
-  bool isPinnedPtr(const void*) const override {
-    return false;
+  bool isPinnedPtr(const void* data) const override {
+    return PinnedAllocator::holds(data);
   }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
@@ -161,7 +179,7 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   }
 
   bool compiledWithCuDNN() const override {
-    return state.has_cudnn;
+    return true;
   }
 
   long versionCuDNN() const override {

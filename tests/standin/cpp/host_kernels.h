@@ -120,7 +120,7 @@ class HostCall {
     bool is_index = kIndexingOperators.contains(name_) && argument.name() == "indices";
     if (is_on_device(tensor)) {
       has_mask_ |= is_index && tensor.scalar_type() == at::kBool;
-      return views_.to_host(tensor);
+      return views_.to_host(tensor, is_written(argument));
     }
     if (is_index) {
       state.to_device++;
@@ -134,12 +134,15 @@ class HostCall {
     return tensor;
   }
 
+  static bool is_written(const c10::Argument& argument) {
+    return argument.alias_info() && argument.alias_info()->isWrite();
+  }
+
   bool may_be_on_host(const c10::Argument& argument, const Tensor& tensor) const {
     if (argument.name().ends_with("lengths")) {
       return true;
     }
-    bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
-    if (tensor.dim() > 0 || is_written) {
+    if (tensor.dim() > 0 || is_written(argument)) {
       return false;
     }
     return op_.hasTag(at::Tag::pointwise) || kOperatorsWithHostScalars.contains(name_) ||

@@ -30,10 +30,11 @@ inline Tensor tensor_on(c10::Storage storage, DispatchKey key, const Tensor& mod
 // `out` arguments.
 class HostViews {
  public:
-  Tensor to_host(const Tensor& tensor) {
+  Tensor to_host(const Tensor& tensor, bool is_written = false) {
     if (!is_on_device(tensor)) {
       return tensor;
     }
+    streams.use(tensor.storage().data(), is_written);
     for (const auto& [device, host] : tensors_) {
       if (device.is_same(tensor)) {
         return host;

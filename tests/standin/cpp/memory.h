@@ -8,7 +8,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "state.h"
+#include "streams.h"
 
 namespace standin {
 
@@ -31,9 +31,10 @@ class Allocator final : public c10::DeviceAllocator {
   c10::DataPtr adopt(c10::Storage host) {
     size_t size = host.nbytes();
     refuse_if_too_large(size);
+    void* data = size > 0 ? host.mutable_data() : nullptr;
+    streams.use(data, /*writes=*/true);
     std::lock_guard lock(mutex_);
     used_bytes_.increase(size);
-    void* data = size > 0 ? host.mutable_data() : nullptr;
     return {data, new Block{this, std::move(host), size}, &release, the_device()};
   }
 
@@ -48,7 +49,9 @@ class Allocator final : public c10::DeviceAllocator {
   // Nothing is cached, so every byte that is reserved is also allocated.
   void emptyCache(c10::MempoolId_t) override {}
 
-  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    streams.record_stream(data.get(), stream.id());
+  }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
     constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
@@ -90,6 +93,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
+    streams.free(block->host.data());
     std::lock_guard lock(block->allocator->mutex_);
     block->allocator->used_bytes_.decrease(block->size);
   }

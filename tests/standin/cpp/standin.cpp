@@ -33,7 +33,9 @@ void register_host_kernel(const std::string& name) {
   host_registrations.emplace(name, std::move(registration));
 }
 
-void record_stream(Tensor&, c10::Stream) {}
+void record_stream(Tensor& tensor, c10::Stream stream) {
+  allocator.recordStream(tensor.storage().data_ptr(), stream);
+}
 
 void register_own_kernels() {
   auto* registration = new torch::Library(new_registration());
@@ -61,7 +63,6 @@ void register_host_kernels() {
 void pose_as_cuda() {
   device_type = DeviceType::CUDA;
   dispatch_key = DispatchKey::CUDA;
-  state.has_cudnn = true;
   c10::impl::registerDeviceGuard(device_type, new CudaGuard());
   replace_hooks<CudaHooks>(at::detail::getCUDAHooks());
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&choose_attention);
@@ -105,7 +106,11 @@ State* standin_start(const char* pose) {
 }
 
 void standin_wait() {
-  wait_for_device("synchronize");
+  wait_for_all_streams("synchronize");
+}
+
+bool standin_take_generator_was_set() {
+  return default_generator().get<Generator>()->take_was_set();
 }
 
 void standin_listen(Listener function) {

@@ -40,7 +40,6 @@ struct State {
   // The card's size, and the part of it that this process may take.
   std::atomic<int64_t> total_bytes;
   std::atomic<int64_t> allowed_bytes;
-  std::atomic<int64_t> has_cudnn;
   // Quirks.
   std::atomic<int64_t> dirty;
   std::atomic<int64_t> late_copies;
@@ -48,7 +47,7 @@ struct State {
 };
 inline State state;
 
-// Python's function that is told of each wait ("sync") and each kernel's error ("error").
+// Python's function that is told of each wait ("sync"), kernel's error ("error") and race ("race").
 using Listener = void (*)(const char* kind, const char* reason);
 inline std::atomic<Listener> listener;
 
