@@ -8,6 +8,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradaudit
 from gradaudit.lab import life_step, zero_loss
+from tests.fixtures.models import tiny_llama
+from tests.support import assert_clean, culprits, is_marked, only_error
 
 pytestmark = pytest.mark.accelerator("cuda")
 
@@ -106,10 +108,10 @@ def test_a_kernel_alone_is_consistent_and_draws_nothing(kernel, dtype, dropout):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_guard_lets_torch_change_the_kernel_and_nothing_else(dtype, first_is_padded, has_term):
     """Without padding a Llama gets flash attention, or in float32 the plain formula."""
-    model, kernels = tiny_llama(num_hidden_layers=1, attention_dropout=0.1).to(dtype)
+    model = tiny_llama(num_hidden_layers=1, attention_dropout=0.1).to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     all_but_cudnn = sdpa_kernel([FLASH, EFFICIENT, SDPBackend.MATH])  # which takes both batches
-    with all_but_cudnn, gradaudit.guard(model, optimizer, on_finding=nothing) as guard:
+    with all_but_cudnn, gradaudit.guard(model, optimizer, on_finding=lambda _: None) as guard:
         for step, tokens in enumerate(torch.randint(128, (5, 2, 9))):
             is_padded = first_is_padded == (step < 4)
             mask = torch.arange(9) < torch.tensor([[9], [9 - 3 * is_padded]])

@@ -303,7 +303,7 @@ def _nudged(leaf: Tensor, seed: int) -> Tensor:
     """The tensor with each element about one rounding nearer to zero, so still in its domain."""
     if not is_continuous(leaf) or not is_plain(leaf):
         return leaf
-    factor = 1 - eps(leaf.dtype) * draw(leaf, seed).abs().double()
+    factor = 1 - eps(leaf.dtype) * Precision.DOUBLE.cast(draw(leaf, seed).abs())
     moved = (leaf.detach() * factor).to(leaf.dtype)
     return laid_out(moved, leaf.stride()).requires_grad_(leaf.requires_grad)
 

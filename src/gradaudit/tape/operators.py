@@ -76,7 +76,10 @@ FUSED_ATTENTION = _names(
     _scaled_dot_product_fused_attention_overrideable"""
 )
 # These have kernels for 16 bits alone. cuDNN's accepts a wider dtype, and then misreads it.
-ONLY_16_BITS = _names("_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention")
+ONLY_16_BITS = _names(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention "
+    "_flash_attention_forward _cudnn_attention_forward"
+)
 # PyTorch's derivative of these holds for every input, so measuring them adds nothing.
 _DERIVATIVE_TRUSTED = (
     EXACT

@@ -10,9 +10,11 @@ from torch.autograd.graph import Node
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import norm, sample
+from gradaudit.report.errors import UsageError
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
+from gradaudit.torch_api.data_parallel import UNSEEN_REPLICAS, has_replicas_in_threads
 from gradaudit.torch_api.distributed import is_dtensor
 from gradaudit.watching.audits.live_recording import LiveRecording
 from gradaudit.watching.backward_audit import BackwardAudit, BackwardCall
@@ -54,6 +56,8 @@ class Backwards:
             nodes = graph.nodes
             watched = self._before(call, backward, graph)
             audit.inspection = loop.tripwires.inspect(graph, backward.scale)
+        if loop.guard is not None and has_replicas_in_threads(nodes):
+            self._refuse_replicas(call)
         backward.raised = True
         heartbeat = ExitStack()
         try:
@@ -77,6 +81,14 @@ class Backwards:
                 self._loop.tripwires.inspect_inner(self._inspection, tensors)
                 starts = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
                 self._loop.observers.deliveries.listen_to(private.nodes_behind(starts))
+
+    def _refuse_replicas(self, call: BackwardCall) -> None:
+        """Raise if the backward trains our weights: a guard could only skip every such step."""
+        loop = self._loop
+        if any(map(loop.inventory.get, call.leaves())):
+            loop.log.unchecked.mark(UNSEEN_REPLICAS)
+            loop.recorder.turn_off()
+            raise UsageError(f"a guard cannot judge {UNSEEN_REPLICAS}")
 
     def _listen_for_deliveries(
         self, backward: Backward, nodes: list[Node], stack: ExitStack

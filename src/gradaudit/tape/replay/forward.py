@@ -135,7 +135,7 @@ def precisions_for(op: Op, widest: Precision) -> list[Precision]:
         return [Precision.RECORDED]
     if op.draws_again and traits.builtin and _draws_depend_on_dtype(op):
         return [Precision.RECORDED]
-    if traits.derivative_trusted or (traits.builtin and op.outputs[0].device.type == "cpu"):
+    if traits.derivative_trusted or traits.builtin:
         return widest.and_narrower()
     return [precision for precision in widest.and_narrower() if _reproduces(op, precision)]
 

@@ -32,7 +32,7 @@ class CompiledCall:
         self.values: dict[int, StoredTensor] = {}
         self.arrived: dict[int, StoredTensor] = {}  # the gradient of each, from inside it too
         self.leaves: dict[int, Tensor] = {}  # those that its graph leads to, by id
-        self.autocast = CallSettings.now().entered
+        self.settings = CallSettings.now()
         self._store = store
         self._sent: dict[Edge | int, list[StoredTensor]] = {}
         self._copies: dict[int, Tensor] = {}

@@ -269,7 +269,7 @@ class _Rerun:
             return given[id(item)]
 
         args, kwargs = private.tree_map(argument, self._call.arguments)
-        with self._call.autocast():
+        with self._call.settings.entered():
             result = call_interruptibly(self._call.function, *args, **kwargs)
         return {
             _output_name(n): Output(leaf, self._grad_outputs.get(n))
