@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradaudit
 from gradaudit.lab import life_step, zero_loss
-from tests.fixtures.models import tiny_llama
+from tests.fixtures.honest_models import tiny_llama
 from tests.support import assert_clean, culprits, is_marked, only_error
 
 pytestmark = pytest.mark.accelerator("cuda")
