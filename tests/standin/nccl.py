@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _VERSION = 2 << 32 | 27 << 16  # 2.27.0, as torch packs it
-_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+_POINT_TO_POINT = ("send", "recv_")
 _COLLECTIVES = (
     "allreduce_",
     "allreduce_coalesced_",

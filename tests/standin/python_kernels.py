@@ -43,7 +43,7 @@ class Kernels(dict):
                     native.state.kernels += 1
                     return _call_on_host(function, args, kwargs)
 
-            self[name] = kernel
+            self[name] = torch._disable_dynamo(kernel)  # it would compile the kernel's frames
             return function
 
         return decorate

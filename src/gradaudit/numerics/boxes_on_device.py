@@ -6,6 +6,7 @@ expected to ask for, at once.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ _MOST_ELEMENTS = 2**17  # of one tensor; some forty copies of it may wait togeth
 
 T = TypeVar("T", Tensor, Tensor | None)
 _Point = tuple[list[Tensor], Precision]
+_Results = dict[object, list[Tensor] | None]  # by point; None where the function has failed
 
 
 class _NotEvaluatedError(UncheckedError):
@@ -51,10 +53,10 @@ class _HostCopy:
     def __init__(self, original: BlackBox, *tensors: list[Tensor | None]) -> None:
         inputs, recorded, grad_outputs, claimed = tensors
         self.original = original
-        self.results: dict[object, list[Tensor] | None] = {}  # None where the function has failed
+        self.results: _Results = {}
         self._indices = list(range(len(inputs)))
         self._box = BlackBox(
-            self._look_up,
+            partial(_look_up, original, self.results),  # a bound method would make a cycle
             cast("list[Tensor]", inputs),
             cast("list[Tensor]", recorded),
             grad_outputs,
@@ -63,7 +65,7 @@ class _HostCopy:
         )
 
     def centres(self) -> list[_Point]:
-        precisions = filter(self._device_has, Precision)
+        precisions = filter(partial(_device_has, self.original), Precision)
         return [
             ([precision.cast(x) for x in self._box.inputs], precision) for precision in precisions
         ]
@@ -81,17 +83,21 @@ class _HostCopy:
         except _NotEvaluatedError:
             return None
 
-    def _device_has(self, precision: Precision) -> bool:
-        tensors = (*self.original.inputs, *self.original.sampler.recorded)
-        return all(precision.on(tensor.device) is precision for tensor in tensors)
 
-    def _look_up(self, inputs: list[Tensor], precision: Precision) -> list[Tensor]:
-        key = _key((inputs, precision))
-        if key not in self.results and self._device_has(precision):
-            raise _NotEvaluatedError
-        if (outputs := self.results.get(key)) is None:
-            raise ValueError("the function does not take these inputs")
-        return outputs
+def _device_has(box: BlackBox, precision: Precision) -> bool:
+    tensors = (*box.inputs, *box.sampler.recorded)
+    return all(precision.on(tensor.device) is precision for tensor in tensors)
+
+
+def _look_up(
+    original: BlackBox, results: _Results, inputs: list[Tensor], precision: Precision
+) -> list[Tensor]:
+    key = _key((inputs, precision))
+    if key not in results and _device_has(original, precision):
+        raise _NotEvaluatedError
+    if (outputs := results.get(key)) is None:
+        raise ValueError("the function does not take these inputs")
+    return outputs
 
 
 def _evaluate(requests: list[tuple[_HostCopy, _Point]]) -> None:

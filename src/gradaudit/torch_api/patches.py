@@ -112,6 +112,9 @@ class Patch(Enum):
     DDP_FORWARD = Attribute("torch.nn.parallel.DistributedDataParallel", "forward")
     # init_process_group calls this, however it was imported.
     SET_DEFAULT_GROUP = Attribute("torch.distributed.distributed_c10d", "_update_default_pg")
+    # NCCL's sequence number leaves out sends and receives, which all pass through these.
+    GROUP_SEND = Attribute("torch.distributed:ProcessGroup", "send")
+    GROUP_RECEIVE = Attribute("torch.distributed:ProcessGroup", "recv")
     # A rank that has run out of batches goes there, and shadows the others' collectives.
     JOIN_EXIT = Attribute("torch.distributed.algorithms.join:Join", "__exit__")
     BEFORE_ANY_MODULE = GlobalHook("torch.nn.modules.module.register_module_forward_pre_hook")

@@ -299,3 +299,14 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 def own_buffers(module: torch.nn.Module) -> list[Tensor]:
     """``module.buffers(recurse=False)``, without its three generators."""
     return [buffer for _, buffer in module._buffers.items() if buffer is not None]
+
+
+def call_composite_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator's kernel that is written with other operators. Active modes hear those.
+
+    Beneath a mode autograd is off, and with it the step that breaks ``contiguous`` and its kin
+    into the operators that they run.
+    """
+    keys = _C.DispatchKey
+    with torch.no_grad(), _C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False):
+        return func._op_dk(keys.CompositeExplicitAutograd, *args, **kwargs)

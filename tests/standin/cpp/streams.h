@@ -9,6 +9,7 @@
 #include <mutex>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "state.h"
 
@@ -55,7 +56,9 @@ class Streams {
     }
     std::unique_lock lock(mutex_);
     Clock& clock = clock_of(current_stream);
-    Uses& uses = blocks_.try_emplace(data, Uses{current_stream}).first->second;
+    auto [block, is_new] = blocks_.try_emplace(data, Uses{current_stream});
+    Uses& uses = block->second;
+    bool reuses_early = is_new && !precedes(std::exchange(freed_[current_stream], {}), clock);
     bool is_ordered = precedes(uses.write, clock) && (!writes || precedes(uses.all, clock));
     uses.all[current_stream] = ++clock[current_stream];
     if (writes) {
@@ -64,6 +67,9 @@ class Streams {
     lock.unlock();
     if (!is_ordered) {
       tell_listener("race", writes ? "write" : "read");
+    }
+    if (reuses_early) {
+      tell_listener("race", "reuse");
     }
   }
 
@@ -75,12 +81,12 @@ class Streams {
   }
 
   // CUDA's allocator hands a freed block to its own stream again at once, and first waits only for
-  // the streams that were named to `record_stream`.
+  // the streams that were named to `record_stream`. That stream's next new block may be this one.
   void free(const void* data) {
     if (created_ == 0) {
       return;
     }
-    std::unique_lock lock(mutex_);
+    std::lock_guard lock(mutex_);
     auto block = blocks_.extract(data);
     if (block.empty()) {
       return;
@@ -89,11 +95,7 @@ class Streams {
     for (c10::StreamId stream : uses.recorded) {
       uses.all.erase(stream);
     }
-    bool is_ordered = precedes(uses.all, clock_of(uses.owner));
-    lock.unlock();
-    if (!is_ordered) {
-      tell_listener("race", "free");
-    }
+    merge(freed_[uses.owner], uses.all);
   }
 
  private:
@@ -125,6 +127,7 @@ class Streams {
   std::atomic<c10::StreamId> created_ = 0;
   std::map<c10::StreamId, Clock> clocks_;
   Clock finished_;
+  std::map<c10::StreamId, Clock> freed_;  // the uses of blocks that a stream may get again
   std::unordered_map<const void*, Uses> blocks_;
 };
 

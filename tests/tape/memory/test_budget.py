@@ -72,7 +72,7 @@ def test_a_long_tape_returns_holes_less_often_but_within_its_budget(monkeypatch)
 def test_only_the_default_budget_keeps_a_little_before_it_asks_what_is_free(limit, monkeypatch):
     monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
     budget = MemoryBudget(limit)
-    half = torch.zeros(thresholds.BYTES_BEFORE_MEASURING // 2, dtype=torch.uint8)
+    half = torch.zeros(thresholds.BYTES_BEFORE_MEASURING // 2, dtype=torch.uint8, device="cpu")
     copies = [budget.copy(half), budget.copy(half)]
     assert [copy.is_spilled for copy in copies] == [limit is not None] * 2
     copies.append(budget.copy(half))

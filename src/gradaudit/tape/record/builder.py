@@ -211,6 +211,20 @@ class TapeBuilder:
         self._unsettled.clear()
         self.function_calls.settle()
 
+    def release(self) -> None:
+        """Let go of the user's tensors and of autograd's nodes."""
+        for held in (
+            self.calls,
+            self.edges,
+            self.function_calls.nodes,
+            self.exposed,
+            self.older_nodes,
+            self.leaves,
+            self.parameters,
+            self._unsettled,
+        ):
+            held.clear()
+
     def _copy_if_borrowed(self, written: Iterable[Tensor]) -> None:
         """Keep the contents of tensors that are about to be written to out of the tape's sight."""
         for tensor in written:

@@ -16,6 +16,7 @@ from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.tape.record.leftovers import drop_unreachable_nodes
 from gradaudit.torch_api import distributed, private
+from gradaudit.torch_api.patches import Patch, applied
 
 Gradients = Sequence[Tensor | None]
 Copies = list[StoredTensor | None]
@@ -32,6 +33,7 @@ class GradientObserver:
         self._sharing: dict[StorageWeakRef, list[Value]] = {}
         # Gradients that are kept without a copy, with their versions. None while all are copied.
         self._uncopied: list[tuple[StoredTensor, int]] | None = None
+        self._messages = 0  # the sends and receives of this backward
         self._collectives = self._collectives_started()  # when a gradient last arrived
         self._collectives_before: dict[FunctionCall, int] = {}
 
@@ -43,6 +45,9 @@ class GradientObserver:
         self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
     ) -> None:
         self._add_hooks(stack, hook_weights, skipped)
+        if self._builder.is_on_ranks:
+            posts = (Patch.GROUP_SEND, Patch.GROUP_RECEIVE)
+            stack.enter_context(applied(dict.fromkeys(posts, self._counted)))
         if self._builder.tape.store.budget.has_a_full_card:
             self._free_leftovers()
 
@@ -124,7 +129,16 @@ class GradientObserver:
             self._safely(action, *args)
 
     def _collectives_started(self) -> int:
-        return distributed.collectives_started() if self._builder.is_on_ranks else 0
+        if not self._builder.is_on_ranks:
+            return 0
+        return distributed.collectives_started() + self._messages
+
+    def _counted(self, original: Callable[..., object]) -> Callable[..., object]:
+        def post(*args: object, **kwargs: object) -> object:
+            self._messages += 1
+            return original(*args, **kwargs)
+
+        return post
 
     def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
         copies: Copies = []

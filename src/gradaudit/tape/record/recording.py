@@ -168,16 +168,7 @@ class Recording:
         self.tape.store.release()
         for call in self.tape.function_calls:
             call.ops, call.rerun_forward = [], None
-        for held in (
-            builder.calls,
-            builder.edges,
-            builder.function_calls.nodes,
-            builder.exposed,
-            builder.older_nodes,
-            builder.leaves,
-            builder.parameters,
-        ):
-            held.clear()
+        builder.release()
         self.tape.ops, self.tape.live = [], []
 
     def function_begins(

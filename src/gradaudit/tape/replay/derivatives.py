@@ -40,7 +40,7 @@ def vjp(op: Op, grad_outputs: Gradients, point: Point) -> Gradients:
         if gradients is not None:
             return gradients
     # Views are linear, so their derivative is the same at any values.
-    inputs = [_placeholder(v, point) if op.kind is Kind.VIEW else point.value(v) for v in op.inputs]
+    inputs = _placeholders(op, point) if op.kind is Kind.VIEW else list(map(point.value, op.inputs))
     widest = point.precision
     if widest and name in GATHERS and _may_stall(op):
         widest = Precision.DOUBLE
@@ -162,13 +162,20 @@ def _matching(gradient: Tensor, output: Tensor) -> Tensor:
     return like_layout(gradient, output)
 
 
-def _placeholder(value: Value, point: Point) -> Tensor:
+def _placeholders(op: Op, point: Point) -> list[Tensor]:
+    """Return inputs with the right layouts, without loading or converting the recorded ones."""
+    return [_placeholder(value, point, is_read=not op.traits.builtin) for value in op.inputs]
+
+
+def _placeholder(value: Value, point: Point, is_read: bool) -> Tensor:
+    """A collective reads its inputs, and passes no gradient where new memory holds a NaN."""
     dtype = point.dtype_of(value)
     if value.stored is None:
         return torch.zeros(value.shape, dtype=dtype, device=value.device)
     if not value.is_strided or (value.dtype == dtype and not value.stored.is_spilled):
         return value.recorded.to(dtype)
-    return torch.empty_strided(value.shape, value.stored.stride(), dtype=dtype, device=value.device)
+    new = torch.empty_strided(value.shape, value.stored.stride(), dtype=dtype, device=value.device)
+    return new.zero_() if is_read else new
 
 
 def _may_stall(op: Op) -> bool:

@@ -10,6 +10,9 @@ from gradaudit.tape.record.on_ranks import RankBuilder
 from gradaudit.torch_api import distributed, private
 from gradaudit.watching.audits.live_listeners import LiveCallListener, LiveOperatorListener
 
+# DTensor moves a shard to another dimension with this on an accelerator, and never on the host.
+_WRAP_A_COLLECTIVE = ("_dtensor::shard_dim_alltoall",)
+
 
 class RankCallListener(LiveCallListener):
     """Also hears a tensor being pickled, as for ``send_object_list``: that asks for its storage."""
@@ -35,12 +38,22 @@ class RankOperatorListener(LiveOperatorListener):
             if self._is_within_wrapper:
                 return NotImplemented
             return self._on_wrappers(func, args, kwargs)
+        if traits_of(func).name in _WRAP_A_COLLECTIVE:
+            return self._look_inside(func, args, kwargs)
         if traits_of(func).communicates:
             return self._communicate(func, types, args, kwargs)
         with private.no_function_modes():
             if self._recording.safely(self._builder.takes_delivery, func, args):
                 return func(*args, **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _look_inside(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record the views and the collective inside an operator, which also waits for that."""
+        with private.no_function_modes():
+            with self:
+                result = private.call_composite_kernel(func, *args, **kwargs)
+            self._recording.safely(self._builder.aliasing.arrive, flat_tensors(result))
+        return result
 
     def _on_wrappers(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording, tensors = self._recording, flat_tensors([args, list(kwargs.values())])
