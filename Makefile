@@ -2,8 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Pinned for development only, so that measured figures can be repeated.
 TORCH := torch==2.13.0
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+QUIRKS := dirty late_copies tf32 atomics cudnn_attention
+# What CI runs on the stand-in accelerator: cases, kernels, spilling, watch, guard and callbacks.
+AS_CUDA := tests/accelerator tests/tape/memory \
+	$(addprefix tests/auditing/test_,cases.py assert_op.py black_boxes.py builtin_kernels.py memory.py) \
+	$(addprefix tests/watching/test_,scripts.py guard.py kernels.py tripwires.py guarded_frameworks.py frameworks.py)
+AS_MPS := $(addprefix tests/auditing/test_,cases.py faults.py honest.py zero_loss.py assert_op.py)
 
-.PHONY: demo test test-slow test-gpu test-versions lint
+.PHONY: demo test test-slow test-standin test-gpu test-versions lint
 
 demo: .venv/.core
 	$(BIN)/gradaudit demo
@@ -11,7 +18,14 @@ demo: .venv/.core
 # Many tests start a process, which would compile the source anew where Python may not cache it.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST)
+	$(PYTEST) --standin cuda --quirks late_copies,tf32 $(AS_CUDA)
+	$(PYTEST) --standin mps $(AS_MPS)
+
+test-standin: .venv/.dev
+	$(BIN)/python -m compileall -q src
+	for quirk in $(QUIRKS); do $(PYTEST) --standin cuda --quirks $$quirk || exit; done
+	$(PYTEST) --standin mps tests/auditing
 
 test-slow: .venv/.dev
 	$(BIN)/pip install -q $(TORCH) -e ".[known]"
@@ -24,7 +38,7 @@ test-slow: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -q -n auto --dist worksteal --device cuda -m "not slow or long"
 	$(BIN)/python -m benchmarks.speed cuda
-	$(BIN)/python -m benchmarks.host_reads cuda
+	$(BIN)/python -m benchmarks.waits cuda
 	$(BIN)/python -m benchmarks.one_card
 	$(BIN)/python -m benchmarks.watch_overhead small cuda
 

@@ -27,7 +27,7 @@ from tests import standin
 
 DEPTHS = (2, 6)
 FIRST_STEPS = 12  # by default, two audited steps, eight more checked ones, and two sampled ones
-ORDINARY_STEPS = 70
+ORDINARY_STEPS = 30
 NEVER = 10**9  # with this as ``every``, each step after the first is an ordinary one
 MOST_ON_ANY_STEP = 150
 MOST_ON_AN_ORDINARY_STEP = {"watch": 0, "guard": 2}
@@ -116,13 +116,11 @@ def trainer(depth, mode, steps, options, **settings):
         def on_train_begin(self, *args, **kwargs):
             laps.next()
 
-        on_step_begin = on_train_end = on_train_begin
+        on_step_begin = on_train_begin
 
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == steps:
                 laps.next()
-
-        on_train_end = hf.TrainerCallback.on_train_end
 
     _, model = launch_bound_llama(depth, "cuda")
     tokens, mask = torch.randint(2048, (16, 9)), torch.arange(9) < 7

@@ -5,10 +5,12 @@ import sys
 import tempfile
 from io import FileIO
 from pathlib import Path
+from traceback import extract_tb
 
 import pytest
 import torch
 
+import gradaudit
 from gradaudit.numerics import thresholds
 from gradaudit.tape.memory import spare
 from tests import standin
@@ -21,7 +23,11 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
 WHY_NO_STANDIN = pytest.StashKey[str]()
 # How the stand-in refuses what it lacks, and how torch does for a backend without kernels.
-GAP = re.compile(r"the stand-in lacks ([^\n]+)|from the '(Sparse\w+)' backend")
+GAPS = {
+    r"the stand-in lacks [^\n]+": r"\g<0>",
+    r"from the 'Sparse\w+' backend": "the stand-in lacks sparse tensors",
+    r"MPS framework doesn't support float64": "MPS lacks float64",
+}
 
 
 def pytest_addoption(parser):
@@ -89,11 +95,19 @@ def pytest_runtest_call():
     """Skip a test whose own code meets a gap of the stand-in, and name the gap."""
     try:
         return (yield)
-    except NotImplementedError as error:
-        gap = GAP.search(str(error))
-        if gap is None or not standin.is_installed():
-            raise
-        pytest.skip(f"the stand-in lacks {gap[1] or 'sparse tensors'}")
+    except (NotImplementedError, TypeError) as error:
+        for pattern, reason in GAPS.items():
+            if (gap := re.search(pattern, str(error))) and _was_called_by_the_test(error):
+                pytest.skip(gap.expand(reason))
+        raise
+
+
+def _was_called_by_the_test(error):
+    """Whether the failing operator was the test's own. gradaudit's modes only pass those on."""
+    files = [Path(frame.filename) for frame in extract_tb(error.__traceback__)]
+    ours = [path for path in files if not path.is_relative_to(sys.prefix)]
+    callers = [path for path in ours if not path.name.endswith(("listeners.py", "interrupts.py"))]
+    return not callers[-1].is_relative_to(Path(gradaudit.__file__).parent)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,7 +7,7 @@ import torch
 
 import gradaudit
 from tests import standin
-from tests.fixtures.devices import run_device
+from tests.fixtures.devices import require_checkpoints_to_repeat_draws, run_device
 from tests.support import ROOT, assert_clean, culprits, errors, only_error
 
 FILES = sorted((ROOT / "tests" / "cases").rglob("*.py"))
@@ -65,6 +65,8 @@ def test_operators_on_ten_seeds(path):
 
 @pytest.mark.parametrize("path", REPAIRED, ids=lambda path: path.stem)
 def test_repaired_form_is_consistent(path):
+    if path.stem == "checkpoint_redraws_dropout":
+        require_checkpoints_to_repeat_draws()
     assert_clean(gradaudit.audit(*load(path.stem)["build_fixed"]()))
 
 

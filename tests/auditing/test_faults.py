@@ -145,7 +145,7 @@ def build(term, dtype=torch.float32):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fault(fault):
-    if fault is overwritten_through_numpy and torch.empty(0).is_cuda:
+    if fault is overwritten_through_numpy and not torch.empty(0).is_cpu:
         pytest.skip("NumPy shares memory only on the CPU")
     report = gradaudit.audit(*build(fault))
     finding = only_error(report, FAULTS[fault])

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
+from tests.fixtures.devices import require_checkpoints_to_repeat_draws
 from tests.support import assert_clean, culprits, is_marked, only_error
 
 
@@ -202,6 +203,8 @@ def assert_tells_them_apart(build_with, factor=1.001):
 
 @pytest.mark.parametrize("name", STYLES)
 def test_style(name):
+    if name in ("checkpoint", "reentrant"):
+        require_checkpoints_to_repeat_draws()
     assert_tells_them_apart(lambda factor: build(STYLES[name], factor))
 
 

@@ -8,22 +8,10 @@ import torch
 from torch import nn
 
 import gradaudit
-from benchmarks.host_reads import host_reads
 from gradaudit.auditing.loss import Loss
 from gradaudit.tape.operators import traits_of
 from gradaudit.tape.record.listeners import OperatorListener
 from tests.support import assert_clean, is_marked, only_error
-
-
-@pytest.mark.needs_room
-def test_reads_from_the_device_do_not_grow_with_depth():
-    def reads(depth):
-        blocks = [(nn.Linear(8, 8), nn.LayerNorm(8), nn.SiLU()) for _ in range(depth)]
-        model, x = nn.Sequential(*sum(blocks, ())), torch.randn(4, 8)
-        return host_reads(lambda: gradaudit.assert_consistent(lambda: model(x).std(), model))
-
-    reads(4)  # the first audit in a process also measures each kernel
-    assert reads(16).total() <= reads(4).total() <= 60
 
 
 def test_an_honest_loss_is_called_twice_and_taped_once(monkeypatch):

@@ -173,7 +173,6 @@ LAST_ELEMENTS_SAMPLED = 16
 # Two routes to one gradient or update, in float32: sums in another order, a bias correction.
 SAME_GRADIENT_WITHIN = 1e-3
 SMALLEST_USUAL_CLIP = 0.01  # no one means a lower threshold for an unscaled gradient
-STEPS_READ_AT_ONCE = 50  # an accelerator is asked this rarely whether all was finite
 SKIPS_AT_WHICH_TO_AUDIT = (8, 16, 24)  # in a row: to have the line ready if they never end
 # No overflow survives this scale. From torch's first scale it takes 26 skips to get there.
 COLLAPSED_SCALE, FEWEST_FUTILE_SKIPS = 2.0**-10, 10

@@ -57,6 +57,8 @@ class BackwardAudit:
         if self.recording is not None:
             with loop.work.audit():
                 self._end_tape(self.recording, call)
+                if self.recording.has_missed_a_write():
+                    self.recording, loop.compares_late = None, False
         if self.recording is not None and inspection is not None:
             with self._analysing():
                 self._read_terms(self.recording, inspection)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradaudit.numerics.joined_copies import moved_together
+from gradaudit.numerics.joined_copies import Arrival, sent_to_host
 from gradaudit.numerics.tensors import computable, is_freed, stored_entries
 from gradaudit.torch_api import private
 from gradaudit.torch_api.distributed import finished_inner
@@ -19,6 +19,7 @@ class Finiteness:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._spoiled: list[int] = []
         self._magnitudes: list[tuple[list[int], Tensor]] = []
+        self._arrival = Arrival()
         on_devices: dict[torch.device, dict[int, Tensor]] = {}
         for position, tensor in enumerate(map(numbers_of, tensors)):
             if reads_are_free(tensor):
@@ -35,19 +36,24 @@ class Finiteness:
     def spoiled(self) -> list[int]:
         """The positions of the tensors that hold a NaN or an infinity."""
         while self._magnitudes:
+            self._arrival.wait()
             positions, magnitudes = self._magnitudes.pop()
             sizes = zip(positions, magnitudes.tolist(), strict=True)
             self._spoiled += [position for position, size in sizes if not math.isfinite(size)]
         return sorted(self._spoiled)
 
 
-def read_answers(questions: Iterable[Finiteness], others: Sequence[Tensor] = ()) -> list[Tensor]:
-    """Bring all the answers to the host in one copy, and return ``others`` from the same copy."""
-    unread = [question._magnitudes for question in questions]
-    on_host = iter(moved_together([*(sizes for own in unread for _, sizes in own), *others]))
-    for own in unread:
-        own[:] = [(positions, next(on_host)) for positions, _ in own]
-    return list(on_host)
+def send_answers(
+    questions: Iterable[Finiteness], others: Sequence[Tensor] = ()
+) -> tuple[list[Tensor], Arrival]:
+    """Start one copy of all the answers to the host, and return ``others`` from the same copy."""
+    unsent = [q for q in dict.fromkeys(questions) if any(not m.is_cpu for _, m in q._magnitudes)]
+    sent, arrival = sent_to_host([*(m for q in unsent for _, m in q._magnitudes), *others])
+    on_host = iter(sent)
+    for question in unsent:
+        question._magnitudes = [(positions, next(on_host)) for positions, _ in question._magnitudes]
+        question._arrival = arrival
+    return list(on_host), arrival
 
 
 def reads_are_free(tensor: Tensor) -> bool:

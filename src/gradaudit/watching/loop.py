@@ -71,6 +71,7 @@ class Loop:
         self.guard = None if action is None else Guard(action, self.context)
         self.is_heard: Callable[[], bool] = lambda: False  # whether now is a time for our work
         self.earlier_steps = 0  # where a resume counts on from, if its optimizer does not count
+        self.compares_late = True  # until a recording has missed a write that way
         self.updating = 0  # how many steps of optimizers are under way
         # Since the last step of any optimizer:
         self.backwards = 0
@@ -327,7 +328,8 @@ class Loop:
         self._reserve_for_first_steps()
         on_ranks = distributed.is_initialized()
         frozen = distributed.frozen_in_place(self.inventory.models) if on_ranks else None
-        return LiveRecording(self.inventory.name_of, self.budget, frozen, self.observers)
+        name_of = self.inventory.name_of
+        return LiveRecording(name_of, self.budget, frozen, self.observers, self.compares_late)
 
     def _reserve_for_first_steps(self) -> None:
         """Until a parameter has stepped, the run's peak does not show what that takes."""

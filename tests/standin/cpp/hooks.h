@@ -59,11 +59,11 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
               c10::EventFlag) const override {
     destroyEvent(*event, index);
-    *event = new Clock(streams.now(stream.id()));
+    *event = new Event{streams.now(stream.id()), progress()};
   }
 
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<Clock*>(event);
+    delete static_cast<Event*>(event);
   }
 
   void block(void* event, const c10::Stream& stream) const override {
@@ -74,7 +74,13 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
     allocator.recordStream(data, stream);
   }
 
-  bool queryEvent(void*) const override {
+  // An event is pending until the host has waited for the device, or has launched another kernel.
+  bool queryEvent(void* event) const override {
+    if (event != nullptr && static_cast<Event*>(event)->progress == progress()) {
+      return false;
+    }
+    streams.wait_on_host(clock_of(event));
+    late_copies.finish();
     return true;
   }
 
@@ -83,12 +89,21 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
   }
 
  protected:
+  struct Event {
+    Clock clock;
+    int64_t progress;
+  };
+
+  static int64_t progress() {
+    return state.kernels + state.waits;
+  }
+
   static c10::Stream stream_with_id(c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, the_device(), id);
   }
 
   static Clock clock_of(void* event) {
-    return event == nullptr ? Clock() : *static_cast<Clock*>(event);
+    return event == nullptr ? Clock() : static_cast<Event*>(event)->clock;
   }
 };
 

@@ -292,6 +292,8 @@ def first_order_changes(
         centres = [(Precision.DOUBLE.cast(contents(v)), changes.get(v)) for v in op.inputs]
         largest = max(_largest_share(d, x) for x, d in centres if d is not None)
         step = _LARGEST_FIRST_ORDER_MOVE / max(largest, _LARGEST_FIRST_ORDER_MOVE)
+        if largest and Precision.DOUBLE.on(op.outputs[0].device) is not Precision.DOUBLE:
+            step = thresholds.JVP_STEP / largest  # float32 would round a tiny move away
         ahead, behind = (
             run(op, [x if d is None else x + signed * d for x, d in centres], Precision.DOUBLE)
             for signed in (step, -step)

@@ -8,7 +8,6 @@ cannot be made again, so that backward goes unaudited and later recordings ask a
 from torch import Tensor
 
 from gradaudit.tape.flags import AnyFlag, as_small_mask
-from gradaudit.tape.graph import Kind
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.record.aliasing import StorageState
 from gradaudit.tape.record.builder import TapeBuilder
@@ -20,7 +19,7 @@ class LateComparisons:
         self._builder = builder
         self._differences = AnyFlag()
         self._calls_seen = 0
-        self._maybe_written: set[StorageState] = set()  # as a batch norm's running statistics
+        self._maybe_written: set[StorageState] = set()  # by operators that need not say so
 
     def takes(self, stored: StoredTensor, tensor: Tensor, storage: StorageState) -> bool:
         """Return whether this comparison is left for later. If not, the caller makes it now."""
@@ -39,14 +38,14 @@ class LateComparisons:
         return self._differences.read()
 
     def _follow_the_tape(self) -> None:
-        """Close once code has run that may hold a pointer: a Function's, or a library's kernel."""
+        """Close once a Function has run or a pointer was taken, since either may write anywhere."""
         builder = self._builder
         in_functions = builder.function_calls.current or builder.tape.function_calls
         if in_functions or builder.exposed:
             self.is_open = False
         for op in builder.calls[self._calls_seen :]:
-            if not op.traits.builtin or op.kind is Kind.NOT_REPLAYABLE:
-                self.is_open = False
-            elif op.traits.writes_undeclared:
-                self._maybe_written.update(builder.aliasing.places[v][0] for v in op.inputs[1:])
+            if op.traits.writes_undeclared or not op.traits.builtin:
+                # A batch norm writes to its statistics, and never to its first operand.
+                operands = op.inputs[1:] if op.traits.builtin else op.inputs
+                self._maybe_written.update(builder.aliasing.places[v][0] for v in operands)
         self._calls_seen = len(builder.calls)

@@ -1,7 +1,7 @@
 """NaN or infinity in the loss, the gradients or the weights, on any step.
 
-On an accelerator the answers stay on the device and are read many steps at a time. A step that a
-gradient scaler skips is normal, unless it skips for ever.
+On an accelerator the answers of several steps are sent to the host together, and read once they
+have arrived. A step that a gradient scaler skips is normal, unless it skips for ever.
 """
 
 import math
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor, optim
 
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.joined_copies import Arrival
 from gradaudit.report.finding import Severity
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.deepspeed import stored_part
@@ -21,6 +22,7 @@ from gradaudit.watching.rules.protocol import Context, Rule
 from gradaudit.watching.step_record import StepRecord, Update
 from gradaudit.watching.tracked import Masks, Tracked
 
+_STEPS_SENT_AT_ONCE = 10  # each copy costs a few launches of kernels
 # These turn a gradient that is not finite into a weight that is not.
 _PASS_NAN_ON = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop)
 _LOSS = "the loss is NaN or infinite, and its gradient goes to {weights}"
@@ -63,7 +65,9 @@ class NonFinite(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._step: _Step | None = None
-        self._unread: list[_Step] = []
+        self._unsent: list[_Step] = []
+        self._sent: list[_Step] = []  # older ones, whose answers are on their way
+        self._arrival = Arrival()
         self._cause: Fault | None = None  # while the weights stay spoiled, all else follows from it
         self._masked: set[int] | None = None  # parameters that began with infinities
         self._skipped_in_a_row = 0
@@ -73,9 +77,9 @@ class NonFinite(Rule):
     def before_update(self, record: StepRecord) -> Iterator[Fault]:
         step = self._step = self._ask(record, self._weights_will_tell(record))
         is_known = step.gradients is not None and self._reads_now(record, step)
-        if not is_known or self._unread:
+        if not is_known or self._unsent or self._sent:
             return
-        _read_together([step])
+        _send_together([step]).wait()
         if not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
@@ -88,16 +92,20 @@ class NonFinite(Rule):
         if step.gradients is None and step.weights is not None:
             step.gradients = Finiteness(_gradients(step.stepped) if step.weights.spoiled() else [])
         step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
-        self._unread.append(step)
+        self._unsent.append(step)
         self.context.log.covered("non-finite", record.step)
-        if self._reads_now(record, step) or len(self._unread) >= thresholds.STEPS_READ_AT_ONCE:
-            yield from self._read()
+        if self._reads_now(record, step):
+            yield from self._read_all()
+        elif self._sent and self._arrival.has_happened():
+            yield from self._read_sent()
+        elif not self._sent and len(self._unsent) >= _STEPS_SENT_AT_ONCE:
+            self._send()
         streak = self._skipped_in_a_row
         if streak in thresholds.SKIPS_AT_WHICH_TO_AUDIT:
             record.wants_audit = True
 
     def at_end(self, record: StepRecord) -> Iterator[Fault]:
-        yield from self._read()
+        yield from self._read_all()
         if (
             self._skipped_in_a_row >= thresholds.SKIPS_AT_WHICH_TO_AUDIT[0]
             and not self._skips_for_ever
@@ -147,9 +155,19 @@ class NonFinite(Rule):
             for p in parameters
         ]
 
-    def _read(self) -> Iterator[Fault]:
-        steps, self._unread = self._unread, []
-        _read_together(steps)
+    def _send(self) -> None:
+        self._sent, self._unsent = self._unsent, []
+        self._arrival = _send_together(self._sent)
+
+    def _read_all(self) -> Iterator[Fault]:
+        yield from self._read_sent()
+        self._send()
+        yield from self._read_sent()
+
+    def _read_sent(self) -> Iterator[Fault]:
+        steps, self._sent = self._sent, []
+        if steps:
+            self._arrival.wait()
         for step in steps:
             if step.update.refused:
                 continue
@@ -209,19 +227,21 @@ class NonFinite(Rule):
         yield fault
 
 
-def _read_together(steps: list[_Step]) -> None:
-    """Bring all that is asked of these steps to the host, with one wait for each device."""
+def _send_together(steps: list[_Step]) -> Arrival:
+    """Start one copy to the host of all that is asked of these steps."""
     if all(step.is_known for step in steps):
-        return
+        return Arrival()
     flags = [step.update.found_inf for step in steps if step.update.found_inf is not None]
     scales = [scale for step in steps for scale in step.scales]
     questions = [question for step in steps for question in step.questions]
-    on_host = iter(finiteness.read_answers(questions, flags + scales))
+    sent, arrival = finiteness.send_answers(questions, flags + scales)
+    on_host = iter(sent)
     for step in steps:
         if step.update.found_inf is not None:
             step.update.found_inf = next(on_host)
     for step in steps:
         step.scales = [next(on_host) for _ in step.scales]
+    return arrival
 
 
 def _gradients(parameters: list[Tracked]) -> list[Tensor]:
