@@ -7,8 +7,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradaudit
+from gradaudit.auditing.checks import operators
 from gradaudit.lab import life_step, zero_loss
 from tests.fixtures.honest_models import tiny_llama
+from tests.standin import attention
 from tests.support import assert_clean, culprits, is_marked, only_error
 
 pytestmark = pytest.mark.accelerator("cuda")
@@ -98,9 +100,23 @@ def test_a_kernel_alone_is_consistent_and_draws_nothing(kernel, dtype, dropout):
     inputs = [torch.randn(2, 2, 32, 16, dtype=dtype) for _ in range(3)]
     state = torch.cuda.get_rng_state()
     with sdpa_kernel(kernel):
-        attention = F.scaled_dot_product_attention
-        assert_clean(gradaudit.audit_op(attention, *inputs, dropout_p=dropout, is_causal=True))
+        attend = F.scaled_dot_product_attention
+        assert_clean(gradaudit.audit_op(attend, *inputs, dropout_p=dropout, is_causal=True))
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.standin("cuda")
+def test_a_kernel_whose_backward_is_wrong_is_caught(monkeypatch):
+    right = attention._backward
+
+    def without_the_mask(grad, query, key, value, bias, *rest):
+        return right(grad, query, key, value, torch.zeros_like(bias), *rest)
+
+    monkeypatch.setattr(operators, "_kernels_found_right", set())
+    monkeypatch.setattr(attention, "_backward", without_the_mask)
+    model = Attention(EFFICIENT, torch.float32, 0.0)
+    finding = only_error(gradaudit.audit(model, model), "wrong-backward")
+    assert "efficient_attention" in finding.label
 
 
 @pytest.mark.parametrize("has_term", [False, True])
