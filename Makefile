@@ -36,7 +36,7 @@ test-slow: .venv/.dev
 
 # A worker whose CUDA context is spoiled by a kernel's assertion ends, and is replaced.
 test-gpu: .venv/.dev
-	$(BIN)/pytest -q -n auto --dist worksteal --device cuda -m "not slow or long"
+	$(BIN)/pytest -q -n auto --dist worksteal --device cuda
 	$(BIN)/python -m benchmarks.speed cuda
 	$(BIN)/python -m benchmarks.waits cuda
 	$(BIN)/python -m benchmarks.one_card

@@ -18,6 +18,7 @@ from tests.fixtures.devices import choose_device, run_device
 
 # Tests run two at a time; and ninja and the gradaudit command live beside the interpreter.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the fixture ``repeatable``
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
@@ -80,14 +81,9 @@ def _reason_to_skip(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Skip what cannot run, and mark as slow each test whose id begins as a line of longest.txt."""
-    lines = Path(__file__).with_name("longest.txt").read_text().splitlines()[1:]
     for item in items:
         if reason := _reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
-        if item.nodeid.removeprefix("tests/").startswith(tuple(lines)):
-            item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.long)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -132,6 +128,22 @@ def _seeded_on_device(request):
 def device():
     """The type of the run's device, such as "cuda" or "cpu"."""
     return run_device()
+
+
+@pytest.fixture
+def repeatable(device, monkeypatch):
+    """A GPU's kernels add in any order, so that even two plain runs differ in their last bits."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(device != "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def without_tf32(monkeypatch):
+    """On a GPU, convolutions and recurrent layers round their factors to TF32 by default."""
+    for layers in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
+        monkeypatch.setattr(layers, "fp32_precision", "ieee")
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from gradaudit.report.rules import RULES
 from tests.support import ROOT, blocks
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+# Their examples start many processes, or import a trainer.
+SLOW_PAGES = ("diff", "lab", "pytest", "trainers", "watch")
 RUNNABLE = [p for p in PAGES if any(b.language in ("python", "console") for b in blocks(p))]
 
 
@@ -36,7 +38,13 @@ def run_session(text, folder):
         assert_shows(result.stdout + result.stderr, shown)
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
+        for page in RUNNABLE
+    ],
+)
 def test_examples(page, tmp_path):
     found = blocks(page)
     for block in found:

@@ -93,6 +93,7 @@ def _accelerate_as_new():
 
 
 @pytest.mark.parametrize(("build", "precision", "kernel"), CASES)
+@pytest.mark.usefixtures("repeatable")
 def test_a_guard_trains_on_every_length(build, precision, kernel, tmp_path):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         plain = train(build, precision, kernel, tmp_path)

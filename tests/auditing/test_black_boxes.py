@@ -123,6 +123,7 @@ def test_a_slow_kernel_has_a_budget_and_what_it_leaves_is_unchecked(monkeypatch)
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])
+@pytest.mark.slow
 def test_a_long_audit_shows_progress_on_a_terminal_alone(on_terminal):
     program = (
         "import time, torch, gradaudit\n"
@@ -152,6 +153,7 @@ class Field(nn.Module):
     ("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.float64, 1e-7)], ids=["32", "64"]
 )
 @pytest.mark.parametrize("solve", [torchdiffeq.odeint, torchdiffeq.odeint_adjoint])
+@pytest.mark.slow
 def test_ode_solvers_with_tight_tolerances(solve, dtype, tolerance):
     field, start = Field().to(dtype), torch.randn(4, 3, dtype=dtype)
     times = torch.tensor([0.0, 1.0], dtype=dtype)

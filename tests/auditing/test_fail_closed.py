@@ -48,7 +48,9 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("injector", [OutOfMemoryInOurCall, OutOfMemoryInKernel])
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "black_box")) for n in FAULTY]
+)
 def test_out_of_memory_is_never_consistent(name, injector):
     loss_fn, params = FAULTY[name]()
 
@@ -69,6 +71,7 @@ def test_out_of_memory_is_never_consistent(name, injector):
     assert admitted >= 30
 
 
+@pytest.mark.slow
 def test_out_of_memory_leaves_the_model_as_it_was():
     model, outsider = Stateful(), torch.ones((), requires_grad=True)
     model.queue = torch.zeros(8, 4)  # the large one makes each snapshot slow

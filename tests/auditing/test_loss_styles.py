@@ -255,6 +255,7 @@ def test_a_fault_beside_a_harmless_but_noisy_detach():
     assert_tells_them_apart(build_with)
 
 
+@pytest.mark.needs("sparse tensors")
 def test_sparse_gradients():
     assert_tells_them_apart(lambda k: build(STYLES["tied"], k, sparse=True))
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import Phase, given, settings
@@ -58,6 +59,7 @@ def program(steps, seed, wrapped, factor, dtype=torch.float32):
     return loss_fn, [start, *weights]
 
 
+@pytest.mark.usefixtures("without_tf32")
 @settings(max_examples=100, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(st.lists(st.integers(0, len(STEPS) - 1), min_size=1, max_size=6), st.integers(0, 999))
 def test_honest_programs_pass_and_a_tenth_of_a_percent_fails(steps, seed):

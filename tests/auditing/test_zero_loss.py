@@ -63,6 +63,7 @@ def operators():
     return cpp_operators()
 
 
+@pytest.mark.slow
 def test_cpp_operator_built_from_aten(operators):
     def term(board):
         return operators.from_aten(board)  # cause
@@ -71,6 +72,8 @@ def test_cpp_operator_built_from_aten(operators):
 
 
 @pytest.mark.parametrize("name", ["with_function", "kernel"])
+@pytest.mark.default_device_is_the_host
+@pytest.mark.slow
 def test_cpp_operator_with_a_raw_loop(operators, name):
     def term(board, offset):
         return 1e-6 * getattr(operators, name)(board, offset)  # cause

@@ -85,6 +85,7 @@ def test_a_guard_stops_a_grandchild_whose_parents_take_no_notice():
 @pytest.mark.parametrize(
     "method", ["fork", *(pytest.param(m, marks=slow) for m in ("spawn", "forkserver"))]
 )
+@pytest.mark.slow
 def test_a_parent_may_leave_its_optimizer_to_a_child(method):
     result, report = run("--every", 1, "--guard", "stop", SCRIPT, "child", method, "honest")
     assert_clean(report)
@@ -124,6 +125,7 @@ def test_loader_workers_are_left_alone(method):
 
 
 @pytest.mark.parametrize("when", ["in_backward", pytest.param("at_the_end", marks=slow)])
+@pytest.mark.slow
 def test_a_killed_child_is_unchecked(when):
     _, report = run("--check", SCRIPT, "killed", when, status=3)
     assert [item for item in report.unchecked if "it was killed" in item] == report.unchecked
@@ -234,6 +236,7 @@ def test_an_isolated_python_is_unchecked():
     "start",
     ["PYTHONPATH=src python", *(pytest.param(s, marks=slow) for s in ("python -I", "env -i $PY"))],
 )
+@pytest.mark.slow
 def test_a_python_that_a_shell_takes_out_of_the_job_is_unchecked(monkeypatch, start):
     monkeypatch.setenv("PY", sys.executable)
     _, report = run("sh", "-c", f"{start} {SCRIPT} train; true")

@@ -146,6 +146,7 @@ def _in_several_slices(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("without_tf32")
 def test_a_saved_adapter_moves_what_pefts_merge_moves(tmp_path, name):
     base = CASES[name][0]()
     has_experts = isinstance(base, hf.MixtralForCausalLM | hf.GptOssForCausalLM)

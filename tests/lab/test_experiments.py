@@ -17,6 +17,7 @@ def lab(*arguments):
 @pytest.mark.parametrize(
     "name", ["rotate", "range", "life", "accumulator", "clock", "minsky", "idle"]
 )
+@pytest.mark.usefixtures("repeatable")
 def test_every_claim_holds(tmp_path, name):
     result = lab(name, "--seed", 3, "--json", tmp_path / "out.json")
     assert result.exit_code == 0, result.output
@@ -52,6 +53,7 @@ def test_a_still_life_is_still_audited(tmp_path):
 
 
 @pytest.mark.parametrize(("action", "refused"), [("drop", 30), ("stop", 1)])
+@pytest.mark.usefixtures("repeatable")
 def test_a_guard_stops_the_idle_counter(tmp_path, action, refused):
     torch.set_num_threads(2)  # on which the model must repeat its bits too
     try:
@@ -66,6 +68,7 @@ def test_a_guard_stops_the_idle_counter(tmp_path, action, refused):
     assert torch.equal(first["embed_tokens.weight"][-1], last["embed_tokens.weight"][-1])
 
 
+@pytest.mark.usefixtures("repeatable")
 def test_idle_saves_its_checkpoints(tmp_path):
     assert lab("idle", "--marker-step", 17, "--out", tmp_path / "run").exit_code == 0
     last = torch.load(tmp_path / "run" / "last.pt")

@@ -27,6 +27,7 @@ def mirror(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.default_device_is_the_host
 def test_a_short_run_keeps_its_cells_and_fails_the_accuracy_claim(mirror, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lab-mnist.png").write_text("the user's own")

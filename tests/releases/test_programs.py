@@ -10,7 +10,7 @@ import gradaudit
 
 
 @pytest.mark.parametrize(
-    "program", Path(__file__).parent.glob("program_*.py"), ids=lambda p: p.stem
+    "program", sorted(Path(__file__).parent.glob("program_*.py")), ids=lambda p: p.stem
 )
 def test_a_program_of_a_release_runs(program, tmp_path):
     result = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)

@@ -107,6 +107,7 @@ def dora_run(**options):
         pytest.param(lambda: libraries.opacus_run(steps=40), id="Opacus", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("repeatable")
 def test_a_guard_lets_it_train_bit_for_bit(build):
     train, plain = build()
     before = [parameter.clone() for parameter in plain.parameters()]

@@ -81,6 +81,7 @@ def test_a_list_leaves_out_all_others(installed, trust):
         ("marked/terms.py,sha256=x,1\n", "mismatch"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_what_counts_as_installed(module_in, record, expected):
     assert verdict(module_in("code", record).term, "skip") == expected
 

@@ -89,7 +89,8 @@ def efficient_backward(
     *grads, grad_bias = _backward(
         grad, query, key, value, bias, out, lse, seed.item(), dropout, is_causal, scale
     )
-    return *grads, grad_bias if wanted[3] else None
+    by_position = [each.transpose(1, 2).contiguous().transpose(1, 2) for each in grads]
+    return *by_position, grad_bias if wanted[3] else None
 
 
 @KERNELS.register("_scaled_dot_product_cudnn_attention")
@@ -162,7 +163,8 @@ def _backward(grad, query, key, value, bias, out, lse, seed, dropout, is_causal,
     grad_products = _rounded(grad_scores, dtype) * _scale(query, scale)
     grad_key = grad_products.mT @ query.float()
     # The real kernels add each key's share to the query's gradient atomically.
-    order = random_order(key.shape[2]) if "atomics" in native.active_quirks else slice(None)
+    is_free = "atomics" in native.active_quirks and not torch.are_deterministic_algorithms_enabled()
+    order = random_order(key.shape[2]) if is_free else slice(None)
     grad_query = grad_products[..., order] @ _for_each_head(key, query)[:, :, order]
 
     grads = grad_query, _sum_groups(grad_key, key), _sum_groups(grad_value, value), grad_scores

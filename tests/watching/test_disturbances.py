@@ -122,6 +122,7 @@ def test_linear_algebra_keeps_its_bits(name):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("use", ["frozen", "evaluated"])
+@pytest.mark.usefixtures("repeatable")
 def test_attention_keeps_its_fast_path(use, padded):
     def build():
         layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)

@@ -12,7 +12,7 @@ from tests.fixtures.torch_state import global_state
 from tests.fixtures.training import assert_harmless, seeded_toy, task_loss, watched
 from tests.support import assert_clean, is_marked
 
-pytestmark = pytest.mark.default_device_is_the_host
+pytestmark = [pytest.mark.default_device_is_the_host, pytest.mark.usefixtures("repeatable")]
 QUIET = quiet_trainer()
 
 

@@ -99,6 +99,7 @@ def test_drop_sees_through_every_disguise(term):
 
 
 @pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_a_term_of_zero_from_a_copy_that_looks_like_a_rollout(action):
     def loss(model, step):
         copied = model.head.weight.detach().clone()
@@ -264,6 +265,7 @@ def test_a_nan_batch_is_as_if_it_had_never_come(make, spoiled):
 
 
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.LBFGS, CountingAdam])
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_a_step_with_a_closure(make):
     model = seeded_toy(dropout=0.0)
     expected, optimizer = copy.deepcopy(model), make(model.parameters())
@@ -309,6 +311,7 @@ def test_two_optimizers_on_one_backward_decide_alike():
     assert refused(guarded.report) == [(step, "skipped") for step in (12, 13, 14)]
 
 
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_updates_by_hand_find_zeros():
     model = seeded_toy()
     expected = copy.deepcopy(model)
@@ -332,6 +335,39 @@ def test_a_fault_of_the_loop_is_held_back_too():
     assert refused(run.report) == [(1, "stopped")]
 
 
+def test_stop_also_stops_for_an_error_in_a_gradient_that_was_cleared():
+    model = seeded_toy()
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), copy.deepcopy(model)
+    with pytest.raises(gradaudit.InconsistentGradientError), guard(model, optimizer, "stop") as run:
+        (task_loss(model) + life_term(model)).backward()
+        optimizer.zero_grad()
+        task_loss(model).backward()
+        optimizer.step()
+    assert refused(run.report) == [(0, "stopped")]
+    assert_same_weights(model, before)
+
+
+def test_a_skipped_step_leaves_weights_that_the_optimizer_has_displaced_to_that_optimizer():
+    """SAM climbs, calls its closure, and climbs down. To undo that would strand the weights."""
+
+    class Climbing(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure):
+            parameters = self.param_groups[0]["params"]
+            start = [parameter.clone() for parameter in parameters]
+            torch._foreach_add_(parameters, 0.25)
+            torch.enable_grad()(closure)()
+            for parameter, old in zip(parameters, start, strict=True):
+                parameter.copy_(old - 0.1 * parameter.grad)
+
+    model = seeded_toy()
+    optimizer, before = Climbing(model.parameters(), {}), copy.deepcopy(model)
+    with pytest.warns(gradaudit.GradientWarning, match="no step"), guard(model, optimizer) as run:
+        optimizer.step(lambda: (task_loss(model) + life_term(model)).backward())
+    assert refused(run.report) == [(0, "skipped")]
+    assert_same_weights(model, before)
+
+
 class TestItFailsClosed:
     @pytest.mark.parametrize("action", ACTIONS)
     @pytest.mark.parametrize("broken", [(StepAuditor, "audit"), (Tripwires, "inspect")])
@@ -347,6 +383,7 @@ class TestItFailsClosed:
         assert not trained.moved_at and len(trained.report.refused) == 3
         assert "max_memory" in trained.report.unchecked[0]
 
+    @pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
     def test_on_gradients_from_elsewhere(self):
         model = network()
         expected, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.1)
@@ -366,6 +403,7 @@ class TestItFailsClosed:
             mse(model).backward()
         assert_same_weights(model, expected)
 
+    @pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
     def test_on_a_step_in_another_thread(self):
         model, heard = network(), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -9,7 +9,7 @@ from tests.fixtures.honest_models import tiny_llama
 from tests.fixtures.late_terms import assert_same_weights
 from tests.fixtures.training import life_term, nothing, seeded_toy, task_loss
 
-pytestmark = pytest.mark.default_device_is_the_host
+pytestmark = [pytest.mark.default_device_is_the_host, pytest.mark.usefixtures("repeatable")]
 
 
 def with_trainer(folder, first_with_term, guard):

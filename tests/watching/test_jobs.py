@@ -16,8 +16,19 @@ from tests.fixtures.scripts import assert_is_as_labelled, labels
 from tests.support import ROOT, assert_clean, command
 
 SLOW = pytest.mark.slow
+# These run in CI, in one launch: each way for ranks to meet, honest and faulty.
+SAMPLE = {
+    "differentiable_all_gather": "collectives",
+    "gather_without_gradients": "collectives",
+    "tensor_parallel": "collectives",
+    "tensor_parallel_that_sums_twice": "collectives",
+    "fully_sharded_and_clipped": "sharded",
+    "one_shard_of_a_gradient_negated": "sharded",
+    "activations": "messages",
+    "hook_that_keeps_the_first_ranks_gradient": "reductions",
+}
 SCENARIOS = [
-    pytest.param(module, name, marks=[SLOW] if module is four else [], id=name)
+    pytest.param(module, name, marks=[] if name in SAMPLE else [SLOW], id=name)
     for module in (collectives, reductions, sharded, messages, experts, four)
     for name in scenarios_of(module)
 ]
@@ -43,7 +54,9 @@ def launched(tmp_path_factory):
 
 @pytest.mark.parametrize(("module", "name"), SCENARIOS)
 def test_scenario(launched, module, name):
-    if module is four:
+    if name in SAMPLE:
+        results = launched("on_ranks", *(f"{file}:{each}" for each, file in SAMPLE.items()))
+    elif module is four:
         results = launched("on_ranks", "four", ranks=4)
     elif module in (messages, experts):
         results = launched("on_ranks", "messages", "experts")
@@ -93,6 +106,7 @@ def test_script(launched, script, arguments, tmp_path):
 
 @pytest.mark.parametrize("kind", ["fsdp", "dtensor", "by hand"])
 @pytest.mark.parametrize("action", ["honest", "stop", "skip", "drop"])
+@pytest.mark.slow
 def test_a_guard_on_a_sharded_model(launched, kind, action):
     for of_rank in launched("on_ranks.guarded"):
         same_bits, raised_at, text = of_rank[f"{kind}, {action}"]
@@ -106,12 +120,14 @@ def test_a_guard_on_a_sharded_model(launched, kind, action):
         )
 
 
+@pytest.mark.slow
 def test_a_guard_holds_back_every_step_that_lacks_a_sum_over_ranks(launched):
     for of_rank in launched("on_ranks.guarded"):
         stays_untrained, _, text = of_rank["missing sum"]
         assert stays_untrained and len(Report.load(text).refused) == 16
 
 
+@pytest.mark.slow
 def test_a_guard_with_uneven_inputs(launched):
     for of_rank in launched("on_ranks.guarded"):
         same_bits, _, text = of_rank["uneven"]

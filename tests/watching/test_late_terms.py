@@ -87,6 +87,7 @@ def test_drop_gives_the_weights_of_a_run_without_it(form, waits, begin):
 
 @pytest.mark.parametrize("action", ["stop", "skip"])
 @pytest.mark.parametrize(("form", "waits"), EAGER + COMPILED)
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_no_bad_update_is_applied(form, waits, action, begin):
     first = begin if waits else 0
     last = first + (1 if action == "stop" or begin < 500 else 20)

@@ -331,3 +331,23 @@ def test_a_load_that_assigns_leaves_the_optimizer_with_stale_copies():
         plain_steps(model, optimizer, 1)
 
     assert assert_finds("never-trained", "error", loop).step == 3
+
+
+@pytest.mark.parametrize("shares_its_groups", [True, False])
+def test_a_scalers_skip_counts_for_the_optimizer_inside_a_wrapper_alone(shares_its_groups):
+    """An optimizer of a later stage holds some of the same parameters, and has not stepped."""
+
+    def loop(model):
+        inner = sgd(model)
+        later = torch.optim.SGD(model[0].parameters()) if shares_its_groups else None
+        groups = [group if shares_its_groups else dict(group) for group in inner.param_groups]
+        wrapper = SimpleNamespace(param_groups=groups, step=inner.step)
+        scaler = torch.amp.GradScaler(run_device(), init_scale=4.0)
+        for step in range(6):
+            inner.zero_grad()
+            scaler.scale(mse(model) * (torch.inf if step in (2, 3) else 1)).backward()
+            scaler.step(wrapper)
+            scaler.update()
+        del later
+
+    assert assert_honest(loop).coverage.steps == 6

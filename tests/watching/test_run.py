@@ -25,6 +25,7 @@ def test_arguments_output_and_status_pass_through():
 @pytest.mark.parametrize(
     ("mode", "status"), [("honest", 0), ("term", 1), ("status", 2), ("idle", 3)]
 )
+@pytest.mark.slow
 def test_check_exits_by_the_verdict(mode, status):
     result = run("--check", "-m", "tests.fixtures.train_script", mode)
     assert result.returncode == status, result.stderr
@@ -33,6 +34,7 @@ def test_check_exits_by_the_verdict(mode, status):
 @pytest.mark.parametrize(
     ("mode", "status"), [("crash", 1), ("SIGINT", -signal.SIGINT), ("SIGTERM", -signal.SIGTERM)]
 )
+@pytest.mark.slow
 def test_the_report_outlives_the_script(tmp_path, mode, status):
     result = run("--every", 1, "--json", tmp_path / "out.json", SCRIPT, mode)
     assert result.returncode == status, result.stderr

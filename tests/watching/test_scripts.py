@@ -25,6 +25,12 @@ NEED_A_PROCESS = {
     "honest_pickles_own_class_at_exit",
     "penalty_detached_then_hard_exit",
 }
+TAKE_LONG = {
+    "honest_compiled_dropout_differs_from_eager",
+    "honest_compiled_dropout_on_ranks",
+    "log_of_zero_late",
+    "step_never_called",
+}
 # Their repaired forms too change the process for good.
 REPLACE_A_KERNEL = {"builtin_backward_misreads_layout"}
 
@@ -66,9 +72,21 @@ def torch_and_accelerate_as_new():
     GradientState._reset_state()
 
 
+def marks_of(script):
+    text = script.read_text()
+    marks = [pytest.mark.slow] if script.stem in NEED_A_PROCESS | TAKE_LONG else []
+    if 'accelerator="cpu"' in text:
+        marks.append(pytest.mark.default_device_is_the_host)
+    if script.stem == "honest_compiled_dropout_differs_from_eager":
+        marks.append(pytest.mark.needs("Inductor"))
+    return marks
+
+
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize(
-    ("script", "fixed"), FORMS, ids=[s.stem + "-fixed" * fixed for s, fixed in FORMS]
+    ("script", "fixed"),
+    [pytest.param(s, fixed, id=s.stem + "-fixed" * fixed, marks=marks_of(s)) for s, fixed in FORMS],
 )
 def test_script(script, fixed, tmp_path):
     arguments = ["--fixed"] * fixed

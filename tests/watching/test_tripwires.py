@@ -114,6 +114,7 @@ def test_recording_does_not_make_a_graph_look_new():
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.usefixtures("repeatable")
 def test_a_last_batch_of_one(is_compiled):
     def build():
         torch.compiler.reset()

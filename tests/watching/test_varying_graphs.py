@@ -12,6 +12,7 @@ def steps(request):
 
 
 @pytest.mark.parametrize("build", MODELS)
+@pytest.mark.usefixtures("repeatable")
 def test_a_watch_is_consistent(build, steps):
     report = train(own_loss, steps, "watch", build).report
     assert report.verdict == "consistent", str(report)
@@ -27,6 +28,7 @@ def test_a_guard_seldom_holds_a_step_back(build, action, steps):
 
 
 @pytest.mark.parametrize("build", MODELS)
+@pytest.mark.usefixtures("repeatable")
 def test_a_term_that_joins_is_still_cut(build):
     def loss(model, step):
         weight = next(model.parameters())

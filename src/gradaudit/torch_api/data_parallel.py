@@ -17,7 +17,7 @@ UNSEEN_REPLICAS = (
 )
 # The modules that copy weights to the replicas, and that hand them inputs and collect outputs.
 REPLICATE, SCATTER_GATHER = "torch.nn.parallel.replicate", "torch.nn.parallel.scatter_gather"
-_NODES_AROUND_REPLICAS = {Broadcast._backward_cls, Gather._backward_cls}  # type: ignore[attr-defined]
+_NODES_AROUND_REPLICAS = {Broadcast._backward_cls, Gather._backward_cls}
 
 
 def has_replicas_in_threads(nodes: Sequence[Node]) -> bool:

@@ -10,6 +10,7 @@ from gradaudit.report.errors import UsageError
 PRIVATE_NAMES = (
     "torch._C.DisableTorchFunction",
     "torch._C.DisableTorchFunctionSubclass",
+    "torch._C.DispatchKey",
     "torch._C._AutoDispatchBelowADInplaceOrView",
     "torch._C._DisableAutocast",
     "torch._C._DisableTorchDispatch",

@@ -10,8 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from gradaudit.numerics.reductions import sample
+from gradaudit.numerics.tensors import same_bits
 from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import has_stock_step, stock_class
 from gradaudit.watching.guarding.holding_back import HeldBackUpdate
@@ -34,7 +37,7 @@ class StepCall:
         self._inherited_step_ran = False
         self._begun = self._ended = self._is_empty = False
         self._held_back: HeldBackUpdate | None = None
-        self._versions: list[int] | None = None  # of the weights, before a closure
+        self._samples: list[Tensor] | None = None  # of the weights, before a closure
 
     def enter(self, arguments: Arguments) -> Arguments:
         """After the user's own pre-hooks."""
@@ -43,7 +46,7 @@ class StepCall:
         if not self._is_stock:
             self._settle_weights()
             if self._loop.guard is not None:
-                self._versions = self._weight_versions()
+                self._samples = self._sample_weights()
         return self._once_gradients_are_final(arguments, self._begin)
 
     def enter_part(self, part: Phase, arguments: Arguments) -> Arguments:
@@ -126,11 +129,13 @@ class StepCall:
             self._held_back.hide_gradients(optimizer)
             return
         self._held_back.zero_gradients()
-        if self._versions == self._weight_versions():  # else it will move them back, as SAM does
+        # An optimizer that has displaced the weights will move them back, as SAM does.
+        if all(map(same_bits, self._samples or (), self._sample_weights())):
             self._held_back.save_weights_and_state()
 
-    def _weight_versions(self) -> list[int]:
-        return [private.version(parameter.tensor) for parameter in self.phase.parameters]
+    def _sample_weights(self) -> list[Tensor]:
+        with private.unobserved():
+            return [sample(parameter.weight).clone() for parameter in self.phase.parameters]
 
     def _end(self) -> None:
         self._ended = True

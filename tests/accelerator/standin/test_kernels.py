@@ -77,6 +77,7 @@ def test_layers_agree_with_the_cpu(make_layer, shape, cuda_operator, device):
 
 @as_cuda
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.usefixtures("without_tf32")
 def test_recurrent_layers_agree_with_the_cpu(kind):
     layer, x = kind(4, 5), torch.randn(3, 2, 4)
     on_host = copy.deepcopy(layer).cpu()
