@@ -23,7 +23,7 @@ import transformers as hf
 import gradaudit
 from benchmarks.workloads import seconds, small_llama
 from gradaudit.lab.zero_loss_term import zero_loss
-from gradaudit.numerics.thresholds import FIRST_AUDITED_STEPS
+from gradaudit.watching.scheduler import FIRST_AUDITED_STEPS
 
 MB = 1e6
 STEPS = 3

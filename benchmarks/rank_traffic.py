@@ -12,11 +12,11 @@ from collections import Counter
 import numpy as np
 import torch.distributed as dist
 
+from gradaudit.distributed.comparisons import Comparisons
+from gradaudit.distributed.registry import RankRegistry
+from gradaudit.distributed.statement import ParameterEntry, Statement, packed
 from gradaudit.numerics import thresholds
 from gradaudit.report.unchecked import Unchecked
-from gradaudit.watching.ranks.comparisons import Comparisons
-from gradaudit.watching.ranks.roll import Roll
-from gradaudit.watching.ranks.statement import Entry, Statement, packed
 
 TENSORS = 291
 
@@ -44,7 +44,9 @@ def statements(ranks, tensors):
     for rank in range(ranks):
         entries = []
         for n, (weight, mean, own) in enumerate(zip(weights, means, delivered[rank], strict=True)):
-            entry = Entry(f"model.layers.{n}.weight", weight, weight, mean, rank, rank, False, 0)
+            entry = ParameterEntry(
+                f"model.layers.{n}.weight", weight, weight, mean, rank, rank, False, 0
+            )
             entry.delivered, entry.gross = packed(own), float(np.linalg.norm(own))
             entry.after, entry.whole_after = mean, rank
             entries.append(entry)
@@ -54,7 +56,7 @@ def statements(ranks, tensors):
 def checked_step(ranks, tensors=TENSORS):
     """The messages, their bytes, and the seconds of the rank that judges."""
     store, unchecked, answers = CountingStore(), Unchecked(), []
-    everyone = [Comparisons(Roll(store, rank, ranks), unchecked) for rank in range(ranks)]
+    everyone = [Comparisons(RankRegistry(store, rank, ranks), unchecked) for rank in range(ranks)]
     store.counts.clear()
     for comparisons, statement in zip(everyone, statements(ranks, tensors), strict=True):
         start = time.perf_counter()

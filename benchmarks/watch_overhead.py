@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.workloads import seconds, small_llama
 from gradaudit import guard, watch
-from gradaudit.watching import schedule
+from gradaudit.watching import scheduler
 
 CONTEXTS = {"plain": None, "watch": watch, "guard": guard}
 SIZES = {"small": {}, "tiny": {"batch": 4, "length": 64, "width": 128}}
@@ -43,7 +43,7 @@ def twin(name, size, device, pipe):
     steps(3)  # torch's own warm-up, which all pay
     # The budgets are shares of the run's time, and waiting for a turn is no part of a real run.
     waited = 0.0
-    schedule.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - waited)
+    scheduler.time = SimpleNamespace(perf_counter=lambda: time.perf_counter() - waited)
     with ExitStack() as stack:
         start = time.perf_counter()
         run = CONTEXTS[name] and stack.enter_context(CONTEXTS[name](model, optimizer))

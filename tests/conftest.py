@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import gradaudit
-from gradaudit.numerics import thresholds
 from gradaudit.tape.memory import spare
 from tests import standin
 from tests.fixtures.devices import choose_device, run_device
@@ -140,16 +139,19 @@ def repeatable(device, monkeypatch):
 
 
 @pytest.fixture
-def without_tf32(monkeypatch):
+def without_tf32():
     """On a GPU, convolutions and recurrent layers round their factors to TF32 by default."""
-    for layers in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):
-        monkeypatch.setattr(layers, "fp32_precision", "ieee")
+    cudnn = torch.backends.cudnn
+    with cudnn.flags(
+        cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False
+    ):
+        yield
 
 
 @pytest.fixture
 def everything_spilled(monkeypatch):
-    monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
-    monkeypatch.setattr(thresholds, "BYTES_BEFORE_MEASURING", 0)
+    monkeypatch.setattr("gradaudit.tape.memory.budget.SMALLEST_SPILLED_BYTES", 1)
+    monkeypatch.setattr("gradaudit.tape.memory.budget.BYTES_BEFORE_MEASURING", 0)
     monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
 
 

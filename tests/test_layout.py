@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 
 SOURCE = ROOT / "src" / "gradaudit"
-JUDGING = ("numerics", "tape", "auditing", "watching", "diffing")
+JUDGING = ("numerics", "tape", "auditing", "live", "watching", "distributed", "diffing")
 # Their numbers belong to file formats, and decide nothing about a model.
 FILE_READERS = ("files.py", "worker.py")
 # Indices, dimensions, halves and squares, and the widths of dtypes in bytes.
@@ -44,9 +44,12 @@ def test_no_function_holds_a_threshold(package):
     assert not inline
 
 
-def test_every_threshold_is_used():
+def test_every_threshold_is_shared_by_several_files():
     defined = re.findall(
         r"\b[A-Z][A-Z\d_]+(?=.* = )", (SOURCE / "numerics/thresholds.py").read_text()
     )
-    code = "".join(path.read_text() for path in files(*JUDGING))
-    assert [name for name in defined if not re.search(rf"thresholds\.{name}\b", code)] == []
+    texts = [path.read_text() for path in files(*JUDGING)]
+    users = {
+        n: sum(bool(re.search(rf"thresholds\.{n}\b", text)) for text in texts) for n in defined
+    }
+    assert [name for name, count in users.items() if count < 2] == []

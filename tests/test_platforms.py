@@ -14,7 +14,6 @@ from gradaudit import Report
 from gradaudit.cli.process_reports import ProcessReport, ProcessReports, new_folder, new_name
 from gradaudit.cli.program import is_program
 from gradaudit.diffing import worker
-from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Run
 from gradaudit.report.storage import write_text
@@ -194,7 +193,7 @@ def test_a_report_that_stays_in_use_is_kept_and_the_error_says_why(monkeypatch):
 
 def test_the_diffs_worker_is_held_to_its_memory_where_the_system_does_not_do_it(monkeypatch):
     monkeypatch.setattr(worker, "_SYSTEM_LIMITS_MEMORY", False)
-    monkeypatch.setattr(thresholds, "WORKER_BYTES", 2**27)  # in this process alone
+    monkeypatch.setattr("gradaudit.diffing.worker.WORKER_BYTES", 2**27)  # in this process alone
     with worker.Worker("builtins:exec", "it", seconds=60) as limited:
         assert limited.call("kept = b'x' * 2**20") is None
         with pytest.raises(worker.LimitError, match="of memory"):

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradaudit
-from gradaudit.numerics import thresholds
 from tests.fixtures.loops import adamw, assert_honest, mse, network, plain_steps, sgd
 from tests.fixtures.training import life_term, nothing, seeded_toy, train, watched
 from tests.support import culprits, errors
@@ -137,7 +136,7 @@ def test_probabilities_at_the_edge_set_off_no_assertion():
 
 @pytest.mark.parametrize("has_term", [False, True])
 def test_a_tape_spills_through_the_host_to_the_disk(has_term, monkeypatch):
-    monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
+    monkeypatch.setattr("gradaudit.tape.memory.budget.SMALLEST_SPILLED_BYTES", 1)
     model = seeded_toy()
     with watched(model, optimizer := adamw(model), max_memory="30kB") as watch:
         train(model, optimizer, 4, extra=lambda _: life_term(model) if has_term else 0)

@@ -127,8 +127,8 @@ def test_a_slow_kernel_has_a_budget_and_what_it_leaves_is_unchecked(monkeypatch)
 def test_a_long_audit_shows_progress_on_a_terminal_alone(on_terminal):
     program = (
         "import time, torch, gradaudit\n"
-        "from gradaudit.numerics import thresholds\n"
-        "thresholds.SECONDS_BEFORE_PROGRESS = 0.1\n"
+        "from gradaudit.auditing import progress\n"
+        "progress.SECONDS_BEFORE_PROGRESS = 0.1\n"
         "w = torch.ones(2, requires_grad=True)\n"
         "gradaudit.audit(lambda: time.sleep(0.6) or w.sum(), [w])\n"
     )

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import gradaudit
-from gradaudit.numerics import thresholds
 from gradaudit.tape.memory import spare
 from gradaudit.tape.memory.spill import DiskFullError, SpillFile
 from gradaudit.tape.record import listeners
@@ -25,7 +24,7 @@ def writes(monkeypatch):
 
 @pytest.mark.parametrize("has_term", [False, True])
 def test_a_budget_changes_nothing_in_the_report(has_term, writes, monkeypatch):
-    monkeypatch.setattr(thresholds, "SMALLEST_SPILLED_BYTES", 1)
+    monkeypatch.setattr("gradaudit.tape.memory.budget.SMALLEST_SPILLED_BYTES", 1)
     model = seeded_toy()
 
     def loss_fn():
@@ -94,7 +93,7 @@ def test_an_analysis_that_would_not_fit_is_not_begun(monkeypatch):
 
 
 def test_a_forward_that_goes_on_and_on_is_cut_off(monkeypatch):
-    monkeypatch.setattr(thresholds, "LEAST_FOR_RECORDS", 0)
+    monkeypatch.setattr("gradaudit.tape.memory.budget.LEAST_FOR_RECORDS", 0)
     w = torch.ones(3, requires_grad=True)
     report = gradaudit.audit(lambda: sum(w.sum() for _ in range(100)), [w], max_memory="100kB")
     assert report.verdict == "inconclusive" and "so many operations" in report.unchecked[0]

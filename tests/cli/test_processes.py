@@ -17,6 +17,7 @@ from gradaudit.cli.job_report import NOTHING_TRAINED, merge
 from gradaudit.cli.process_reports import ProcessReport
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import Coverage, Run
+from gradaudit.report.unchecked import UncheckedItem, UncheckedKind
 from tests.support import ROOT, assert_clean, command, is_marked, only_error
 
 SCRIPT = str(ROOT / "tests" / "fixtures" / "several_processes.py")
@@ -329,7 +330,8 @@ def test_what_ranks_have_exchanged_is_listed_once():
 
 
 def test_a_dead_rank_is_listed_once():
-    items = ["ranks 1, 12: dead, or too late for this report"]
+    text = "ranks 1, 12: dead, or too late for this report"
+    items = [UncheckedItem(text, UncheckedKind.MISSING_RANKS, ranks=(1, 12))]
     first = ProcessReport(Report(unchecked=items, run=Run(finished=True)), 100, 0)
     dead = [ProcessReport(Report(run=Run()), 100 + rank, rank) for rank in (1, 2, 12)]
     merged = merge([first, *dead], [], Run(finished=True))

@@ -14,7 +14,6 @@ from gradaudit import UsageError
 from gradaudit.diffing.adapters import Merge
 from gradaudit.diffing.checkpoint import open_checkpoint
 from gradaudit.diffing.stored import Stored
-from gradaudit.numerics import thresholds
 from tests.diffing.conftest import USED, fine_tuned
 from tests.fixtures.honest_models import tiny_llama
 from tests.support import assert_clean, only_error
@@ -142,7 +141,7 @@ def assert_same_movement(report, wanted):
 
 @pytest.fixture(autouse=True)
 def _in_several_slices(monkeypatch):
-    monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 500)
+    monkeypatch.setattr("gradaudit.diffing.stored.ELEMENTS_READ_AT_ONCE", 500)
 
 
 @pytest.mark.parametrize("name", CASES)

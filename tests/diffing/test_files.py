@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 import gradaudit
 from gradaudit import UsageError
 from gradaudit.diffing.checkpoint import open_checkpoint
-from gradaudit.numerics import thresholds
 from tests.support import command
 
 STATE = {
@@ -28,8 +27,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_reading_in_small_pieces(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 7)
-    monkeypatch.setattr(thresholds, "BYTES_PER_MAPPING", 30)
+    monkeypatch.setattr("gradaudit.diffing.stored.ELEMENTS_READ_AT_ONCE", 7)
+    monkeypatch.setattr("gradaudit.diffing.files.BYTES_PER_MAPPING", 30)
     WRITERS[kind](
         STATE | {"a": STATE["a"].index_fill(0, torch.tensor(13).cpu(), 0)}, tmp_path / "w"
     )

@@ -3,13 +3,12 @@ import torch
 
 import gradaudit
 from gradaudit import Report, UsageError
-from gradaudit.numerics import thresholds
 from tests.support import only_error
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_a_weight_that_is_no_longer_finite_is_an_error(monkeypatch, value):
-    monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 8)
+    monkeypatch.setattr("gradaudit.diffing.stored.ELEMENTS_READ_AT_ONCE", 8)
     before = {"layer": torch.randn(9, 4), "scale": torch.tensor(1.0), "other": torch.ones(2)}
     after = before | {"layer": before["layer"].clone(), "scale": torch.tensor(value)}
     after["layer"][[3, 6], 1] = value
@@ -48,7 +47,7 @@ def test_nan_on_both_sides_is_a_warning():
 
 def test_the_summary_does_not_depend_on_the_slices(monkeypatch):
     old, new = torch.randn(2, 200, 3)
-    monkeypatch.setattr(thresholds, "ELEMENTS_READ_AT_ONCE", 20)
+    monkeypatch.setattr("gradaudit.diffing.stored.ELEMENTS_READ_AT_ONCE", 20)
     (tensor,) = gradaudit.diff({"w": old}, {"w": new}).movement
     rows = (new - old).norm(dim=1)
     assert [row for row, _ in tensor.top_rows] == rows.topk(8).indices.tolist()

@@ -95,7 +95,7 @@ def test_a_torch_without_a_private_name_is_named():
 
 
 def test_a_patch_that_hears_nothing_is_named(monkeypatch):
-    function_hooks.require_functions_are_heard.cache_clear()
+    function_hooks.require_function_hook_works.cache_clear()
     monkeypatch.setattr(function_hooks, "applied", lambda _: patches.applied({}))
     w = torch.ones(2, requires_grad=True)
     with pytest.raises(gradaudit.UsageError, match="custom autograd Function cannot be observed"):

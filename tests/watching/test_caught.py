@@ -7,7 +7,7 @@ from torch import nn
 
 import gradaudit
 from gradaudit.lab import toy_language_model as toy
-from gradaudit.watching.audits.step_audit import StepAuditor
+from gradaudit.live.audit import Auditor
 from tests.fixtures.training import life_term, seeded_toy, task_loss, train, watched
 from tests.support import assert_clean, errors, is_marked, only_error
 
@@ -46,7 +46,7 @@ def test_a_term_computed_before_the_model(model, optimizer):
 
 
 def test_default_sampling_reaches_later_steps(model, optimizer, monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 20.0)
+    monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 20.0)
 
     def penalty(step):  # the graph never changes, and the term is honest and visible at first
         offset = 2.0**30 * (step >= 20)
@@ -66,7 +66,7 @@ def test_default_settings_audit_the_step_after_the_graph_changes(model, optimize
 
 
 def test_a_graph_that_always_changes_does_not_keep_earning_audits(model, optimizer, monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 1e-9)
+    monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 1e-9)
 
     def growing(step):
         return sum(model.head.bias.square().sum() for _ in range(step))
@@ -293,7 +293,7 @@ def test_ways_to_be_told(model, optimizer):
 
 
 def test_our_own_failure_is_an_unchecked_item(model, optimizer, monkeypatch):
-    monkeypatch.setattr(StepAuditor, "audit", lambda *_: 1 / 0)
+    monkeypatch.setattr(Auditor, "audit_backward", lambda *_: 1 / 0)
     report = watch_training(model, optimizer)
     assert report.verdict == "inconclusive" and report.coverage.steps == 8
     assert "ZeroDivisionError" in report.unchecked[0]

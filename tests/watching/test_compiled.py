@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
+from gradaudit.live.each_backward.listener import BackwardListener
 from gradaudit.report.acceptance import Acceptance
-from gradaudit.watching.each_backward.listener import BackwardListener
 from tests.fixtures import compilers
 from tests.fixtures.compilers import Net, backend
 from tests.support import assert_clean, errors, only_error

@@ -24,7 +24,7 @@ FAULTS = {
 @pytest.mark.parametrize("every", [None, 1])
 @pytest.mark.parametrize("name", FAULTS)
 def test_raise_stops_every_bad_step_and_no_good_one(name, every, monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.CHECK_GRACE_SECONDS", -1e9)
+    monkeypatch.setattr("gradaudit.watching.scheduler.CHECK_GRACE_SECONDS", -1e9)
     (term, edit), model, raised = FAULTS[name], network(), []
     optimizer = adamw(model)
     with watched(model, optimizer, on_finding="raise", every=every) as run:
@@ -50,6 +50,7 @@ def test_a_step_after_a_backward_that_raised_is_stopped_too():
             optimizer.step()
 
 
+@pytest.mark.filterwarnings("always::gradaudit.GradientWarning")
 def test_a_closed_stderr_stops_nothing(monkeypatch, tmp_path):
     (closed := (tmp_path / "log").open("w")).close()
     monkeypatch.setattr(sys, "stderr", closed)
@@ -74,7 +75,7 @@ def test_what_a_signal_handler_raises_inside_our_checks_reaches_the_loop(monkeyp
 
     model, previous = network(), signal.signal(signal.SIGUSR1, time_out)
     monkeypatch.setattr(
-        GradientObserver, "settle", lambda *_, **__: signal.raise_signal(signal.SIGUSR1)
+        GradientObserver, "report_changes", lambda *_, **__: signal.raise_signal(signal.SIGUSR1)
     )
     try:
         with pytest.raises(TimeoutError), watched(model, optimizer := sgd(model)):

@@ -53,7 +53,7 @@ def test_out_of_memory_never_stops_the_training(loop):
 
 
 class InterruptInStepAudit(Interrupt):
-    only_in = ("step_audit.py", "forward.py", "random_state.py", "compiled_code.py")
+    only_in = ("audit.py", "forward.py", "random_state.py", "compiled_audit.py")
 
 
 def test_an_interrupt_during_a_steps_audit_leaves_torch_as_it_was():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradaudit
-from gradaudit.watching.audits.step_audit import StepAuditor
+from gradaudit.live.audit import Auditor
 from gradaudit.watching.tripwires.tripwires import Tripwires
 from tests.fixtures import disguised_zero_loss as disguised
 from tests.fixtures import late_terms as late
@@ -84,6 +84,7 @@ def test_twenty_steps_held_back_in_a_row_raise(action):
     assert refused(trained.report) == [*((step, "skipped") for step in range(19)), (19, "stopped")]
 
 
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_drop_never_cuts_the_main_term():
     def loss(model, step):
         task = model(torch.arange(8)).square().mean() * model.head.bias.detach().sum()
@@ -370,7 +371,7 @@ def test_a_skipped_step_leaves_weights_that_the_optimizer_has_displaced_to_that_
 
 class TestItFailsClosed:
     @pytest.mark.parametrize("action", ACTIONS)
-    @pytest.mark.parametrize("broken", [(StepAuditor, "audit"), (Tripwires, "inspect")])
+    @pytest.mark.parametrize("broken", [(Auditor, "audit_backward"), (Tripwires, "inspect")])
     def test_when_its_own_work_fails(self, broken, action, monkeypatch):
         monkeypatch.setattr(*broken, lambda *_: 1 / 0)
         trained = train(late.without_term, 25, action)
@@ -378,6 +379,7 @@ class TestItFailsClosed:
         assert "ZeroDivisionError" in trained.report.refused[0].reason
         assert trained.report.verdict == "inconclusive"
 
+    @pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
     def test_when_the_tape_does_not_fit(self, full_disk):
         trained = train(late.without_term, 3, "drop")
         assert not trained.moved_at and len(trained.report.refused) == 3

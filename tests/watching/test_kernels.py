@@ -42,8 +42,8 @@ def loss_with(activation):
 
 @pytest.fixture
 def no_time_to_repeat(monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.KERNEL_TIME_SHARE", 0.0)
-    monkeypatch.setattr("gradaudit.numerics.thresholds.KERNEL_GRACE_SECONDS", 0.0)
+    monkeypatch.setattr("gradaudit.auditing.kernels.KERNEL_TIME_SHARE", 0.0)
+    monkeypatch.setattr("gradaudit.auditing.kernels.KERNEL_GRACE_SECONDS", 0.0)
 
 
 @pytest.mark.parametrize("action", ["watch", "stop", "drop"])

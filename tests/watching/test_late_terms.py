@@ -73,7 +73,7 @@ def test_a_term_for_one_step_is_never_consistent(begin):
     if not errors(report):  # else a random audit has met it
         assert report.verdict == "inconclusive"
         (item,) = report.unchecked
-        assert "a graph that no audit has seen" in item and f"step {begin})" in item
+        assert "that graph was never audited" in item and f"step {begin})" in item
 
 
 @pytest.mark.parametrize(("form", "waits"), [*EAGER, pytest.param(late.single_step, True)])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradaudit.watching import attachment
+from gradaudit.live import own_work
 from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
@@ -35,7 +35,7 @@ def penalised_steps(model, optimizer, steps=4):
 
 @pytest.fixture(autouse=True)
 def no_sampled_audits(monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 1e-9)
+    monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 1e-9)
 
 
 @pytest.mark.parametrize("made_early", [False, True])
@@ -192,7 +192,7 @@ def test_hooks_are_heard_on_autograds_own_threads(monkeypatch):
     def get_ident():
         return threading.get_ident() + (torch._C._current_graph_task_id() != -1)
 
-    monkeypatch.setattr(attachment, "threading", SimpleNamespace(get_ident=get_ident))
+    monkeypatch.setattr(own_work, "threading", SimpleNamespace(get_ident=get_ident))
     assert assert_honest(stepping_in_backward).coverage.checks["lost-update"] >= 10
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradaudit.watching.scheduler import BUDGETS, Reason
 from tests.fixtures import disguised_zero_loss as disguised
 from tests.fixtures import late_terms as late
 from tests.fixtures.late_terms import train
@@ -15,7 +16,7 @@ from tests.support import assert_clean, errors, only_error
 
 @pytest.fixture(autouse=True)
 def _no_random_audits(monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 1e-12)
+    monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 1e-12)
 
 
 def erased(tensor):
@@ -97,7 +98,7 @@ def test_an_attack_that_no_step_uses_needs_no_audit():
 
 
 def test_trips_beyond_the_budget_are_unchecked(monkeypatch):
-    monkeypatch.setattr("gradaudit.numerics.thresholds.FREE_TRIPS", 0)
+    monkeypatch.setitem(BUDGETS, Reason.TRIPWIRE, BUDGETS[Reason.TRIPWIRE]._replace(requests=0))
     report = train(late.joining(12), 20, "watch").report
     assert report.verdict == "inconclusive" and report.coverage.checks["audit"] == 2
 

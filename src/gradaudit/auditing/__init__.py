@@ -1,1 +1,1 @@
-"""The witnesses that judge a tape, and the entry points built on them."""
+"""The checks that judge a tape, and the entry points built on them."""

@@ -113,7 +113,7 @@ def examine_loss(
     for finding in report.findings:
         finding.parameters.sort(key=lambda name: order.get(name, len(order)))
     report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
-    report.unchecked = unchecked.items
+    report.unchecked = list(unchecked.items)
     return report
 
 

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import ParamSpec, TypeVar
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.unchecked import UncheckedError
+
+_SECONDS_FOR_EACH_BLACK_BOX = 2.0  # a fast kernel needs no more
+# Shared by the others; about as long as people wait for a test.
+_SECONDS_FOR_SLOW_BLACK_BOXES = 30.0
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,11 +25,11 @@ class CallBudget:
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             nonlocal own_seconds
-            on_shared_time = own_seconds > thresholds.SECONDS_FOR_EACH_BLACK_BOX
-            if on_shared_time and self._shared_seconds > thresholds.SECONDS_FOR_SLOW_BLACK_BOXES:
+            on_shared_time = own_seconds > _SECONDS_FOR_EACH_BLACK_BOX
+            if on_shared_time and self._shared_seconds > _SECONDS_FOR_SLOW_BLACK_BOXES:
                 raise UncheckedError(
                     f"{what}: it is too slow to measure within the budget of "
-                    f"{thresholds.SECONDS_FOR_SLOW_BLACK_BOXES:g} seconds; use smaller inputs"
+                    f"{_SECONDS_FOR_SLOW_BLACK_BOXES:g} seconds; use smaller inputs"
                 )
             start = monotonic()
             try:

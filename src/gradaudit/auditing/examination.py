@@ -54,7 +54,7 @@ class Examination:
 
     @property
     def unchecked(self) -> list[str]:
-        return self.analysis.unchecked.items
+        return list(self.analysis.unchecked.items)
 
 
 def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:

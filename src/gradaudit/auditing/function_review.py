@@ -21,6 +21,11 @@ from gradaudit.tape.replay.forward import ReplayError, contents, replay, replaye
 from gradaudit.tape.replay.jitter import function_rounding, points
 from gradaudit.tape.replay.point import Point
 
+# Two steps that show whether a replayed value is continuous, and one that sees only its slope.
+_ARBITRATION_STEPS = (1.6e-3, 1e-4, 1e-7)
+_FEWEST_CONVERGENCE_TESTS = 10  # a forward that reads this many scalars iterates to a tolerance
+_SMALLEST_NUDGED_MAGNITUDE = 1e-30  # so that an exact zero, the usual kink, moves too
+
 
 class Method(Enum):
     """How a Function's backward is judged."""
@@ -66,7 +71,7 @@ class FunctionReview:
             function_rounding(call),
             kernel=self.method is Method.MEASURE_CALLS,
         )
-        if call.scalar_reads >= thresholds.FEWEST_CONVERGENCE_TESTS:
+        if call.scalar_reads >= _FEWEST_CONVERGENCE_TESTS:
             # A solver's backward is as good as its tolerance, which is seldom finer than float32.
             box.claim_error = thresholds.CLAIM_ROUNDINGS * eps(torch.float32)
         return box
@@ -119,7 +124,7 @@ class FunctionReview:
         moved, step = {}, sign * function_rounding(self.call)
         for n, source in enumerate(self.call.inputs):
             data = Precision.DOUBLE.cast(contents(source))
-            magnitude = finite(data).abs() + thresholds.SMALLEST_NUDGED_MAGNITUDE
+            magnitude = finite(data).abs() + _SMALLEST_NUDGED_MAGNITUDE
             signs = draw(data, seed_of(seed, n), away_from_zero=True)
             moved[source] = data + step * magnitude * signs
         point = _Nudged(self.call, moved)
@@ -138,7 +143,7 @@ class FunctionReview:
                 direction[n] = step = residual.sgn() * box.scale(n)
                 gap += float(dot(residual, step).sum())
         far, near, close = (
-            box.slope(direction, step, Precision.DOUBLE) for step in thresholds.ARBITRATION_STEPS
+            box.slope(direction, step, Precision.DOUBLE) for step in _ARBITRATION_STEPS
         )
         continuous = far is not None and near is not None and is_continuous(far, near)
         return any(

@@ -12,8 +12,9 @@ from typing import Any
 import numpy
 from torch import Tensor, nn
 
-from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import HostGenerator
+
+_OBJECTS_SEARCHED = 2000  # for generators, from the loss function outwards; about a millisecond
 
 _GENERATORS = (numpy.random.Generator, numpy.random.RandomState, random.Random)
 _DEAD_ENDS = (Tensor, type, ModuleType, CodeType, Logger)
@@ -28,8 +29,8 @@ def generators_within_reach(*roots: object) -> list[HostGenerator]:
     found: list[Any] = []
     seen: set[int] = set()
     level: Iterable[object] = roots
-    while level and len(seen) < thresholds.OBJECTS_SEARCHED:
-        items = islice(_new_among(level, seen), thresholds.OBJECTS_SEARCHED - len(seen))
+    while level and len(seen) < _OBJECTS_SEARCHED:
+        items = islice(_new_among(level, seen), _OBJECTS_SEARCHED - len(seen))
         by_kind = defaultdict(list)
         for item in items:
             by_kind[type(item)].append(item)  # isinstance would wake lazy proxies

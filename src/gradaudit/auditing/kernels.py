@@ -13,11 +13,13 @@ from torch import Tensor
 
 from gradaudit.auditing.generators import generators_within_reach
 from gradaudit.auditing.saved_state import SavedState
-from gradaudit.numerics import thresholds
 from gradaudit.report.unchecked import Unchecked
 from gradaudit.tape.graph import FunctionCall, Rerun, Tape, lies_within
 from gradaudit.tape.origin import mark_audit_boundary
 from gradaudit.tape.replay.forward import contents
+
+KERNEL_TIME_SHARE, KERNEL_GRACE_SECONDS = 0.002, 0.5  # for measuring a kernel once more
+_MOST_KERNELS_KEPT = 1024  # kinds of call that were found right
 
 mark_audit_boundary(__name__)
 
@@ -33,10 +35,10 @@ class Kernels:
 
     def begin_audit(self, trusts_earlier_ones: bool) -> None:
         """The stalest result is measured again if there is time for that."""
-        allowed = thresholds.KERNEL_TIME_SHARE * (time.monotonic() - self._start)
+        allowed = KERNEL_TIME_SHARE * (time.monotonic() - self._start)
         if not trusts_earlier_ones:
             self._found_right.clear()
-        elif self._found_right and self._seconds < thresholds.KERNEL_GRACE_SECONDS + allowed:
+        elif self._found_right and self._seconds < KERNEL_GRACE_SECONDS + allowed:
             del self._found_right[next(iter(self._found_right))]
 
     def measure(
@@ -59,7 +61,7 @@ class Kernels:
             self._seconds += time.monotonic() - start
             self.measurements += 1
         is_right = cause is None and unchecked.marks == marks
-        if is_right and is_typical and len(self._found_right) < thresholds.MOST_KERNELS_KEPT:
+        if is_right and is_typical and len(self._found_right) < _MOST_KERNELS_KEPT:
             self._found_right[rerun.kind] = None
         return cause
 

@@ -145,7 +145,7 @@ class Loss:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Undo the calls in the block without hearing them, as compiled code needs.
+        """Undo the calls in the block without recording them, as compiled code needs.
 
         They are taken to touch the tensors, modules and generators that the recorded call did.
         """
@@ -239,7 +239,7 @@ class Loss:
         with (
             recording.backward(hook_weights=lambda _: on_ranks),
             _no_accumulation_hooks(recording),
-            self._hearing_compiled_calls() if recording.tape.function_calls else nullcontext(),
+            self._noting_compiled_calls() if recording.tape.function_calls else nullcontext(),
         ):
             if loss.requires_grad:
                 call_interruptibly(loss.backward, retain_graph=bool(builder.older_nodes))
@@ -249,13 +249,13 @@ class Loss:
                     value.stored_grad = recording.tape.store.keep(dense(tensor.grad.detach()))
         self.without_gradient = [name for name, p in self.parameters.items() if p.grad is None]
 
-    def _hearing_compiled_calls(self) -> AbstractContextManager[None]:
+    def _noting_compiled_calls(self) -> AbstractContextManager[None]:
         """The backward of a custom Function may call compiled code, which is on no tape."""
 
-        def hear(*_: object) -> None:
+        def note_call(*_: object) -> None:
             self.compiled_in_backward.append(Origin.here())
 
-        return applied(compiled_call_patches(hear, lambda _: None))
+        return applied(compiled_call_patches(note_call, lambda _: None))
 
     @contextmanager
     def _user_context(self) -> Iterator[None]:

@@ -25,6 +25,8 @@ from gradaudit.tape.replay.forward import ReplayError, first_order_changes
 from gradaudit.tape.replay.jitter import rounding_of
 from gradaudit.tape.replay.point import Gradients, Point
 
+_TANGENT_STEP = 1e-7  # for a float64 replay: near the square root of its epsilon
+
 
 @dataclass
 class MeasuredCode:
@@ -146,7 +148,7 @@ def _tangent(
     ops: list[Op], moves: dict[Value, Tensor], inputs: Sequence[Value], box: BlackBox
 ) -> Direction | None:
     small_moves = {
-        weight: like_layout(thresholds.TANGENT_STEP * Precision.DOUBLE.cast(move), weight.recorded)
+        weight: like_layout(_TANGENT_STEP * Precision.DOUBLE.cast(move), weight.recorded)
         for weight, move in moves.items()
     }
     changes = list(map(dense, first_order_changes(ops, small_moves, inputs)))

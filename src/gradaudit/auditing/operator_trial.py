@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from gradaudit.auditing.inputs import trainable
 from gradaudit.auditing.loss import Loss, Output
-from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.tensors import (
@@ -22,6 +21,8 @@ from gradaudit.numerics.tensors import (
 from gradaudit.report.errors import UsageError
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import call_interruptibly
+
+_OUTPUT_WEIGHT_SCALE = 0.8  # keeps random gradients away from 1, which a backward may assume
 
 GRAD_OUTPUT = "grad_output"
 Strides = tuple[int, ...]
@@ -203,7 +204,7 @@ def writable_copy(leaf: Tensor) -> Tensor:
 
 def random_gradient(output: Tensor, seed: int) -> Tensor:
     # Away from 0 and from 1, so that neither ignoring it nor dropping it goes unseen.
-    weights = thresholds.OUTPUT_WEIGHT_SCALE * draw(output, seed, away_from_zero=True)
+    weights = _OUTPUT_WEIGHT_SCALE * draw(output, seed, away_from_zero=True)
     if output.is_complex():
         weights = torch.complex(weights, draw(output, seed_of(1, seed)))
     return weights.to(output.dtype) * output.isfinite()

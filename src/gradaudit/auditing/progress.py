@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from gradaudit.numerics import thresholds
+SECONDS_BEFORE_PROGRESS = 3.0
 
 _shown: list[Progress] = []
 
@@ -29,7 +29,7 @@ def progress_on_terminal() -> Iterator[None]:
         redirect_stderr=False,
     )
     progress.add_task("starting", total=None)
-    timer = threading.Timer(thresholds.SECONDS_BEFORE_PROGRESS, progress.start)
+    timer = threading.Timer(SECONDS_BEFORE_PROGRESS, progress.start)
     timer.start()
     _shown.append(progress)
     try:

@@ -131,7 +131,7 @@ class _Comparison:
     def _truth_and_errors(self) -> tuple[_Run, list[_Run]]:
         """The reference's best result, and samples of its own error, at and around the inputs."""
         try:
-            with applied(compiled_call_patches(self._heard_compiled_code, lambda _: None)):
+            with applied(compiled_call_patches(self._note_compiled_code, lambda _: None)):
                 plain = self._run(self._reference, self._leaves)
         except Exception:
             if not self._trial.strides:
@@ -151,7 +151,7 @@ class _Comparison:
             errors.append(_minus(self._run(self._reference, nudged), exact or plain))
         return truth or plain, errors
 
-    def _heard_compiled_code(self, *_: object) -> None:
+    def _note_compiled_code(self, *_: object) -> None:
         self.reference_is_compiled = True
 
     def _in_float64(self, leaves: dict[str, Tensor]) -> _Run | None:

@@ -28,6 +28,8 @@ from gradaudit.tape.replay.derivatives import jvp
 from gradaudit.tape.replay.forward import ReplayError, contents, replay, run
 from gradaudit.tape.replay.point import Point
 
+_STUCK_BY_CHANCE = 1 / 16  # up to this share of a tensor, elements are first pushed on their own
+
 _DEFINED_EVERYWHERE = operators.EXACT | operators.LINEAR | {"tanh", "sigmoid", "silu", "gelu"}
 _VECTORISED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -232,7 +234,7 @@ def _probe(
 
 def _are_chance(op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor) -> bool:
     """Whether a few stuck elements all come free, which spares a push of millions of others."""
-    if op.random or mask.count_nonzero() > thresholds.STUCK_BY_CHANCE * mask.numel():
+    if op.random or mask.count_nonzero() > _STUCK_BY_CHANCE * mask.numel():
         return False
     places = mask.nonzero(as_tuple=True)
 

@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from torch import Tensor
 
+from gradaudit.auditing.addends import addends_of
 from gradaudit.numerics import thresholds
 from gradaudit.tape.collectives import Collective
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, ancestors
@@ -55,20 +56,16 @@ def split(tape: Tape) -> list[Term]:
     root = next(iter(tape.seeds))
     if len(tape.seeds) > 1 or root.shape.numel() != 1:
         return []
+
+    def parts_of(value: Value) -> list[tuple[Value, float]] | None:
+        return None if value.op is None or value in tape.term_names else _addends(value.op)
+
     terms: dict[object, Term] = {}
-    coefficients = {root: 1.0}
-    for op in reversed(tape.live):
-        for value in op.outputs:
-            if value not in coefficients:
-                continue
-            k = coefficients.pop(value)
-            addends = None if value in tape.term_names else _addends(op)
-            for part, factor in addends or ():
-                coefficients[part] = coefficients.get(part, 0.0) + k * factor
-            if addends is None:
-                key = tape.term_names.get(value) or (op.origin.instruction(), *op.origin.calls())
-                name = tape.term_names.get(value) or _name(op.origin, terms.values())
-                terms.setdefault(key, Term(name, op.origin, tape)).parts[value] = k
+    made = [(addend.core.op, addend) for addend in addends_of([root], parts_of) if addend.core.op]
+    for op, (_, value, coefficient) in sorted(made, key=lambda pair: -pair[0].index):
+        key = tape.term_names.get(value) or (op.origin.instruction(), *op.origin.calls())
+        name = tape.term_names.get(value) or _name(op.origin, terms.values())
+        terms.setdefault(key, Term(name, op.origin, tape)).parts[value] = coefficient
     found = list(terms.values())[::-1]
     if len(found) == 1 and not tape.term_names:
         found[0].alone = True

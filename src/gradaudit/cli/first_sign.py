@@ -58,7 +58,7 @@ class FirstSign(ExitStack):
         self._forward_hook.close()
         if _is_loader_worker():
             return
-        from gradaudit.watching.inventory import instances_of
+        from gradaudit.live.inventory import instances_of
 
         if optimizers := instances_of(torch.optim.Optimizer):
             self._start_once(optimizers[0])

@@ -58,8 +58,8 @@ class JobFiles(ReportFiles):
                 self.folder.mark_as_running()
             self.folder.write(self._name, self._own)
         # Once the folder is gone, the job's last report has been written.
-        is_heard = self._is_root or (self.has_trained and self.folder.exists)
-        if is_heard and (super().are_wanted or self._job.outer_folder is not None):
+        has_reader = self._is_root or (self.has_trained and self.folder.exists)
+        if has_reader and (super().are_wanted or self._job.outer_folder is not None):
             self.publish(self.processes(), self.folder.unwatched(), self._job.run)
 
     def processes(self) -> list[ProcessReport]:

@@ -1,13 +1,13 @@
 """Makes one report of those of a job's processes."""
 
 import copy
-import re
 from collections import Counter
 from dataclasses import replace
 
 from gradaudit.cli.process_reports import ProcessReport
 from gradaudit.report.merging import absorb
 from gradaudit.report.report import Coverage, Report, Run
+from gradaudit.report.unchecked import UncheckedItem, UncheckedKind, as_item
 from gradaudit.report.unmatched import keep_shared_notes
 from gradaudit.watching.run_header import (
     NO_STEP_APPLIED,
@@ -17,8 +17,13 @@ from gradaudit.watching.run_header import (
     scope_of,
 )
 
-NOTHING_TRAINED = "everything: the script has not trained anything"
-_DEAD_RANKS = re.compile(r"ranks? ([\d, ]+)[^:]*: dead")  # as the other ranks report them
+NOTHING_TRAINED = UncheckedItem(
+    "everything: the script has not trained anything", UncheckedKind.NOT_AUDITED
+)
+_SAID_OF_A_PROCESS = {
+    NOTHING_AUDITED: "no step was audited",
+    NO_STEP_APPLIED: "the guard applied none of its steps",
+}
 
 
 def merge(processes: list[ProcessReport], unwatched: list[str], run: Run) -> Report:
@@ -58,12 +63,10 @@ def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
     """Its report, with what it says of "the run" said of the process."""
     report = copy.copy(process.report)
     report.unchecked = [item for item in report.unchecked if item != UNFINISHED]
-    if NOTHING_AUDITED in report.unchecked and not is_alone and process.rank is None:
-        report.unchecked.remove(NOTHING_AUDITED)
-        report.unchecked.append(f"{process.title}: no step was audited")
-    if NO_STEP_APPLIED in report.unchecked and not is_alone and process.rank is None:
-        report.unchecked.remove(NO_STEP_APPLIED)
-        report.unchecked.append(f"{process.title}: the guard applied none of its steps")
+    for item, why in _SAID_OF_A_PROCESS.items():
+        if item in report.unchecked and not is_alone and process.rank is None:
+            report.unchecked.remove(item)
+            report.unchecked.append(UncheckedItem(f"{process.title}: {why}", item.kind))
     if report.run is not None and report.run.exception not in ("", job.exception):
         note = f"{process.title} was ended by {report.run.exception}"
         report.coverage = replace(report.coverage, notes=[*report.coverage.notes, note])
@@ -72,11 +75,12 @@ def _as_part_of_job(process: ProcessReport, job: Run, is_alone: bool) -> Report:
 
 def _cut_short(processes: list[ProcessReport], listed: list[str]) -> list[str]:
     """An item for each process without a last report, unless its fellow ranks have given one."""
-    matches = filter(None, map(_DEAD_RANKS.match, listed))
-    known = {int(rank) for match in matches for rank in re.findall(r"\d+", match[1])}
+    missing = (item for item in map(as_item, listed) if item.kind is UncheckedKind.MISSING_RANKS)
+    known = {rank for item in missing for rank in item.ranks}
     titles = [each.title for each in processes if not each.is_finished and each.rank not in known]
     why = "it was killed, or was still running when the job ended"
-    return [f"the rest of {title}: {why}" for title in dict.fromkeys(titles)]
+    kind = UncheckedKind.UNFINISHED
+    return [UncheckedItem(f"the rest of {title}: {why}", kind) for title in dict.fromkeys(titles)]
 
 
 def _coverage(processes: list[ProcessReport]) -> Coverage:

@@ -1,4 +1,4 @@
-"""Hears the end of a process whose main code is not ours to call."""
+"""Detects the end of a process whose main code is not ours to call."""
 
 import atexit
 import sys

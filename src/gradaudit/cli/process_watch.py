@@ -65,9 +65,9 @@ class ProcessWatch:
         options = self._job.options
         # A guard that cannot begin must not let the script train unguarded.
         with nullcontext() if options.action else self._unchecked.guard("the whole run"):
+            from gradaudit.live.inventory import Inventory
             from gradaudit.tape.origin import mark_audit_boundary
             from gradaudit.torch_api.patches import Patch, applied
-            from gradaudit.watching.inventory import Inventory
             from gradaudit.watching.session import Watch
 
             mark_audit_boundary(Script.__module__)
@@ -108,7 +108,9 @@ class ProcessWatch:
 
     def _save_without_watch(self) -> None:
         self._files.has_trained = True  # for all we know
-        self._files.save(Report(unchecked=self._unchecked.items, run=self._run), launched_rank())
+        self._files.save(
+            Report(unchecked=list(self._unchecked.items), run=self._run), launched_rank()
+        )
 
 
 def follow_this_process(encoded_job: str) -> None:

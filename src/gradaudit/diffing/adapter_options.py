@@ -82,6 +82,6 @@ def _try_patterns(patterns: list[str], adapter: Checkpoint) -> None:
     if find_spec("peft") is None:
         raise UsageError(f"{what} needs peft, from the extra huggingface")
     either = "|".join(f"(?:{pattern})" for pattern in patterns)
-    with Worker("re:findall", what, thresholds.SECONDS_FOR_A_PATTERN) as worker:
+    with Worker("re:findall", what, thresholds.SECONDS_FOR_A_WORKER) as worker:
         # No line ends in NUL, so every way of matching is tried.
         worker.call(f"(?m)(?:^|\\.)(?:{either})\0", "\n".join(adapter.tensors))

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from gradaudit.diffing.stored import Stored
 from gradaudit.diffing.worker import Worker
-from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
+
+_SECONDS_FOR_AN_ARCHITECTURE = 10.0  # DeepSeek-V3 without its weights is built in half a second
 
 # Tensors of a file that become one: each with its name and the pattern that it matched.
 Sources = list[tuple[str, str, Stored]]
@@ -37,7 +38,7 @@ def architecture_in(folder: Path) -> Architecture:
     """In a worker, since a configuration may ask for any number of layers."""
     function = "gradaudit.diffing.empty_model:describe"
     what = f"building the model of {folder / 'config.json'}"
-    with Worker(function, what, thresholds.SECONDS_FOR_AN_ARCHITECTURE) as worker:
+    with Worker(function, what, _SECONDS_FOR_AN_ARCHITECTURE) as worker:
         architecture: Architecture = worker.call(folder)
     return architecture
 

@@ -5,7 +5,7 @@ import os
 from gradaudit.auditing.running_watches import unwatched
 from gradaudit.diffing import adapters
 from gradaudit.diffing.checkpoint import Checkpoint, Source, open_checkpoint
-from gradaudit.diffing.embeddings import IdleRows
+from gradaudit.diffing.embeddings import IdleTableRows
 from gradaudit.diffing.movement import Measurement, comparable
 from gradaudit.diffing.names import match_names
 from gradaudit.diffing.non_finite import non_finite_findings
@@ -69,7 +69,7 @@ def _judge_idle_rows(old: Checkpoint, new: Checkpoint, tokens: Tokens, report: R
         report.coverage.notes.append(
             f"{len(special):,} special and chat-template tokens count as used"
         )
-    IdleRows(old, new, tokens.used, special).judge(report)
+    IdleTableRows(old, new, tokens.used, special).judge(report)
 
 
 def _described(source: Source) -> str:

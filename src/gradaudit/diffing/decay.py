@@ -9,6 +9,11 @@ from gradaudit.diffing.stored import Stored, paired_rows
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import is_low_precision
 
+_SAVED_ROUNDINGS = 1.5  # saving rounds each side once, and the fitted decay inherits some of that
+# Training rounds on every step. How much that adds up to is read from the quieter idle rows.
+_QUIET_QUANTILE = 0.25
+_MOST_DRIFT_16_BITS, _MOST_DRIFT = 0.1, 0.02  # more than this is training, not rounding
+
 
 @dataclass
 class DecayFit:
@@ -43,17 +48,15 @@ def fit_decay(before: Stored, after: Stored, idle: Tensor) -> DecayFit:
     quiet = (
         deviation[idle]
         .nan_to_num(1.0)
-        .kthvalue(max(1, int(thresholds.QUIET_QUANTILE * int(idle.sum()))))
+        .kthvalue(max(1, int(_QUIET_QUANTILE * int(idle.sum()))))
         .values
     )
     drift = thresholds.TENSOR_MARGIN * float(quiet)
     allowance = max(
-        thresholds.SAVED_ROUNDINGS * rounding,
+        _SAVED_ROUNDINGS * rounding,
         thresholds.ROUNDINGS_OF_A_KERNEL * min(rounding, torch.finfo(torch.float32).eps),
     )
-    if drift <= (
-        thresholds.MOST_DRIFT_16_BITS if is_low_precision(rounding) else thresholds.MOST_DRIFT
-    ):
+    if drift <= (_MOST_DRIFT_16_BITS if is_low_precision(rounding) else _MOST_DRIFT):
         allowance = max(allowance, drift)
     likeness = float((inner / (old_size * new_size))[idle].nanmedian().nan_to_num(1.0))
     shrinking = float((new_size < old_size)[idle].double().mean())

@@ -19,6 +19,10 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Report
 
+_UNRELATED_COSINE = 0.1  # random rows of a hundred elements or more stay below it
+_FEWEST_IDLE_ROWS_TO_GENERALISE = 4  # "most of them moved" says nothing of fewer
+_ROWS_COMPARED_FOR_TYING = 16  # trained tables that agree on these are one table
+
 # A file does not say what a tensor is for, so its name is the first clue; its rows are the second.
 _TOKEN_TABLE = re.compile(
     r"(^|\.)(wte|embed_tokens|embed_in|shared|(word|tok|token|input)_emb\w*|emb|embed|embeddings?)"
@@ -27,7 +31,7 @@ _TOKEN_TABLE = re.compile(
 _MOST_ROWS_NAMED = 8
 
 
-class IdleRows:
+class IdleTableRows:
     def __init__(
         self, before: Checkpoint, after: Checkpoint, used: Collection[int], special: Collection[int]
     ) -> None:
@@ -120,7 +124,7 @@ class IdleRows:
         idle = idle & trained if (idle & trained).any() else idle  # frozen rows do not decay
         fit = fit_decay(old, new, idle)
         flagged = fit.unexplained & idle
-        enough = idle.sum() >= thresholds.FEWEST_IDLE_ROWS_TO_GENERALISE
+        enough = idle.sum() >= _FEWEST_IDLE_ROWS_TO_GENERALISE
         if enough and mostly(flagged[idle]) and (why := self._why_most_moved(name, fit)):
             report.unchecked.append(f"idle rows of {name}: most of them moved; {why}")
             return
@@ -143,7 +147,7 @@ class IdleRows:
     def _is_tied(self, name: str) -> bool:
         table, heads, config = self._after.tensors[name], self._heads(name), self._after.config
         if heads:
-            count = min(table.length, thresholds.ROWS_COMPARED_FOR_TYING)
+            count = min(table.length, _ROWS_COMPARED_FOR_TYING)
             return any(
                 torch.equal(h.rows(0, count).float(), table.rows(0, count).float()) for h in heads
             )
@@ -154,7 +158,7 @@ class IdleRows:
         )
 
     def _why_most_moved(self, name: str, fit: DecayFit) -> str | None:
-        if abs(fit.likeness) < thresholds.UNRELATED_COSINE and not self._used_rows_resemble(name):
+        if abs(fit.likeness) < _UNRELATED_COSINE and not self._used_rows_resemble(name):
             return "the two checkpoints seem unrelated"
         if not self._heads(name):
             return "with no output layer saved, the embeddings are probably tied"
@@ -165,8 +169,7 @@ class IdleRows:
     def _used_rows_resemble(self, name: str) -> bool:
         used = ~self._idle(name)
         return (
-            bool(used.any())
-            and fit_decay(*self._tables[name], used).likeness > thresholds.UNRELATED_COSINE
+            bool(used.any()) and fit_decay(*self._tables[name], used).likeness > _UNRELATED_COSINE
         )
 
     def _report(self, name: str, flagged: Tensor, fit: DecayFit, report: Report) -> None:

@@ -15,6 +15,8 @@ from gradaudit.diffing.worker import Worker
 from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 
+BYTES_PER_MAPPING = 2**26  # pages of a file count as ours until it is mapped afresh
+
 View = Callable[[str], Tensor]
 """Gives a tensor of a mapped file by name, without reading it."""
 
@@ -43,7 +45,7 @@ class _Mapping:
         return replace(Stored.of(tensor), rows=partial(self._rows, reopen, name))
 
     def _rows(self, reopen: Callable[[], View], name: str, start: int, stop: int) -> Tensor:
-        if reopen is not self._reopen or self._bytes > thresholds.BYTES_PER_MAPPING:
+        if reopen is not self._reopen or self._bytes > BYTES_PER_MAPPING:
             self._view, self._reopen, self._bytes = reopen(), reopen, 0
         rows = slice_rows(self._view(name), start, stop)
         self._bytes += rows.nbytes

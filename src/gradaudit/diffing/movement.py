@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from gradaudit.diffing.stored import Stored, paired_rows, spans, table
-from gradaudit.numerics import thresholds
 from gradaudit.report.report import Movement
+
+_TOP_ROWS, _BANDS_OF_ROWS = 8, 64  # what a report keeps of each tensor's movement
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Measurement:
         else:
             self._length = min(before.length, after.length)
             # A list: a small tensor that is kept between large ones would pin their memory.
-            self._bands = [0.0] * min(thresholds.BANDS_OF_ROWS, self._length)
+            self._bands = [0.0] * min(_BANDS_OF_ROWS, self._length)
             if before is not after:
                 for start, old, new in paired_rows(before, after):
                     self._compare(start, *_at_same_precision(old, new, before.dtype, after.dtype))
@@ -77,9 +78,9 @@ class Measurement:
         self._size = math.hypot(self._size, float(size))
         self._change = math.hypot(self._change, float(changes.norm()))
         self._rows_moved += int(moved.count_nonzero())
-        top = changes.topk(min(thresholds.TOP_ROWS, int(changes.count_nonzero())))
+        top = changes.topk(min(_TOP_ROWS, int(changes.count_nonzero())))
         rows = [*self._top, *zip((top.indices + start).tolist(), top.values.tolist(), strict=True)]
-        self._top = heapq.nlargest(thresholds.TOP_ROWS, rows, key=lambda row: row[1])
+        self._top = heapq.nlargest(_TOP_ROWS, rows, key=lambda row: row[1])
         positions = torch.arange(start, start + len(changes), device="cpu")
         bands = positions * len(self._bands) // self._length
         largest = changes.new_tensor(self._bands).scatter_reduce(0, bands, changes, "amax")

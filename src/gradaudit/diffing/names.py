@@ -7,7 +7,8 @@ from gradaudit.diffing.architecture import architecture_in, as_loaded
 from gradaudit.diffing.checkpoint import Checkpoint
 from gradaudit.diffing.stored import Stored
 from gradaudit.diffing.worker import StepError
-from gradaudit.numerics import thresholds
+
+_PREFIXES_TRIED = 8  # a wrapper's prefix is among the commonest
 
 Tensors = dict[str, Stored]
 
@@ -55,4 +56,4 @@ def with_best_prefix(
 
 def _prefixes(names: set[str]) -> list[str]:
     counts = Counter(name.partition(".")[0] + "." for name in sorted(names) if "." in name)
-    return [prefix for prefix, _ in counts.most_common(thresholds.PREFIXES_TRIED)]
+    return [prefix for prefix, _ in counts.most_common(_PREFIXES_TRIED)]

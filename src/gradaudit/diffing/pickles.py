@@ -20,6 +20,8 @@ from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 
+_SECONDS_FOR_A_PICKLE = 5.0  # without its tensors' values, which is most of a file
+
 _NESTS = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
 _SAVE_ALONE = "Save model.state_dict() alone, or use safetensors"
 
@@ -49,7 +51,7 @@ _STAND_INS = {"object": Unread, "mapping": _PlainMapping, "sequence": _PlainSequ
 
 def new_surveyor() -> Worker:
     function = "gradaudit.diffing.pickle_survey:survey"
-    return Worker(function, "unpickling it", thresholds.SECONDS_FOR_A_PICKLE)
+    return Worker(function, "unpickling it", _SECONDS_FOR_A_PICKLE)
 
 
 class TorchFile:

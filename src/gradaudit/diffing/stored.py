@@ -11,6 +11,13 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 
+ELEMENTS_READ_AT_ONCE = 2**20
+# What the diff refuses. docs/diff.md states these limits.
+_LONGEST_NAME = 1000  # of a tensor; a LoRA deep in a model of images and text has 150
+# Shared layers, sparse and expanded tensors describe more than they store, but not this much more.
+_ELEMENTS_PER_STORED_BYTE, _ELEMENTS_NOT_STORED = 64, 2**28
+_WIDEST_ROW = 2**28  # one expert of Mixtral 8x22B has 201 million elements
+
 
 @dataclass(frozen=True, eq=False)
 class Stored:
@@ -90,7 +97,7 @@ def require_within_limits(tensors: Mapping[str, Stored], size: int, label: objec
     if len(tensors) > thresholds.MOST_TENSORS:
         raise UsageError(f"{label} has more than the limit of {thresholds.MOST_TENSORS:,} tensors")
     elements = {name: tensor.length * tensor.width for name, tensor in tensors.items()}
-    allowed = thresholds.ELEMENTS_NOT_STORED + thresholds.ELEMENTS_PER_STORED_BYTE * size
+    allowed = _ELEMENTS_NOT_STORED + _ELEMENTS_PER_STORED_BYTE * size
     if sum(elements.values()) > allowed:
         raise UsageError(
             f"{label} describes {sum(elements.values()):,} elements in {size:,} bytes, and the "
@@ -98,21 +105,19 @@ def require_within_limits(tensors: Mapping[str, Stored], size: int, label: objec
             "expanded or sparse? Leave it out"
         )
     for name, tensor in tensors.items():
-        if len(name) > thresholds.LONGEST_NAME:
+        if len(name) > _LONGEST_NAME:
             raise UsageError(
-                f"a name in {label} has more than the limit of "
-                f"{thresholds.LONGEST_NAME:,} characters"
+                f"a name in {label} has more than the limit of {_LONGEST_NAME:,} characters"
             )
-        if tensor.width > thresholds.WIDEST_ROW:
+        if tensor.width > _WIDEST_ROW:
             raise UsageError(
-                f"a row of {name} in {label} has more than the limit of "
-                f"{thresholds.WIDEST_ROW:,} elements"
+                f"a row of {name} in {label} has more than the limit of {_WIDEST_ROW:,} elements"
             )
 
 
 def spans(length: int, width: int) -> Iterator[tuple[int, int]]:
     """Ranges of rows that are small enough to read at once."""
-    step = max(1, thresholds.ELEMENTS_READ_AT_ONCE // max(width, 1))
+    step = max(1, ELEMENTS_READ_AT_ONCE // max(width, 1))
     for start in range(0, length if width else 0, step):
         yield start, min(start + step, length)
 

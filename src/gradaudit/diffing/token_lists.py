@@ -12,6 +12,8 @@ from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.text_files import as_text
 
+_CHARACTERS_QUOTED = 30  # of a word that is no token id
+
 _IGNORED_LABEL = -100
 _LARGEST_ID = 2**63 - 1
 _WORD = re.compile(r"[^\s,;\[\]\"\x1a\ufeff]+")
@@ -133,7 +135,7 @@ def _cells(line: str) -> list[str]:
 def _id(word: str, path: Path, number: int) -> int:
     if match := _WHOLE_NUMBER.fullmatch(word):
         return int(match[1])
-    quoted = word[: thresholds.CHARACTERS_QUOTED]
+    quoted = word[:_CHARACTERS_QUOTED]
     raise UsageError(
         f"{path}, line {number}: {quoted!r} is not a token id; give whole numbers only, "
         "as a JSON list or separated by spaces, commas or lines"

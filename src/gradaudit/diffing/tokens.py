@@ -88,7 +88,7 @@ def _load_tokenizer(name: str) -> Any:
 
 def _renderer(name: str) -> Worker:
     function, what = "gradaudit.diffing.templates:render", f"the chat template of {name}"
-    return Worker(function, what, thresholds.SECONDS_FOR_A_TEMPLATE, without=["torch"])
+    return Worker(function, what, thresholds.SECONDS_FOR_A_WORKER, without=["torch"])
 
 
 class _Encoder:

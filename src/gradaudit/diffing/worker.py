@@ -16,16 +16,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import is_out_of_memory, raise_if_from_signal_handler
+
+WORKER_BYTES = 2**31
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; import gradaudit.diffing.worker as w; w.serve()"
 _ENDED_BY_THE_TIMER = -signal.SIGPROF if hasattr(signal, "SIGPROF") else 1
 # Windows has no such limit for a process to set, and macOS does not hold a process to it.
 _SYSTEM_LIMITS_MEMORY = sys.platform == "linux"
 _SECONDS_BETWEEN_LOOKS = 0.02  # at the memory, of which a process can fill some 100 MB in that time
-_OUT_OF_MEMORY = f"needs more than the limit of {thresholds.WORKER_BYTES >> 30} GiB of memory"
+_OUT_OF_MEMORY = f"needs more than the limit of {WORKER_BYTES >> 30} GiB of memory"
 
 
 class LimitError(UsageError):
@@ -90,7 +91,7 @@ class Worker:
         def watch_until_its_end() -> None:
             with suppress(psutil.Error):
                 process = psutil.Process(process_id)
-                while process.memory_info().rss <= thresholds.WORKER_BYTES:
+                while process.memory_info().rss <= WORKER_BYTES:
                     time.sleep(_SECONDS_BETWEEN_LOOKS)
                     if not process.is_running():
                         return
@@ -119,7 +120,7 @@ def serve() -> None:
         with suppress(ImportError, ValueError, OSError):  # a limit may be lower already
             import resource
 
-            resource.setrlimit(resource.RLIMIT_DATA, (thresholds.WORKER_BYTES,) * 2)
+            resource.setrlimit(resource.RLIMIT_DATA, (WORKER_BYTES,) * 2)
     # In a virtual environment on Windows, the process that was started is only our parent.
     answers.write(pickle.dumps(os.getpid()))
     answers.flush()

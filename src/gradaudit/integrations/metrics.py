@@ -5,9 +5,9 @@ import textwrap
 from collections import Counter
 from dataclasses import dataclass
 
+from gradaudit.live.inventory import unique_name
 from gradaudit.report.finding import Severity
 from gradaudit.report.report import Report
-from gradaudit.watching.inventory import unique_name
 from gradaudit.watching.run_header import UNFINISHED
 
 FINDINGS_TAG = "gradaudit/findings"

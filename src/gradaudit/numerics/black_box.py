@@ -17,6 +17,13 @@ from gradaudit.numerics.sampling import Direction, Function, Sampler, Sides
 from gradaudit.numerics.slopes import Limit, Slope, best_limit, kink_allowance, smooth_part
 from gradaudit.numerics.tensors import dense, like_layout
 
+# Relative steps, largest first. Each ladder runs from where curvature shows to where rounding does.
+_STEPS_16_BITS = [2.0**-n for n in range(2, 7)]
+_STEPS_32_BITS = [2.0**-n for n in range(3, 17, 2)]
+_STEPS_64_BITS = [1.6e-3 * 4.0**-n for n in range(8)]
+_NEARBY_STEPS = (0.71, 0.87, 1.13, 1.31)  # irregular, so that each rounds differently
+_SMALLEST_CLAIM_ERROR = 1e-7  # float64 backwards often hold float32 constants
+
 # Elements below this share of the largest, like far covariances, do not set the size of a move:
 # the large elements would absorb it.
 _NEGLIGIBLE_SHARE = 1e-6
@@ -203,7 +210,7 @@ class BlackBox:
 
     def _scatter(self, probe: Probe, limit: Limit, arithmetic: _Arithmetic) -> float:
         """The noise at steps near the best one. Three steps may have agreed by chance."""
-        steps = [factor * limit.slope.step for factor in thresholds.NEARBY_STEPS]
+        steps = [factor * limit.slope.step for factor in _NEARBY_STEPS]
         slopes = filter(None, (self._slope(probe, step, arithmetic) for step in steps))
         gaps = [slope.defect - limit.defect_at(slope.step) for slope in slopes]
         return math.hypot(*gaps) / math.sqrt(len(gaps) or 1)
@@ -255,7 +262,7 @@ class BlackBox:
         rounding = max(self.rounding, arithmetic.resolution if arithmetic.measured else 0.0)
         relative = rounding
         if not is_low_precision(rounding):
-            relative = max(thresholds.CLAIM_ROUNDINGS * rounding, thresholds.SMALLEST_CLAIM_ERROR)
+            relative = max(thresholds.CLAIM_ROUNDINGS * rounding, _SMALLEST_CLAIM_ERROR)
         exposure = abs(slope.predicted) + thresholds.TENSOR_MARGIN * slope.spread
         noise = max(relative, self.claim_error) * exposure
         return noise + (rounding * slope.gross if probe.coherent else 0.0)
@@ -267,10 +274,10 @@ def _is_double(arithmetic: _Arithmetic) -> bool:
 
 def _steps(resolution: float) -> list[float]:
     if is_low_precision(resolution):
-        return thresholds.STEPS_16_BITS
+        return _STEPS_16_BITS
     if resolution > thresholds.SINGLE_PRECISION_EPS:
-        return thresholds.STEPS_32_BITS
-    return thresholds.STEPS_64_BITS
+        return _STEPS_32_BITS
+    return _STEPS_64_BITS
 
 
 def _beyond_rounding(bend: Tensor, output: Sides, arithmetic: _Arithmetic) -> Tensor:

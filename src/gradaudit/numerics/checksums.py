@@ -11,6 +11,8 @@ from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.tensors import held_tensors, is_plain
 
+_WIDTHS_REMEMBERED = 16  # of rows, each with its checksum's multipliers; a model has a handful
+
 
 def row_checksums(tensor: Tensor) -> Tensor:
     """For each slice of the first dimension, a seeded random projection of its bits.
@@ -43,7 +45,7 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
     return [hash((shape, sums.numpy().tobytes())) for shape, sums in pairs]
 
 
-@lru_cache(maxsize=thresholds.WIDTHS_REMEMBERED)
+@lru_cache(maxsize=_WIDTHS_REMEMBERED)
 def _multipliers(width: int, device: torch.device) -> Tensor:
     """Odd, so that no change of a single word is lost when the sum wraps around."""
     return draw(torch.empty(width, dtype=torch.uint8, device=device), seed=0).view(torch.int32) | 1

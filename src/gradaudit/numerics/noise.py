@@ -10,6 +10,11 @@ from torch import Tensor
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.reductions import rows
 
+_LOW_PRECISION_EPS = 1e-4  # between float32's epsilon and float16's
+_ELEMENT_MARGIN = 12.0  # times its noise, for one element among millions to count
+_FEWEST_FOR_TENSOR_TEST = 8  # fewer elements do not average out
+_SMALLEST_JITTER = 1e-9  # float64 libraries use series that are good to about this
+
 
 def eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps
@@ -17,14 +22,14 @@ def eps(dtype: torch.dtype) -> float:
 
 def is_low_precision(rounding: float) -> bool:
     """Whether an epsilon is that of 16 bits or fewer."""
-    return rounding > thresholds.LOW_PRECISION_EPS
+    return rounding > _LOW_PRECISION_EPS
 
 
 def jitter_amplitude(rounding: float) -> float:
     """Kernels accumulate many float32 roundings, but round a 16-bit result only once."""
     if is_low_precision(rounding):
         return rounding / 2
-    return max(thresholds.JITTER_ROUNDINGS * rounding, thresholds.SMALLEST_JITTER)
+    return max(thresholds.JITTER_ROUNDINGS * rounding, _SMALLEST_JITTER)
 
 
 @dataclass
@@ -55,10 +60,9 @@ class Difference:
             pooled = table.mean(1, keepdim=True) / overall * table.mean(0, keepdim=True)
             torch.maximum(table, pooled.clamp_(min=overall), out=table)
         floor = table.sqrt_().reshape(magnitude.shape)
-        mask = magnitude > thresholds.ELEMENT_MARGIN * floor
+        mask = magnitude > _ELEMENT_MARGIN * floor
         overall_counts = (
-            exact.numel() >= thresholds.FEWEST_FOR_TENSOR_TEST
-            and size > thresholds.TENSOR_MARGIN * noise
+            exact.numel() >= _FEWEST_FOR_TENSOR_TEST and size > thresholds.TENSOR_MARGIN * noise
         )
         if overall_counts or mask.any():
             mask = magnitude > thresholds.TENSOR_MARGIN * floor if overall_counts else mask

@@ -9,6 +9,12 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.sampling import Direction, Sample, Sampler
 from gradaudit.numerics.tensors import dense
 
+_RESPONSE_STEP = 2.0**-3  # any dtype resolves it, so it shows which outputs follow an input at all
+# A step that only a kernel of this width resolves. Then larger steps, each with how well its slope
+# must agree: at these, a narrower dtype turns the function into a staircase.
+_LINEARITY_64_BITS = (2.0**-30, {2.0**-14: 1e-3, 2.0**-8: 0.05})
+_LINEARITY_32_BITS = (2.0**-14, {2.0**-8: 0.05})
+
 
 def coarser_resolution(
     sampler: Sampler, direction: Direction, precision: Precision, assumed: float, recorded: float
@@ -22,10 +28,8 @@ def coarser_resolution(
         return None
     from_double = assumed < thresholds.SINGLE_PRECISION_EPS
     coarser = eps(torch.float32 if from_double else torch.bfloat16)
-    fine_step, larger = (
-        thresholds.LINEARITY_64_BITS if from_double else thresholds.LINEARITY_32_BITS
-    )
-    far = sampler.sample(direction, thresholds.RESPONSE_STEP, precision)
+    fine_step, larger = _LINEARITY_64_BITS if from_double else _LINEARITY_32_BITS
+    far = sampler.sample(direction, _RESPONSE_STEP, precision)
     fine = sampler.sample(direction, fine_step, precision)
     if far is None or fine is None:
         return None

@@ -14,6 +14,8 @@ from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.report.unchecked import UncheckedError
 
+_SMALLEST_RESEMBLANCE = 1e-2  # a wider kernel may differ this much from a float32 one, as TF32 does
+
 Function = Callable[[list[Tensor], Precision], list[Tensor]]
 """Gets tensors in the given precision, and must not change them."""
 Direction = Sequence[Tensor | None]
@@ -126,7 +128,7 @@ class Sampler:
     def _resembles(self, new: Tensor, old: Tensor) -> bool:
         if not torch.equal(dense(new).isfinite(), dense(old).isfinite()):
             return False
-        share = max(thresholds.JITTER_ROUNDINGS * self._rounding, thresholds.SMALLEST_RESEMBLANCE)
+        share = max(thresholds.JITTER_ROUNDINGS * self._rounding, _SMALLEST_RESEMBLANCE)
         gap = finite(_wide(new) - _wide(old))
         if norm(gap) <= share * norm(finite(_wide(old))):
             return True

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from gradaudit.numerics import thresholds
 
+_STEADY_BEND = (0.75, 1.3)  # a corner's bend keeps its size from step to step; a curve's halves
+_NEAR_KINK_SHARE = 0.02  # of all products: few elements lie within one small step of a corner
+_KINK_MARGIN = 1.5  # times the bend, to cover every subgradient
+
 
 @dataclass
 class Slope:
@@ -75,13 +79,13 @@ def _is_refuted(limit: Limit, finest: list[Slope]) -> bool:
 
 def kink_allowance(ladder: list[Slope]) -> float:
     """At a corner the one-sided slopes stay apart, and anything between them is a subgradient."""
-    least, most = thresholds.STEADY_BEND
+    least, most = _STEADY_BEND
     steady = [
         fine.bend
         for coarse, fine in pairwise(ladder)
         if least * coarse.bend <= fine.bend <= most * coarse.bend
     ]
-    return thresholds.KINK_MARGIN * min(steady) if len(steady) >= 2 else 0.0
+    return _KINK_MARGIN * min(steady) if len(steady) >= 2 else 0.0
 
 
 def _extrapolate(large: Slope, medium: Slope, small: Slope) -> Limit:
@@ -96,7 +100,7 @@ def _extrapolate(large: Slope, medium: Slope, small: Slope) -> Limit:
         abs(defect - limit(medium, small)), abs(defect - medium.defect) / 2, medium.rounding
     )
     corners = max(_bend_that_stays(large, medium), _bend_that_stays(medium, small))
-    corners = min(thresholds.KINK_MARGIN * corners, thresholds.NEAR_KINK_SHARE * medium.gross)
+    corners = min(_KINK_MARGIN * corners, _NEAR_KINK_SHARE * medium.gross)
     return Limit(uncertainty, defect, medium, corners)
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.failures import raise_if_out_of_memory
+
+_FEWEST_READ_AT_ONCE = 2**16  # elements of a tensor on the host: then arithmetic is the larger cost
 
 _SAME_WIDTH_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -180,7 +181,7 @@ def as_integers(tensor: Tensor) -> Tensor:
 
 def is_large_on_host(tensor: Tensor) -> bool:
     """Then a read waits for nothing, and every pass over the elements counts."""
-    return tensor.is_cpu and tensor.numel() > thresholds.FEWEST_READ_AT_ONCE
+    return tensor.is_cpu and tensor.numel() > _FEWEST_READ_AT_ONCE
 
 
 def _are_words_alike(first: Tensor, second: Tensor) -> bool:

@@ -44,14 +44,14 @@ class intended(ContextDecorator):
         self._mark = None if _is_compiling() else _written_by_the_caller(reason)
 
     def __enter__(self) -> None:
-        if _heard() and self._mark is not None:
+        if _has_listeners() and self._mark is not None:
             mark = replace(self._mark, outer=current_mark())
             for listener in listeners:
                 listener(mark)
             _innermost[get_ident()] = mark
 
     def __exit__(self, *exception: object) -> None:
-        if _heard() and self._mark is not None and (mark := current_mark()) is not None:
+        if _has_listeners() and self._mark is not None and (mark := current_mark()) is not None:
             for listener in listeners:
                 listener(mark)
             _innermost[get_ident()] = mark.outer
@@ -67,7 +67,7 @@ def _is_compiling() -> bool:
     return bool(torch and torch.compiler.is_compiling())
 
 
-def _heard() -> bool:
+def _has_listeners() -> bool:
     """Compiled code must not depend on whether anyone listens, or it would recompile."""
     return not _is_compiling() and bool(listeners)
 

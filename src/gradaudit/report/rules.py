@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Rule:
+class RuleText:
     meaning: str
     causes: tuple[str, ...]
     fixes: tuple[str, ...]
@@ -16,7 +16,7 @@ _ACCEPT = (
 )
 
 RULES = {
-    "phantom-gradient": Rule(
+    "phantom-gradient": RuleText(
         "Rounding erased a value whose gradient still flows.",
         (
             "A large number is added and taken away again, as in (C + w) - C. The value no longer "
@@ -35,7 +35,7 @@ RULES = {
             "For attention, pad on the right or use scaled_dot_product_attention.",
         ),
     ),
-    "detached": Rule(
+    "detached": RuleText(
         "The value depends on weights through a path that autograd does not follow.",
         (
             "detach(), .data, no_grad or inference_mode on the way to the loss.",
@@ -51,7 +51,7 @@ RULES = {
             _ACCEPT,
         ),
     ),
-    "wrong-backward": Rule(
+    "wrong-backward": RuleText(
         "A backward, hook or recomputation returns something other than the derivative.",
         (
             "A custom backward has a wrong formula, or ignores or misreads its upstream gradient.",
@@ -65,7 +65,7 @@ RULES = {
         ),
         ("Test the operator alone with gradaudit.assert_op(fn, inputs).", _ACCEPT),
     ),
-    "reference-mismatch": Rule(
+    "reference-mismatch": RuleText(
         "An operator's values or gradients differ from those of its reference.",
         (
             "The forward is wrong, and the backward is the derivative of that wrong forward.",
@@ -77,7 +77,7 @@ RULES = {
             "If the narrower arithmetic is meant, make the reference cast in the same way.",
         ),
     ),
-    "precision-loss": Rule(
+    "precision-loss": RuleText(
         "Low precision lost far more of the gradient than rounding explains.",
         (
             "Many small gradients are summed in bfloat16 or float16, and the sum stalls.",
@@ -85,7 +85,7 @@ RULES = {
         ),
         ("Cast to float32 before the lookup or the reuse, not after it.", "Scale the loss."),
     ),
-    "non-finite": Rule(
+    "non-finite": RuleText(
         "The loss, a gradient or a weight is NaN or infinite.",
         (
             "The batch holds NaN, or the loss takes the logarithm of zero or divides by it.",
@@ -100,7 +100,7 @@ RULES = {
             "If a watch names no line, run again with --every 1, or audit the batch of that step.",
         ),
     ),
-    "silent-term": Rule(
+    "silent-term": RuleText(
         "A term too small to see in the total dominates the gradient of some weights.",
         (
             "A faint penalty reaches weights that the data does not. Adam ignores scale, so it "
@@ -108,7 +108,7 @@ RULES = {
         ),
         ("Log the term on its own, and check that it should reach these weights.", _ACCEPT),
     ),
-    "never-trained": Rule(
+    "never-trained": RuleText(
         "A trainable parameter gets no gradient, or is in no optimizer.",
         (
             "The loss does not use the parameter.",
@@ -120,12 +120,12 @@ RULES = {
             "Build the optimizer after the model has its final parameters.",
         ),
     ),
-    "lost-update": Rule(
+    "lost-update": RuleText(
         "A parameter's updates keep rounding away in its own dtype.",
         ("A bfloat16 weight near 1, such as a norm's scale, ignores any step below 0.002.",),
         ("Keep these parameters in float32, with autocast or master weights.",),
     ),
-    "gradient-changed": Rule(
+    "gradient-changed": RuleText(
         "The gradient at the step is not what backward produced for it, averaged across ranks.",
         (
             "Code edits .grad, other than by clipping, unscaling or averaging.",
@@ -141,12 +141,12 @@ RULES = {
             _ACCEPT,
         ),
     ),
-    "weights-changed": Rule(
+    "weights-changed": RuleText(
         "Weights moved other than by the optimizer's rule.",
         ("Code between steps, or a hook, clamps, masks or edits weights.",),
         ("Search for .data, copy_ and no_grad near the named parameter.", _ACCEPT),
     ),
-    "discarded-batch": Rule(
+    "discarded-batch": RuleText(
         "Step after step, the gradient of some micro-batches is cleared before any update uses it.",
         (
             "zero_grad() is inside the accumulation loop.",
@@ -155,12 +155,12 @@ RULES = {
         ),
         ("Call zero_grad() once for each step, right after step().",),
     ),
-    "uneven-mean": Rule(
+    "uneven-mean": RuleText(
         "Micro-batches or ranks of different sizes count equally, so their tokens do not.",
         ("Each micro-batch takes its own mean, over a number of tokens or samples that varies.",),
         ("Sum the loss of each, and divide by the number of tokens in the whole step.", _ACCEPT),
     ),
-    "misplaced-clip": Rule(
+    "misplaced-clip": RuleText(
         "Clipping does not act on the gradient that the step uses.",
         (
             "It comes before scaler.unscale_(), so the threshold meets the scaled gradient.",
@@ -170,7 +170,7 @@ RULES = {
         ),
         ("Clip once, after the last backward and unscale_(), and before step().",),
     ),
-    "scale-not-removed": Rule(
+    "scale-not-removed": RuleText(
         "A gradient scaler's factor does not cancel in the gradient that the optimizer gets.",
         (
             "The loss goes through scaler.scale(), and optimizer.step() is called directly.",
@@ -179,7 +179,7 @@ RULES = {
         ),
         ("Call scaler.step(optimizer), and then scaler.update().",),
     ),
-    "repeated-update": Rule(
+    "repeated-update": RuleText(
         "One gradient is applied more than once.",
         (
             "optimizer.step() is called beside scaler.step(optimizer).",
@@ -187,12 +187,12 @@ RULES = {
         ),
         ("Step once for each gradient, and list each parameter once.", _ACCEPT),
     ),
-    "frozen-moved": Rule(
+    "frozen-moved": RuleText(
         "The optimizer moves a parameter that does not require a gradient.",
         ("It was frozen while it held a .grad, so momentum and weight decay go on acting.",),
         ("Set its .grad to None when you freeze it.",),
     ),
-    "state-lost": Rule(
+    "state-lost": RuleText(
         "A resumed optimizer starts without its moments.",
         (
             "The checkpoint was asked for the keys of a fresh optimizer, which has none yet.",
@@ -203,12 +203,12 @@ RULES = {
             "Load the state last, into the optimizer that will step.",
         ),
     ),
-    "wrong-update": Rule(
+    "wrong-update": RuleText(
         "One of torch's own optimizers moved weights other than its rule says.",
         ("A kernel of the device, or a patch, mishandles a layout or a dtype.",),
         ("Try contiguous parameters, and another of foreach=False, foreach=True and fused=True.",),
     ),
-    "stale-weights": Rule(
+    "stale-weights": RuleText(
         "The loss was computed from a copy of the weights that is older than the last update.",
         (
             "One autocast block spans several steps, and its cache keeps the first cast.",
@@ -216,12 +216,12 @@ RULES = {
         ),
         ("Enter autocast inside the loop, around the forward pass alone.",),
     ),
-    "untrained-term": Rule(
+    "untrained-term": RuleText(
         "A term counts in the loss that is logged, and no backward runs through it.",
         ("backward() is called on one part of the loss, and the total is logged.",),
         ("Call backward() on the total.", _ACCEPT),
     ),
-    "idle-rows": Rule(
+    "idle-rows": RuleText(
         "Rows that the data did not touch got gradient or moved.",
         (
             "A term keeps state in the embeddings of unused tokens, or in an unrouted expert.",
@@ -230,7 +230,7 @@ RULES = {
         ),
         ("The ledger of a watched run names the term that reaches these rows.", _ACCEPT),
     ),
-    "compiler-changed": Rule(
+    "compiler-changed": RuleText(
         "Compiled code gives other values or gradients than eager code, beyond rounding.",
         (
             "Unsafe math reorders arithmetic that depends on rounding.",

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.home_folder import with_placeholder, without_placeholder
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.text_files import parse_json, read_json
+from gradaudit.report.unchecked import UncheckedDetails, UncheckedItem, as_item
 
 FORMAT_VERSION = 1
+_DETAILS = "unchecked_details"  # the fields of each item of "unchecked", in the same order
 # Left out while empty, so that a report without them is written back as it was read.
 _OPTIONAL_KEYS = (
     *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
@@ -28,7 +31,10 @@ _OWN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 def encode(report: Report) -> str:
     document: dict[str, Any] = {"format_version": FORMAT_VERSION, "verdict": report.verdict}
-    document |= msgspec.to_builtins(report)
+    document |= msgspec.to_builtins(replace(report, unchecked=list(map(str, report.unchecked))))
+    if any(isinstance(item, UncheckedItem) for item in report.unchecked):
+        details = [as_item(item).details for item in report.unchecked]
+        document[_DETAILS] = msgspec.to_builtins(details)
     if report.run is not None:
         document["origin"] = None
     lines = [part.get("location") for part in (*document["findings"], *document["ledger"])]
@@ -59,14 +65,14 @@ def _with_each_text(value: Any, change: Callable[[str], str]) -> Any:
 
 def schema() -> dict[str, Any]:
     """The JSON Schema of the current format, as kept in docs/report.schema.json."""
-    definitions = msgspec.json.schema(Report)["$defs"]
+    (_, details), definitions = msgspec.json.schema_components([Report, list[UncheckedDetails]])
     for definition in definitions.values():  # msgspec's releases differ in these annotations
         definition.pop("description", None)
         for key in definition.get("properties", {}).values():
             key.pop("default", None)
     top = definitions.pop("Report")
     header = {"format_version": {"const": FORMAT_VERSION}, "verdict": {"enum": list(Verdict)}}
-    top["properties"] = header | top["properties"]
+    top["properties"] = header | top["properties"] | {_DETAILS: details}
     top["required"] = [*header, "findings"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **top, "$defs": definitions}
 
@@ -89,8 +95,12 @@ def _decode(document: Any, name: str) -> Report:
     try:
         document = _with_each_text(document, without_placeholder)
         report = msgspec.convert({"origin": None} | document, Report)
+        details = msgspec.convert(document.get(_DETAILS, []), list[UncheckedDetails])
     except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise UsageError(f"{name} is a damaged report: {error}") from None
+    if len(details) == len(report.unchecked):  # else the report is older, or has been edited
+        pairs = zip(report.unchecked, details, strict=True)
+        report.unchecked = [UncheckedItem(text, **vars(each)) for text, each in pairs]
     for finding in report.findings:
         if any(len(set(map(len, boxes))) > 1 for boxes in finding.regions.values()):
             raise UsageError(f"{name} is a damaged report: a tensor's regions differ in rank")

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradaudit.numerics.tensors import flat_tensors
-from gradaudit.tape.transfers import Route, members_in
 from gradaudit.torch_api import distributed
 
 _NOTHING = slice(0, 0)
@@ -55,6 +54,14 @@ _OPERATORS = {
     "_c10d_functional_autograd::all_to_all_single": ("all_to_all", "input", None),
 }
 EXTREMES = ("min", "max")
+
+
+class Route(NamedTuple):
+    """Both ends of a transfer have the same ``members`` and ``tag``."""
+
+    members: tuple[int, ...]  # of its process group
+    tag: int | str  # a send's own, or a collective's pattern and dtype
+    peer: int | None  # the rank at the other end; None if it may be any member
 
 
 @dataclass(frozen=True)
@@ -143,3 +150,9 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 def split_like(flat: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     parts = flat.split([shape.numel() for shape in shapes])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def members_in(arguments: dict[str, Any]) -> tuple[int, ...]:
+    """Return the ranks of the process group among an operator's arguments, if there is one."""
+    group = arguments.get("process_group", arguments.get("group_name"))
+    return () if group is None else distributed.members_of(group)

@@ -25,6 +25,8 @@ from gradaudit.numerics.tensors import (
 )
 from gradaudit.torch_api import private
 
+_MOST_READ_UNREDUCED = 1024
+
 T = TypeVar("T")
 _USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
 
@@ -192,7 +194,7 @@ def as_small_mask(flag: Tensor) -> Tensor:
     if held_tensors(flag):  # NumPy cannot read a wrapper
         return torch.tensor(bool(flag.any()), device="cpu")
     is_mask = flag.dtype is torch.bool and flag.layout is torch.strided
-    if is_mask and 0 < flag.numel() <= thresholds.MOST_READ_UNREDUCED:
+    if is_mask and 0 < flag.numel() <= _MOST_READ_UNREDUCED:
         return flag
     return dense(flag).any()
 

@@ -234,6 +234,17 @@ class Tape:
                     found.update(op.function_call.inputs)
         return found
 
+    def unlink(self) -> None:
+        """Break the cycles among its parts, so that they are freed without a collection."""
+        for op in self.ops:
+            for value in op.outputs:
+                value.op = None
+            for value in op.inputs:
+                value.consumers.clear()
+        for call in self.function_calls:
+            call.ops, call.rerun_forward = [], None
+        self.ops, self.live = [], []
+
     def link(self) -> None:
         """Work out what autograd follows, and what the loss depends on."""
         for index, op in enumerate(self.ops):

@@ -10,13 +10,14 @@ from itertools import chain, groupby, islice, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.finding import Location
 from gradaudit.report.intent import Mark, current_mark
 from gradaudit.report.scope import Scope, Statement, function_name
 from gradaudit.report.trust import is_installed
 from gradaudit.torch_api.device_threads import waiting_caller
 from gradaudit.torch_api.private import in_backward
+
+_DEEPEST_STACK = 64  # frames kept for each operation; a user's line is always nearer than this
 
 _OUR_PACKAGE = __name__.partition(".")[0]
 _MOST_LOCATIONS = 4
@@ -219,7 +220,7 @@ def any_is_compiled(origins: Iterable[Origin]) -> bool:
 
 def _flat_stack(frame: FrameType | None) -> tuple[Any, ...]:
     flat: list[Any] = []
-    for _ in range(thresholds.DEEPEST_STACK):
+    for _ in range(_DEEPEST_STACK):
         if frame is None:
             break
         flat += frame.f_code, frame.f_lasti, frame.f_globals

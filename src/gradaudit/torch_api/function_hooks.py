@@ -1,4 +1,4 @@
-"""Overhears each call of a custom autograd Function, even through an ``apply`` bound earlier."""
+"""Intercepts each call of a custom autograd Function, even through an ``apply`` bound earlier."""
 
 import threading
 import weakref
@@ -28,8 +28,8 @@ class FunctionListener(Protocol):
     def function_ends(self, token: Any, result: Any, returned: bool) -> None: ...
 
 
-def overheard_functions(listener: FunctionListener) -> AbstractContextManager[None]:
-    require_functions_are_heard()
+def intercepted_functions(listener: FunctionListener) -> AbstractContextManager[None]:
+    require_function_hook_works()
     return _patched_for(listener)
 
 
@@ -39,9 +39,9 @@ def _patched_for(listener: FunctionListener) -> AbstractContextManager[None]:
 
 
 @cache
-def require_functions_are_heard() -> None:
-    """A patch can apply and still hear nothing, and then every custom backward would pass."""
-    heard = []
+def require_function_hook_works() -> None:
+    """Raise if the patch applies and yet sees no call: every custom backward would then pass."""
+    seen = []
 
     class Listener:
         def function_begins(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> Any:
@@ -51,7 +51,7 @@ def require_functions_are_heard() -> None:
             return []
 
         def function_ends(self, token: Any, result: Any, returned: bool) -> None:
-            heard.append(token)
+            seen.append(token)
 
     class Probe(Function):
         @staticmethod
@@ -60,7 +60,7 @@ def require_functions_are_heard() -> None:
 
     with _patched_for(Listener()):
         Probe.apply()  # type: ignore[no-untyped-call]
-    if heard != [Probe]:
+    if seen != [Probe]:
         raise UnsupportedTorchError("calls of a custom autograd Function cannot be observed")
 
 

@@ -2,14 +2,18 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.device_threads import call_stack
+
+_SCALE = "gradaudit.scale"  # a key in the metadata of autograd's node
+_OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -33,7 +37,7 @@ def has_stock_step(kind: Any) -> bool:
 
 
 def run_stock_step(kind: type, group: dict[str, Any], state: dict[Tensor, Any]) -> None:
-    """One step of torch's own code, which no hook and no patch of the constructor hears."""
+    """One step of torch's own code, which no hook and no patch of the constructor sees."""
     twin: Any = object.__new__(kind)
     twin.defaults, twin.param_groups, twin.state = group, [group], defaultdict(dict, state)
     twin._warned_capturable_if_run_uncaptured = True
@@ -89,9 +93,23 @@ def steps_taken(optimizer: Optimizer) -> int:
     return max(map(int, counts), default=0)
 
 
-def present_scale(scaler: Any) -> Tensor | None:
-    """A copy of a gradient scaler's factor, without waiting for its device."""
-    return scaler._scale.clone() if scaler.is_enabled() and scaler._scale is not None else None
+def mark_loss_scale(scaler: Any, losses: Iterable[Tensor]) -> None:
+    """Leave a copy of a gradient scaler's factor on the nodes of the losses that it has scaled."""
+    if scaler.is_enabled() and scaler._scale is not None:
+        scale = scaler._scale.clone()
+        for node in filter(None, (loss.grad_fn for loss in losses)):
+            metadata: Any = node.metadata
+            metadata[_SCALE] = scale
+
+
+def loss_scale_in(graph: Graph) -> Tensor | None:
+    """Return the factor that a gradient scaler gave this loss, if one did."""
+    node: Any = graph.nodes[0] if graph.nodes else None
+    for _ in range(_OPS_AFTER_LOSS_SCALING):
+        if node is None or _SCALE in node.metadata:
+            return node and node.metadata[_SCALE]  # type: ignore[no-any-return]
+        node = node.next_functions[0][0] if node.next_functions else None
+    return None
 
 
 def found_overflow(scaler: Any, optimizer: Optimizer) -> bool:

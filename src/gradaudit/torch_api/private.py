@@ -236,23 +236,6 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
-def leaves_behind(nodes: list[Node]) -> list[Tensor]:
-    """The tensors whose ``.grad`` a backward from these nodes would write."""
-    return [node.variable for node in nodes_behind(nodes) if hasattr(node, "variable")]
-
-
-def nodes_behind(nodes: list[Node]) -> Iterator[Node]:
-    """These nodes, and all that a backward from them would run."""
-    seen, stack = set(nodes), list(nodes)
-    while stack:
-        node = stack.pop()
-        yield node
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                stack.append(parent)
-
-
 def is_alive(node: Node) -> bool:
     """In torch 2.11 a Function's node goes with its last output, even while we hold its context."""
     try:
@@ -302,7 +285,7 @@ def own_buffers(module: torch.nn.Module) -> list[Tensor]:
 
 
 def call_composite_kernel(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator's kernel that is written with other operators. Active modes hear those.
+    """Run an operator's kernel that is written with other operators. Active modes see those.
 
     Beneath a mode autograd is off, and with it the step that breaks ``contiguous`` and its kin
     into the operators that they run.

@@ -1,4 +1,4 @@
-"""Places where a training loop can be overheard, that torch offers no hook for."""
+"""Places where a training loop can be observed, that torch offers no hook for."""
 
 import inspect
 import sys
@@ -23,7 +23,7 @@ def compiled_call_patches(
     entering: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], None],
     leaving: Callable[[Any], None],
 ) -> dict[Patch, Any]:
-    """Patches that hear each outermost call of compiled code, before it looks at the modes."""
+    """Patches that report each outermost call of compiled code, before it looks at the modes."""
     eval_frame = resolve("torch._dynamo.eval_frame")
     _require_known_wrapper()
     running: list[FrameType] = []
@@ -59,16 +59,16 @@ def _require_known_wrapper() -> None:
     raise UnsupportedTorchError("calls of compiled code cannot be observed")
 
 
-def _on_return(frame: FrameType, hear: Callable[[Any], None]) -> None:
+def _on_return(frame: FrameType, notify: Callable[[Any], None]) -> None:
     """Pass on what a frame is about to return. Older torch keeps that in no variable."""
     if "result" in frame.f_code.co_varnames or sys.getprofile() is not None:
-        hear(frame.f_locals.get("result"))
+        notify(frame.f_locals.get("result"))
         return
 
     def profile(current: FrameType, event: str, result: Any) -> None:
         if current is frame and event == "return":
             sys.setprofile(None)
-            hear(result)
+            notify(result)
 
     sys.setprofile(profile)
 
@@ -86,24 +86,24 @@ class ClipCall:
         return (self.threshold / (self.total_norm + _ADDED_TO_THE_NORM)).clamp(max=1.0)
 
 
-def clipping_patch(heard: Callable[[ClipCall], None]) -> dict[Patch, Any]:
-    """A patch that hears torch's clipping functions, by reading their variables."""
+def clipping_patch(listener: Callable[[ClipCall], None]) -> dict[Patch, Any]:
+    """A patch that reports torch's clipping functions, by reading their variables."""
     by_norm, by_value = (
         inspect.unwrap(resolve(f"torch.nn.utils.clip_grad.{name}")).__code__
         for name in ("_clip_grads_with_norm_", "clip_grad_value_")
     )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def hear(frame: FrameType) -> None:
+    def notify(frame: FrameType) -> None:
         if frame.f_code in (by_norm, by_value):
             given = frame.f_locals
             threshold = given["max_norm" if frame.f_code is by_norm else "clip_value"]
-            heard(ClipCall(given["grads"], threshold, given.get("total_norm")))
+            listener(ClipCall(given["grads"], threshold, given.get("total_norm")))
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def group(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling():
-                hear(sys._getframe(1))
+                notify(sys._getframe(1))
             return original(*args, **kwargs)
 
         return group

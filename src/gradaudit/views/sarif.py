@@ -15,7 +15,7 @@ from gradaudit.report.finding import Finding, Location, Severity
 from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.project_files import file_in_project, own_file
 from gradaudit.report.report import Report, Verdict
-from gradaudit.report.rules import RULES, Rule
+from gradaudit.report.rules import RULES, RuleText
 from gradaudit.views import wording
 
 Json = dict[str, Any]
@@ -28,7 +28,7 @@ _FINGERPRINT = "primaryLocationLineHash"  # the only one that code scanning read
 _MOST_PARAMETERS_SHOWN = 5
 _NOT_CHECKED = "not-checked"
 _RULES = RULES | {
-    _NOT_CHECKED: Rule(
+    _NOT_CHECKED: RuleText(
         "Something could not be checked, so the absence of other alerts says nothing about it.",
         ("The alert says what could not be checked, and why.",),
         ("Remove that obstacle, and run gradaudit again.",),
@@ -153,7 +153,7 @@ def _place(file: Path, location: Location | None = None) -> Json:
 
 
 def _rule(name: str) -> Json:
-    rule = _RULES.get(name, Rule("A rule of another release of gradaudit.", (), ()))
+    rule = _RULES.get(name, RuleText("A rule of another release of gradaudit.", (), ()))
     sections = [rule.meaning]
     for heading, items in (("Causes", rule.causes), ("Fixes", rule.fixes)):
         sections += ["\n- ".join([f"{heading}:", *items])] if items else []

@@ -1,1 +1,1 @@
-"""Checks on a running training loop."""
+"""Checks on a running training loop. ``monitor.py`` has the order of events."""

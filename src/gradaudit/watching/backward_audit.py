@@ -1,252 +1,246 @@
-"""Whether one backward is audited, and the work that this takes before and after it runs."""
+"""The tripwires and the audit of one backward: what comes before it runs, and what comes after."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from gradaudit.auditing.examination import Examination
-from gradaudit.numerics import thresholds
-from gradaudit.numerics.random_state import RandomState
-from gradaudit.report.finding import Finding, Severity
-from gradaudit.tape.record.builder import TapeBuilder
-from gradaudit.torch_api import distributed, private
-from gradaudit.watching.audits import arming
-from gradaudit.watching.audits.across_ranks import AuditAcrossRanks
-from gradaudit.watching.audits.live_recording import LiveRecording
-from gradaudit.watching.audits.scalings import Scalings
-from gradaudit.watching.audits.step_audit import restrict_to_its_optimizers
-from gradaudit.watching.events import Backward
-from gradaudit.watching.loop import Loop
-from gradaudit.watching.phase import Phase
-from gradaudit.watching.ranks.heartbeat import beating
-from gradaudit.watching.ranks.lockstep import WHAT
-from gradaudit.watching.tripwires.inspection import Inspection
+from gradaudit.auditing.terms import split
+from gradaudit.live.audit import IN_PARTS, Auditor, AuditResult, AuditTask, analysing
+from gradaudit.live.backward_hook import BackwardCall
+from gradaudit.live.inventory import Inventory
+from gradaudit.live.own_work import OwnWork, Work
+from gradaudit.live.recording import LiveRecording
+from gradaudit.live.term_values import values_of
+from gradaudit.live.tracked import Tracked
+from gradaudit.numerics.tensors import same_bits
+from gradaudit.tape.graph import Op
+from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.record.view import TapeView
+from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.watching.events import NOT_AUDITED, Backward
+from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
+from gradaudit.watching.peers import Peers
+from gradaudit.watching.scheduler import Scheduler
+from gradaudit.watching.tripwires.tripwires import Inspection, Tripwires
 
-_CANNOT_DROP = (
-    'with sharded parameters or collectives in the loss, "drop" skips the whole step: a term that '
-    "one rank cuts could leave the others waiting"
-)
-
-
-@dataclass
-class BackwardCall:
-    roots: Sequence[Tensor]
-    seeds: Sequence[Tensor | None]
-    inputs: Sequence[object] | None  # it leaves the rest of the graph unrun
-    retained: bool
-
-    def leaves(self) -> list[Tensor]:
-        return private.leaves_behind([root.grad_fn for root in self.roots if root.grad_fn])
+T = TypeVar("T")
+_COPIES = ("ToCopyBackward", "CloneBackward")
+_MAY_BE_DATA = "a term of zero that is made from a detached copy, which may be stored data"
 
 
-class BackwardAudit:
-    def __init__(self, loop: Loop, backward: Backward, recording: LiveRecording | None) -> None:
-        self.recording = recording
-        self.inspection: Inspection | None = None  # it stays so only if the tripwires fail
-        self._loop, self._backward = loop, backward
-        self._marks = loop.log.unchecked.marks
-        self._early_findings: list[Finding] = []
+@dataclass(eq=False)
+class RunningBackward:
+    """The monitor's working notes on the backward that is under way. Rules never see them."""
 
-    def prepare(self, call: BackwardCall, stack: ExitStack) -> None:
-        """Put hooks on the graph. ``stack`` takes them off again."""
-        loop, inspection = self._loop, self.inspection
-        if self.recording is not None:
-            with loop.work.audit():
-                self._end_tape(self.recording, call)
-                if self.recording.has_missed_a_write():
-                    self.recording, loop.compares_late = None, False
-        if self.recording is not None and inspection is not None:
-            with self._analysing():
-                self._read_terms(self.recording, inspection)
-        if inspection is not None and loop.tripwires.drops and not inspection.audited_early:
-            with loop.work.checks():
-                loop.tripwires.cut_what_was_not_audited(inspection)
+    call: BackwardCall
+    graph: Graph
+    known: Backward  # as far as it is known before it runs
+    peers: Peers
+    recording: LiveRecording | None
+    began_midway: bool  # the recording
+    parameters: Sequence[Tracked] = ()  # whose gradients are observed
+    inspection: Inspection | None = None  # it stays None only if the tripwires fail
+    early_audit: AuditResult = NOT_AUDITED
+    # The optimizers that have stepped inside it, each with whether that step was checked.
+    steps_inside: Sequence[tuple[WatchedOptimizer, bool]] = ()
+
+
+class Conclusion(NamedTuple):
+    audit: AuditResult = NOT_AUDITED
+    doubts: tuple[str, ...] = ()  # beyond the audit's unchecked items
+
+
+@dataclass(kw_only=True)
+class _Task(AuditTask):
+    running: RunningBackward
+    optimizers: Sequence[WatchedOptimizer]
+    has_undecided_term: bool = False
+
+    def review(self, examination: Examination, view: TapeView) -> None:
+        # Whether a NaN is a fault depends on whether a step applies it, which a rule decides.
+        examination.findings = [f for f in examination.findings if f.rule != "non-finite"]
+        if self.running.inspection is not None:
+            self.running.inspection.leave_dormant_terms_to_wires(examination)
+
+    def conclude(self, examination: Examination, view: TapeView, undecided: list[Op]) -> None:
+        inspection = self.running.inspection
+        self.has_undecided_term = inspection is not None and inspection.feed_empty_terms(undecided)
+        self.running.peers.join_audit(examination, view, self.optimizers, self.step)
+
+
+class BackwardAuditor:
+    def __init__(
+        self,
+        auditor: Auditor,
+        tripwires: Tripwires,
+        scheduler: Scheduler,
+        optimizers: Optimizers,
+        inventory: Inventory,
+        work: OwnWork,
+        budget: MemoryBudget,
+    ) -> None:
+        self.compares_late = True  # until a recording has missed a write that way
+        self._auditor, self._tripwires, self._scheduler = auditor, tripwires, scheduler
+        self._optimizers, self._inventory = optimizers, inventory
+        self._work, self._budget = work, budget
+
+    def prepare(self, running: RunningBackward, hooks: ExitStack) -> None:
+        """Put hooks on the graph, to measure or cut terms and to keep gradients."""
+        inspection = running.inspection
+        if running.recording is not None:
+            self._work.audit(self._end_tape, running, running.recording)
+        if running.recording is not None and inspection is not None:
+            self._analyse(self._read_terms, running, running.recording, inspection)
+        if inspection is not None and self._tripwires.drops and not inspection.audited_early:
+            self._work.check(self._tripwires.cut_what_was_not_audited, inspection)
             if inspection.taps:  # what is cut from the backward would still be on the tape
-                self.recording = None
+                running.recording = None
         if inspection is not None and inspection.taps:
-            with loop.work.checks():
-                for tap in inspection.taps.values():
-                    tap.attach(inspection.graph, stack, loop.work.checks)
-        if (recording := self.recording) is not None:
-            with loop.work.audit():
-                stack.enter_context(recording.backward())
-                for compiled in recording.compiled_calls:
-                    recording.safely(compiled.observe_backward, stack, recording.safely_unobserved)
+            for tap in inspection.taps.values():
+                self._work.check(tap.attach, inspection.graph, hooks, self._work)
+        if running.recording is not None:
+            self._work.audit(running.recording.observe_backward, hooks)
 
-    def beat_while_awaited(self, stack: ExitStack) -> None:
-        """Other ranks wait for this audit if the loss holds collectives."""
-        ranks, recording = self._loop.context.ranks, self.recording
-        if ranks is not None and recording is not None and recording.tape.collectives:
-            with self._loop.work.checks():
-                stack.enter_context(beating(ranks.roll))
-
-    def run_if_due(self, phases: list[Phase]) -> None:
-        """The user's backward has run."""
-        loop, backward, inspection = self._loop, self._backward, self.inspection
-        for finding in self._early_findings:
-            loop.log.add(finding, backward.step)
-        if backward.for_unwatched:
-            return
+    def conclude(self, running: RunningBackward, reach: Reach, step: int) -> Conclusion:
+        """Audit the backward that has just run, if it was recorded and the scheduler says so."""
+        inspection, early = running.inspection, running.early_audit
+        audit, doubts = Conclusion(early)
+        if reach.is_unwatched:
+            return Conclusion(early)
         if inspection is not None and inspection.audited_early and not inspection.kept_terms:
-            backward.audited = True
-        elif self.recording is not None:
-            self._audit_if_due(self.recording, phases)
+            audit = replace(early, is_complete=True)
+        elif running.recording is not None:
+            audit, doubts = self._audit_if_due(running, running.recording, reach, step)
+            audit = replace(audit, other_findings=early.other_findings + audit.other_findings)
+        caches = self._auditor.caches
+        if caches.is_waiting and self._work.check(caches.drop_delivered):
+            audit = replace(audit, is_complete=True, notes=(*audit.notes, IN_PARTS))
+        return Conclusion(audit, doubts)
 
-    def finish(self) -> None:
-        """Arm the tripwires with what the audit has seen, or else enter what has tripped them."""
-        loop, backward, inspection = self._loop, self._backward, self.inspection
-        unchecked = loop.log.unchecked
-        self._decline_what_was_expected()
-        if unchecked.marks > self._marks:
-            backward.doubts.append(f"not checked: {unchecked.latest}")
-        if inspection is None or backward.for_unwatched:
-            return
-        if not (backward.reached or backward.audited or inspection.taps):
-            return
-        with loop.work.checks():
-            if backward.audited or backward.audit_failed:
-                has_error = any(f.severity is Severity.ERROR for f in backward.findings)
-                is_clean = backward.audited and not has_error and not backward.doubts
-                loop.tripwires.learn(inspection, is_clean)
-            loop.tripwires.enter_trips(inspection, backward)
-        if loop.guard is not None:
-            loop.guard.after_backward(backward)
-
-    def _end_tape(self, recording: LiveRecording, call: BackwardCall) -> None:
-        if call.inputs is not None:
-            tensors = [item for item in call.inputs if isinstance(item, Tensor)]
-            if len(tensors) == len(call.inputs):  # else they are edges, from anywhere
-                recording.restrict_to(map(self._loop.inventory.name_of, tensors))
-        recording.end_at(call.roots, call.seeds)
-        scale = self._backward.scale
+    def _end_tape(self, running: RunningBackward, recording: LiveRecording) -> None:
+        call, scale = running.call, running.known.scale
         recording.tape.loss_scale = 1.0 if scale is None else float(scale)
+        recording.end_for(call.roots, call.seeds, call.inputs)
+        if recording.has_missed_a_write():
+            running.recording, self.compares_late = None, False
 
-    def _read_terms(self, recording: LiveRecording, inspection: Inspection) -> None:
-        loop, tripwires = self._loop, self._loop.tripwires
-        arming.tap_quiet_terms(inspection, recording, tripwires.wires, loop.log)
-        if tripwires.drops and _is_spread_over_ranks(recording, loop):
-            tripwires.drops = False
-            loop.log.note(_CANNOT_DROP)
-        if not tripwires.drops or inspection.recorded is None:
+    def _read_terms(
+        self, running: RunningBackward, recording: LiveRecording, inspection: Inspection
+    ) -> None:
+        """Tap the quiet terms. Under "drop", audit now, while a faulty one can still be cut."""
+        tripwires, view, step = self._tripwires, recording.view, running.known.step
+        if recording.failure is not None or view is None or not math.isfinite(view.tape.total):
+            return
+        tripwires.tap_quiet_terms(inspection, view)
+        if tripwires.drops and (reason := running.peers.why_terms_cannot_be_cut(view)):
+            tripwires.stop_dropping(reason)
+        if not tripwires.drops:
             return
         # Whether a term wakes is known only afterwards, which is too late to judge it.
         is_wired = any(not wire.fault for wire in inspection.wires.values())
-        may_wake = is_wired and tripwires.waiting.awaits(self._backward.step)
-        is_new = tripwires.has_new_graph(inspection)
-        if is_new or may_wake or (self._is_scheduled([]) and self._has_room()):
-            loop.auditor.kernels.begin_audit(trusts_earlier_ones=not (is_new or may_wake))
-            self._audit_early(recording, inspection)
-
-    def _audit_early(self, recording: LiveRecording, inspection: Inspection) -> None:
-        loop = self._loop
-        reached = [p for p in map(loop.inventory.get, inspection.graph.leaves) if p is not None]
-        phases = loop.phases.reached_by(parameter.key for parameter in reached)
-        with recording.restrictions_undone():
-            restrict_to_its_optimizers(recording, phases, {parameter.name for parameter in reached})
-            self._early_findings = arming.find_faulty_terms(
-                inspection, loop.tripwires.wires, loop.log, loop.auditor
-            )
-        arming.leave_out_faulty_terms(inspection, recording)
+        may_wake = is_wired and self._scheduler.awaits_a_trip(step)
+        is_new = may_wake or tripwires.has_new_graph(inspection)
+        if not self._scheduler.grant_audit(step, (), running.known.site, is_new):
+            return
+        self._auditor.kernels.begin_audit(trusts_earlier_ones=not is_new)
+        reached = [p for p in map(self._inventory.get, running.graph.leaves) if p is not None]
+        meant = _meant_by(self._optimizers.holding([parameter.key for parameter in reached]))
+        names = view.tape.weights if meant is None else {*meant, *(p.name for p in reached)}
+        own = recording.own(view.derive({name: name for name in names}))
+        findings = tripwires.cut_faulty_terms(inspection, own, self._auditor)
+        running.early_audit = AuditResult(other_findings=tuple((f, step) for f in findings))
+        inspection.leave_out_faulty_terms(recording)
         inspection.audited_early = True
 
-    def _audit_if_due(self, recording: LiveRecording, phases: list[Phase]) -> None:
-        loop, backward, inspection = self._loop, self._backward, self.inspection
-        waiting, has_tripped = loop.tripwires.waiting, False
-        if inspection is not None and backward.reached:
-            with loop.work.checks():
-                has_tripped = loop.tripwires.has_tripped(inspection)
-        is_scheduled = self._is_scheduled(phases)
-        is_due = is_scheduled and self._has_room()
-        is_extra = not is_due and has_tripped and waiting.has_budget(backward.step)
-        audited_early = inspection is not None and inspection.audited_early
-        if is_due or is_extra or audited_early:
-            if not audited_early:
-                loop.auditor.kernels.begin_audit(trusts_earlier_ones=not has_tripped)
-            self._audit(recording, phases)
-            if is_extra and backward.audited:
-                waiting.count_audit()
-        elif is_scheduled:
-            with self._analysing():
-                loop.auditor.read_terms(recording, backward)
+    def _audit_if_due(
+        self, running: RunningBackward, recording: LiveRecording, reach: Reach, step: int
+    ) -> Conclusion:
+        inspection, scheduler = running.inspection, self._scheduler
+        if inspection is None or not inspection.audited_early:
+            has_tripped = bool(
+                inspection
+                and reach.keys
+                and self._work.check(self._tripwires.has_tripped, inspection)
+            )
+            if not scheduler.grant_audit(step, reach.optimizers, running.known.site, has_tripped):
+                is_scheduled = scheduler.is_scheduled(step, reach.optimizers)
+                terms = self._analyse(_terms_alone, recording) if is_scheduled else None
+                return Conclusion(terms or NOT_AUDITED)
+            self._auditor.kernels.begin_audit(trusts_earlier_ones=not has_tripped)
+        start = time.perf_counter()
+        conclusion = self._analyse(self._audit, running, recording, reach, step)
+        # Recording slowed the user's own pass too, by about half of this.
+        self._work.seconds[Work.AUDIT] += (time.perf_counter() - start) / 2
+        return conclusion or Conclusion(AuditResult(has_failed=True))
 
-    def _audit(self, recording: LiveRecording, phases: list[Phase]) -> None:
-        loop, backward = self._loop, self._backward
-        with self._analysing():
-            start = time.perf_counter()
-            try:
-                joined_midway = loop.recorder.joined_midway
-                together = partial(self._audit_with_other_ranks, start)
-                loop.auditor.audit(
-                    recording, backward, phases, joined_midway, self.inspection, together
-                )
-            finally:
-                if backward.audited or backward.audit_failed:
-                    loop.audits.append(backward)
-                # Recording slowed the user's own pass too, by about half of this.
-                loop.schedule.spent((time.perf_counter() - start) / 2, on_audit=True)
-
-    def _audit_with_other_ranks(
-        self, start: float, examination: Examination, builder: TapeBuilder, scalings: Scalings
-    ) -> None:
-        loop, backward, ranks = self._loop, self._backward, self._loop.context.ranks
-        if ranks is None:
-            return
-        with loop.log.unchecked.guard(WHAT, backward.step):
-            audit = AuditAcrossRanks(examination, builder, scalings, ranks, loop.log.acceptance)
-            backward.crossings = audit.crossings
-            if audit.is_needed:
-                # The others may have more to look into. For a tripped wire they may not come.
-                is_expected = loop.guard is not None or self._is_on_all_ranks()
-                grace = ranks.roll.patience if is_expected else thresholds.SHORT_PATIENCE_SECONDS
-                audit.run(self._occasion, grace + time.perf_counter() - start)
-
-    def _decline_what_was_expected(self) -> None:
-        ranks, crossings = self._loop.context.ranks, self._backward.crossings
-        if ranks is None or ranks.size == 1 or (crossings and crossings.true is not None):
-            return
-        if self._loop.plan.audit:
-            with self._loop.work.checks():
-                ranks.lockstep.decline(self._occasion)
-
-    def _is_on_all_ranks(self) -> bool:
-        loop, step = self._loop, self._backward.step
-        is_first = any(phase.lacks_audit or phase.audits_owed for phase in loop.phases.active)
-        return loop.sampled(step).audit or (is_first and any(map(loop.is_early, loop.phases)))
-
-    @property
-    def _occasion(self) -> str:
-        return f"{self._backward.step}/{self._loop.backwards}"
-
-    def _is_scheduled(self, phases: list[Phase]) -> bool:
-        loop = self._loop
-        return loop.phases.wishes(phases or None).audit or loop.sampled(self._backward.step).audit
-
-    def _has_room(self) -> bool:
-        loop = self._loop
-        # The audit of a gradient that has been cleared again says nothing about the step.
-        sites = [earlier.site for earlier in loop.audits if not earlier.discarded]
-        return loop.schedule.every is not None or (
-            sites.count(self._backward.site) < thresholds.AUDITS_PER_STEP
-            and len(loop.audits) < thresholds.MOST_AUDITS_PER_STEP
+    def _audit(
+        self, running: RunningBackward, recording: LiveRecording, reach: Reach, step: int
+    ) -> Conclusion:
+        if recording.failure is None and (view := recording.view) is not None:
+            if stale := _stale_copies(view, self._inventory):
+                return Conclusion(AuditResult(has_failed=True, stale=stale))
+            uses_weights = any(op.outputs and op.outputs[0].name for op in view.tape.live)
+            if running.began_midway if view.tape.unrecorded else not uses_weights:
+                return Conclusion()
+        task = _Task(
+            step,
+            meant=_meant_by(reach.optimizers),
+            adaptive=_adaptive(reach.optimizers),
+            skips_overflows=running.known.scale is not None,
+            looks_ahead=True,
+            running=running,
+            optimizers=reach.optimizers,
         )
+        audit = self._auditor.audit_backward(recording, task)
+        return Conclusion(audit, (_MAY_BE_DATA,) if task.has_undecided_term else ())
 
-    @contextmanager
-    def _analysing(self) -> Iterator[None]:
-        devices = (parameter.tensor.device for parameter in self._loop.inventory.tracked)
-        with (
-            self._loop.work.audit(),
-            private.analysing(),
-            RandomState(devices).revisited(),
-            self._loop.budget.workspace(),
-        ):
-            yield
+    def _analyse(self, action: Callable[..., T], *args: Any) -> T | None:
+        def analyse() -> T:
+            devices = (parameter.tensor.device for parameter in self._inventory.tracked)
+            with analysing(devices), self._budget.workspace():
+                return action(*args)
+
+        return self._work.audit(analyse)
 
 
-def _is_spread_over_ranks(recording: LiveRecording, loop: Loop) -> bool:
-    tape = recording.tape
-    is_sharded = any(distributed.is_dtensor(p.tensor) for p in loop.inventory.tracked)
-    return is_sharded or not tape.collectives.isdisjoint(tape.live)
+def _terms_alone(recording: LiveRecording) -> AuditResult:
+    """Read what is quick to read from a tape, for a micro-batch that is not audited."""
+    view = recording.view
+    if recording.failure is not None or view is None or not math.isfinite(view.tape.total):
+        return NOT_AUDITED
+    return AuditResult(terms=values_of(split(view.tape)))
+
+
+def _meant_by(optimizers: Sequence[WatchedOptimizer]) -> set[str] | None:
+    """Name the weights that these optimizers train. By hand, any weight may be meant."""
+    return {p.name for each in optimizers if not each.is_by_hand for p in each.parameters} or None
+
+
+def _adaptive(optimizers: Sequence[WatchedOptimizer]) -> set[str]:
+    """Name the parameters whose optimizer ignores a gradient's scale."""
+    chosen = (each for each in optimizers if (o := each.get()) and "eps" in o.defaults)
+    return {parameter.name for each in chosen for parameter in each.parameters}
+
+
+def _stale_copies(view: TapeView, inventory: Inventory) -> dict[Tracked, Origin]:
+    """Find the weights whose copy the loss reads although they have moved, each with that line."""
+    stale = {}
+    differentiated = view.tape.differentiated() if view.older_nodes else set()
+    for value, node in view.older_nodes.items():
+        readers = [op for op in value.consumers if not differentiated.isdisjoint(op.outputs)]
+        if value not in differentiated or not readers or not node.name().startswith(_COPIES):
+            continue
+        source: Tensor | None = getattr(node.next_functions[0][0], "variable", None)
+        parameter = None if source is None else inventory.get(source)
+        if parameter is None or value.stored is None or parameter.weight.shape != value.shape:
+            continue
+        if not same_bits(value.recorded, parameter.weight.to(value.device, value.dtype)):
+            stale[parameter] = readers[0].origin
+    return stale

@@ -1,30 +1,27 @@
 """What can happen in a training loop. Observers write these facts, and rules read them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import Tensor
 
-from gradaudit.report.finding import Finding
+from gradaudit.live.audit import AuditResult
+from gradaudit.live.fault import Fault
+from gradaudit.live.term_values import Mean
+from gradaudit.live.tracked import Masks, Tracked
+from gradaudit.report.finding import Severity
 from gradaudit.report.intent import Mark, current_mark
+from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.finiteness import Finiteness
-from gradaudit.watching.ranks.crossings import Crossings
-from gradaudit.watching.tracked import Masks, Tracked
+
+NOT_AUDITED = AuditResult()
 
 
 @dataclass(frozen=True)
-class Mean:
-    """A term of the loss that averages over ``count`` tokens or samples."""
-
-    count: float
-    share: float  # the weight of all of them together
-    origin: Origin
-
-
-@dataclass(frozen=True)
-class IdleRows:
+class IdleRowGradient:
     """Gradient in rows that the batch did not select."""
 
     mask: Tensor
@@ -32,18 +29,18 @@ class IdleRows:
     of_table: bool  # an embedding, as against a stack of experts
 
 
-@dataclass
-class Delivery:
-    """What one backward did for one parameter, in sketches. By name, since FSDP swaps tensors."""
+@dataclass(frozen=True)
+class BackwardDetails:
+    """What is known of a backward only on a checked step."""
 
-    own: Tensor | None = None  # what this rank's backward delivered, before any average
-    gross: float = 0.0  # the norm of that
-    dtypes: set[torch.dtype] = field(default_factory=set)  # that the gradient has passed through
-    after: Tensor | None = None  # of ``.grad``, once the backward had returned
-    whole_after: int = 0
+    weights_sample: Mapping[int, int] = field(default_factory=dict)
+    elements: int = 0  # in all the tensors of its graph, which tells the size of its batch
+    feeds_inputs: bool = False  # it also left gradient on tensors that are no parameters
+    selects_rows: bool = False
+    idle_rows: Mapping[Tracked, IdleRowGradient] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Backward:
     """One call of ``backward``. Each optimizer whose parameters it reaches has it in its record."""
 
@@ -52,56 +49,81 @@ class Backward:
     loss: Finiteness | None = None
     scale: Tensor | None = None  # that a gradient scaler gave the loss
     reached: frozenset[int] = frozenset()  # the keys of parameters
-    phases: frozenset[int] = frozenset()  # the ids of those that it reached
-    for_unwatched: bool = False  # it reaches only what other optimizers than ours train
+    optimizers: frozenset[int] = frozenset()  # the numbers of those that it reached
+    is_by_hand: bool = False  # no optimizer holds what it reached
     retained: bool = False  # its graph is kept for another
     seeded: bool = False  # it was given the gradient to start from
     raised: bool = False
-    served: bool = False  # an optimizer has stepped with its gradient
-    cleared: bool = False  # from all the parameters of an optimizer
-    overflowed: Tensor | bool = False  # a gradient scaler has skipped its step
-    is_by_hand: bool = False  # no optimizer holds what it reached
-    doubts: list[str] = field(default_factory=list)  # why a guard cannot let it through
-    trimmed: list[str] = field(default_factory=list)  # why a guard cut terms from it
-    # On a checked step:
-    followed: bool = False  # copies of its gradients were kept
-    weights_sample: dict[int, int] = field(default_factory=dict)
-    deliveries: dict[str, Delivery] | None = None  # on one of several ranks
-    elements: int = 0  # in all the tensors of its graph, which tells the size of its batch
-    feeds_inputs: bool = False  # it also left gradient on tensors that are no parameters
-    selects_rows: bool = False
-    idle_rows: dict[Tracked, IdleRows] = field(default_factory=dict)
-    # On a recorded step:
-    gradient_was_read: bool | None = None  # by any operator since; None if no one listened
-    means: dict[str, Mean] = field(default_factory=dict)
-    stale: dict[Tracked, Origin] = field(default_factory=dict)  # where an old copy was read
-    non_finite_source: tuple[Origin | None, str] | None = None
-    crossings: Crossings | None = None
-    audited: bool = False
-    audit_failed: bool = False
-    findings: list[Finding] = field(default_factory=list)
-    read_whole: dict[str, bool] = field(default_factory=dict)  # of tables with idle rows
-
-    @property
-    def discarded(self) -> bool:
-        return self.cleared and not self.served
-
-    @property
-    def came_to_a_step(self) -> bool:
-        return self.is_by_hand or (self.served and not self.overflowed)
+    details: BackwardDetails | None = None
+    audit: AuditResult = NOT_AUDITED
+    doubts: tuple[str, ...] = ()  # why a guard cannot vouch for its gradient
 
     @cached_property
     def site(self) -> tuple[tuple[str, int], ...]:
-        """The same for all calls that come by the same lines."""
+        """The lines by which it was called."""
         return tuple(self.origin.calls())
 
-    def is_of_same_loss(self, other: "Backward") -> bool:
-        return self.phases == other.phases and self.site == other.site
+    def without_a_step(self, why: str) -> UncheckedItem:
+        """Return the unchecked item for calls like this one, if no step uses them."""
+        text = f"backward calls{self.origin.at_line()} that lead to no step: {why}"
+        return UncheckedItem(text, step=self.step)
+
+    @property
+    def means(self) -> dict[str, Mean]:
+        """The terms of its loss that are means, if it was recorded."""
+        return {term.name: term.mean for term in self.audit.terms if term.mean is not None}
 
 
-@dataclass(eq=False)
-class Change:
-    """Something that happened to some parameters, and its line if that was heard."""
+class GradientFates:
+    """What has become of each backward's gradient since. Several optimizers may share one."""
+
+    def __init__(self) -> None:
+        # For each that came to a step, whether a gradient scaler skipped that step.
+        self._overflowed: WeakKeyDictionary[Backward, Tensor | bool] = WeakKeyDictionary()
+        self._cleared: WeakSet[Backward] = WeakSet()
+        self._read: WeakKeyDictionary[Backward, bool] = WeakKeyDictionary()
+
+    def note_step(self, backwards: Iterable[Backward], overflowed: Tensor | bool) -> None:
+        for backward in backwards:
+            self._overflowed[backward] = overflowed
+
+    def note_cleared(self, backwards: Iterable[Backward]) -> None:
+        self._cleared.update(backwards)
+
+    def note_read(self, backward: Backward, was_read: bool) -> None:
+        self._read[backward] = was_read
+
+    def came_to_a_step(self, backward: Backward) -> bool:
+        return backward in self._overflowed
+
+    def has_overflowed(self, backward: Backward) -> bool:
+        return bool(self._overflowed.get(backward, False))
+
+    def was_applied(self, backward: Backward) -> bool:
+        """Return whether it reached an update, unless a guard refused that."""
+        return backward.is_by_hand or not self._overflowed.get(backward, True)
+
+    def was_cleared(self, backward: Backward) -> bool:
+        return backward in self._cleared
+
+    def was_discarded(self, backward: Backward) -> bool:
+        return backward in self._cleared and backward not in self._overflowed
+
+    def was_read(self, backward: Backward) -> bool | None:
+        """Return whether any operator has read its gradient; None if no recording could tell."""
+        return self._read.get(backward)
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """Something could not be observed, so a guard cannot vouch for the next step."""
+
+    item: str
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterEvent:
+    """Something that happened to some parameters, and its line if that was recorded."""
 
     parameters: Masks
     origin: Origin | None = None
@@ -111,69 +133,81 @@ class Change:
     def reached(self) -> frozenset[int]:
         return frozenset(parameter.key for parameter in self.parameters)
 
+    def as_fault(
+        self,
+        rule: str,
+        summary: str,
+        label: str = "",
+        advice: str = "",
+        severity: Severity = Severity.ERROR,
+    ) -> Fault:
+        """Return the fault that this event is, at its line."""
+        return Fault(
+            rule, severity, summary, self.parameters, self.origin, label, advice, mark=self.mark
+        )
 
-@dataclass(eq=False)
-class GradientCleared(Change):
-    """Of gradients that their optimizer had not yet stepped with."""
 
-    certain: bool = True  # else they were written to on a step without copies
+@dataclass(frozen=True, eq=False)
+class GradientCleared(ParameterEvent):
+    """Gradients were cleared before their optimizer had stepped with them."""
+
     had_content: bool = False  # known to have been finite and not zero
 
 
-class GradientEdited(Change):
-    """Other than by one factor for all, or by clipping."""
+class GradientEdited(ParameterEvent):
+    """Gradients were changed, other than by one factor for all or by clipping."""
 
 
-class GradientKept(Change):
+class GradientKept(ParameterEvent):
     """A gradient that a step has used is still there when the next one is computed."""
 
 
-class GradientLeftOver(Change):
+class GradientLeftOver(ParameterEvent):
     """Another optimizer's backward, at ``origin``, has left gradient that joins this step's."""
 
 
-class GradientReused(Change):
+class GradientReused(ParameterEvent):
     """The step's gradient is one that an earlier step has used, with no backward since."""
 
 
-class GradientAssigned(Change):
+class GradientAssigned(ParameterEvent):
     """The step has gradients, and no backward has run."""
 
 
-@dataclass(eq=False)
-class Rescaled(Change):
+@dataclass(frozen=True, eq=False)
+class Rescaled(ParameterEvent):
     """All gradients were multiplied by one factor."""
 
     factor: float = 1.0
 
 
-class Unscaled(Change):
-    """By a gradient scaler."""
+class Unscaled(ParameterEvent):
+    """A gradient scaler has divided the gradients by its scale."""
 
 
-@dataclass(eq=False)
-class Clipped(Change):
+@dataclass(frozen=True, eq=False)
+class Clipped(ParameterEvent):
     threshold: float = 0.0
     coefficient: float | None = None  # on the largest element; None where ranks hold it in parts
     by_value: bool = False
     already_used: bool = False  # a step has used all of these gradients
 
 
-@dataclass(eq=False)
-class WeightsEdited(Change):
-    differences: dict[Tracked, Tensor] = field(default_factory=dict)
+@dataclass(frozen=True, eq=False)
+class WeightsEdited(ParameterEvent):
+    differences: Mapping[Tracked, Tensor] = field(default_factory=dict)
 
 
-class StateEdited(Change):
-    """The optimizer's moments."""
+class StateEdited(ParameterEvent):
+    """The optimizer's moments were changed between its steps."""
 
 
-class StateMissing(Change):
+class StateMissing(ParameterEvent):
     """A load, at ``origin``, should have brought state for these, and they step without any."""
 
 
-class TermLeftOut(Change):
+class TermLeftOut(ParameterEvent):
     """A sum was read at ``origin``. Backward ran through some of its terms, and not this one."""
 
 
-Event = Backward | Change
+Event = Backward | ParameterEvent | NotChecked

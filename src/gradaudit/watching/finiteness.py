@@ -17,13 +17,13 @@ class Finiteness:
     """A question that has been put. ``spoiled`` waits for the answer unless it ``is_known``."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._spoiled: list[int] = []
+        self._non_finite: list[int] = []
         self._magnitudes: list[tuple[list[int], Tensor]] = []
         self._arrival = Arrival()
         on_devices: dict[torch.device, dict[int, Tensor]] = {}
         for position, tensor in enumerate(map(numbers_of, tensors)):
             if reads_are_free(tensor):
-                self._spoiled += [position] if _is_spoiled(tensor) else []
+                self._non_finite += [position] if _is_non_finite(tensor) else []
             elif tensor.numel() and not tensor.is_meta:
                 on_devices.setdefault(tensor.device, {})[position] = tensor
         for group in on_devices.values():
@@ -33,14 +33,14 @@ class Finiteness:
     def is_known(self) -> bool:
         return not self._magnitudes
 
-    def spoiled(self) -> list[int]:
-        """The positions of the tensors that hold a NaN or an infinity."""
+    def non_finite(self) -> list[int]:
+        """Return the positions of the tensors that hold a NaN or an infinity."""
         while self._magnitudes:
             self._arrival.wait()
             positions, magnitudes = self._magnitudes.pop()
             sizes = zip(positions, magnitudes.tolist(), strict=True)
-            self._spoiled += [position for position, size in sizes if not math.isfinite(size)]
-        return sorted(self._spoiled)
+            self._non_finite += [position for position, size in sizes if not math.isfinite(size)]
+        return sorted(self._non_finite)
 
 
 def send_answers(
@@ -61,7 +61,7 @@ def reads_are_free(tensor: Tensor) -> bool:
 
 
 def numbers_of(tensor: Tensor) -> Tensor:
-    """What this process stores of a tensor, in a form that any reduction takes."""
+    """Return what this process stores of a tensor, in a form that any reduction takes."""
     is_usual = type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided
     if is_usual and tensor.itemsize > 1 and tensor.untyped_storage().nbytes():
         return tensor  # this runs for every parameter on every step
@@ -69,6 +69,9 @@ def numbers_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0) if is_freed(tensor) else computable(stored_entries(tensor))
 
 
-def _is_spoiled(tensor: Tensor) -> bool:
-    """A sum is the CPU's fastest pass, but it can overflow where no element does."""
+def _is_non_finite(tensor: Tensor) -> bool:
+    """Return whether it holds a NaN or an infinity.
+
+    A sum is the CPU's fastest pass, but it can overflow where no element does.
+    """
     return not math.isfinite(abs(tensor.sum().item())) and not tensor.isfinite().all()

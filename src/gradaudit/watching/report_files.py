@@ -2,10 +2,11 @@
 
 import time
 
-from gradaudit.numerics import thresholds
 from gradaudit.report.errors import UsageError
 from gradaudit.report.output_files import OutputFile
 from gradaudit.report.report import Report
+
+_SAVE_TIME_SHARE, _SECONDS_BETWEEN_SAVES = 0.001, 30.0  # the report on disk is never older
 
 
 class ReportFiles:
@@ -40,11 +41,11 @@ class ReportFiles:
         start = time.monotonic()
         self.write(report, rank)
         end = time.monotonic()
-        gap = (end - start) / thresholds.SAVE_TIME_SHARE
-        self._next_save = end + min(gap, thresholds.SECONDS_BETWEEN_SAVES)
+        gap = (end - start) / _SAVE_TIME_SHARE
+        self._next_save = end + min(gap, _SECONDS_BETWEEN_SAVES)
 
     def write(self, report: Report, rank: int | None) -> None:
-        """A full disk or a deleted folder must not stop the training."""
+        """Write the file, and only note a failure: a full disk must not stop the training."""
         self.failure = ""
         self.claim(rank)
         for file, render in ((self._json, report.to_json), (self._html, report.to_html)):

@@ -36,7 +36,7 @@ def continue_from(earlier: Report | None, report: Report, first_step: int) -> No
 
 
 def _identity(finding: Finding) -> object:
-    """A message holds figures, which differ from one audit to the next."""
+    """Identify a finding without its message, whose figures differ from one audit to the next."""
     place = (finding.location, finding.label) if finding.location else finding.message
     return finding.rule, finding.severity, place
 

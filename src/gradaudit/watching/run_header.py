@@ -6,10 +6,15 @@ from datetime import datetime
 
 from gradaudit.report.command_line import without_values
 from gradaudit.report.report import Coverage, Run
+from gradaudit.report.unchecked import UncheckedItem, UncheckedKind
 
-NOTHING_AUDITED = "everything: no step was audited"
-UNFINISHED = "the rest of the run: it had not finished when this report was made"
-NO_STEP_APPLIED = "the training: the guard applied none of its steps"
+NOTHING_AUDITED = UncheckedItem("everything: no step was audited", UncheckedKind.NOT_AUDITED)
+UNFINISHED = UncheckedItem(
+    "the rest of the run: it had not finished when this report was made", UncheckedKind.UNFINISHED
+)
+NO_STEP_APPLIED = UncheckedItem(
+    "the training: the guard applied none of its steps", UncheckedKind.NOTHING_APPLIED
+)
 
 
 def new_run(command: Sequence[str]) -> Run:
@@ -28,6 +33,6 @@ def now() -> str:
 
 
 def launched_rank() -> int | None:
-    """The rank that torchrun gave this process, which is known before its process group is."""
+    """Return the rank that torchrun gave this process, which is known before its group is."""
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdigit() and "TORCHELASTIC_RUN_ID" in os.environ else None

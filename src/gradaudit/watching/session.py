@@ -11,10 +11,11 @@ from io import StringIO
 from pathlib import Path
 from typing import Literal
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from gradaudit.distributed.job import attach_to_job, current_rank
+from gradaudit.live.inventory import Inventory
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import GradientWarning, UsageError
 from gradaudit.report.finding import Finding, Severity
@@ -24,19 +25,15 @@ from gradaudit.report.settings import unknown_name
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.trust import TrustedModules
-from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
-from gradaudit.watching.attachment import Attachment
-from gradaudit.watching.each_backward import turns
-from gradaudit.watching.inventory import Inventory
-from gradaudit.watching.loop import Loop
+from gradaudit.watching.hooks import Hooks
+from gradaudit.watching.monitor import Monitor
 from gradaudit.watching.options import Action, parse_action, require_valid_every
-from gradaudit.watching.ranks.ending import merged_report
-from gradaudit.watching.ranks.job import is_distributed
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
-from gradaudit.watching.run_header import NO_STEP_APPLIED, UNFINISHED, launched_rank, new_run, now
+from gradaudit.watching.run_header import NO_STEP_APPLIED, UNFINISHED, new_run, now
 from gradaudit.watching.run_log import RunLog
+from gradaudit.watching.verdict import Decision, StepVerdict
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
 _STOPPED_IN_A_JOB = "the guard has stopped the training; gradaudit's report follows at the end"
@@ -123,9 +120,8 @@ class Watch:
         if not callable(on_finding) and on_finding not in ("warn", "raise"):
             raise UsageError(unknown_name("on_finding", on_finding, ("warn", "raise")))
         acceptance.aliases = inventory.aliases
-        self._log = RunLog(acceptance)
-        self._loop = Loop(inventory, self._log, every, parse_size(max_memory), action)
-        self._loop.context.stops_bad_steps = on_finding == "raise" or action is not None
+        self._log, limit = RunLog(acceptance), parse_size(max_memory)
+        self._monitor = Monitor(inventory, self._log, every, limit, action, on_finding == "raise")
         self._on_finding, self._files = on_finding, files
         self._run = run or new_run(sys.argv)
         self._is_in_job = run is not None  # of gradaudit run, which shows the report and fails
@@ -138,20 +134,15 @@ class Watch:
 
     @property
     def rank(self) -> int | None:
-        if self._log.rank is not None:
-            return self._log.rank
-        return dist.get_rank() if is_distributed() else launched_rank()
+        return current_rank() if self._log.rank is None else self._log.rank
 
     @property
     def report(self) -> Report:
         if self._final is not None:
             return self._final
-        loop, earlier = self._loop, self._files.earlier or self._earlier
-        sizes = list(loop.inventory.sizes.values())
-        ledger, unaudited = loop.auditor.ledger.entries, loop.tripwires.waiting.unaudited()
-        report = self._log.report(loop.phases.steps, sizes, ledger, unaudited)
-        if loop.phases.first_step:
-            continue_from(earlier, report, loop.phases.first_step)
+        report = self._monitor.report()
+        if first_step := self._monitor.scheduler.first_step:
+            continue_from(self._files.earlier or self._earlier, report, first_step)
         report.run = replace(self._run, updated=now())
         if not report.run.finished:
             report.unchecked.append(UNFINISHED)
@@ -162,21 +153,26 @@ class Watch:
 
     @property
     def _has_applied_a_step(self) -> bool:
-        return self._loop.guard is not None and self._loop.guard.has_applied_a_step
+        return self._log.first_applied is not None
+
+    @property
+    def _is_an_idle_guard(self) -> bool:
+        """Whether it is a guard that has neither let a step through nor raised."""
+        is_guard = self._monitor.action is not None
+        return is_guard and not (self._has_applied_a_step or self._has_stopped)
 
     @property
     def _has_applied_nothing(self) -> bool:
-        """Whether a guard has seen training and let none of it through, without having raised."""
-        has_trained = bool(self._loop.phases.steps or self._log.audited_steps)
-        is_silent_guard = self._loop.guard is not None and not self._has_stopped
-        return is_silent_guard and has_trained and not self._has_applied_a_step
+        has_trained = bool(self._monitor.optimizers.steps or self._log.audited_steps)
+        return has_trained and self._is_an_idle_guard
 
     @property
     def _progress(self) -> object:
-        """Changes with each audited step, finding, unchecked item and refusal, and at the end."""
-        log, waiting = self._log, self._loop.tripwires.waiting.unaudited()
-        sizes = log.distinct_findings, len(log.unchecked.items), len(waiting), len(log.refused)
-        return log.audited_steps, *sizes, self._final is None
+        """A value that changes with each audit, finding, unchecked item and refusal."""
+        log = self._log
+        unchecked = len(log.unchecked.items), len(self._monitor.pending_items())
+        counts = log.audited_steps, len(log.findings), len(log.refused)
+        return *counts, *unchecked, self._final is None
 
     def __enter__(self) -> "Watch":
         return self._start()
@@ -185,56 +181,50 @@ class Watch:
         stack, self._stack = self._stack, None
         if stack is None or os.getpid() != self._process:
             return
-        loop = self._loop
         with stack:
-            loop.finish()
-            if (ranks := loop.context.ranks) is not None:
-                self._save()  # in case this rank is killed while it waits for the others
+            self._monitor.finish()
+            self._save()  # in case this process is killed while it waits for others
             self._run.finished, self._run.exception = True, kind.__name__ if kind else ""
-            merged, is_patient = None, kind is None or self._has_stopped
-            if ranks is not None:
-                with private.unobserved(), self._log.unchecked.guard("the other ranks"):
-                    merged = merged_report(
-                        ranks.roll, ranks.comparisons, lambda: self.report, is_patient
-                    )
-            self._final = merged or self.report
+            is_patient = kind is None or self._has_stopped
+            self._final = self._monitor.peers.merge(lambda: self.report, is_patient)
             self._save()
         if kind is None:
-            if loop.guard is not None:
-                loop.guard.at_end()
-            self._announce()
-            if loop.guard is not None and not (self._has_applied_a_step or self._has_stopped):
+            self._announce(self._monitor.decide_afterwards(StepVerdict()))
+            if self._is_an_idle_guard:
                 self._say_nothing_was_applied()
 
     def _say_nothing_was_applied(self) -> None:
         if self._on_finding == "raise" and self._has_applied_nothing:
             raise InconsistentGradientError(self.report)
         if not self._is_in_job:
-            seen, refused = self._loop.phases.steps, len(self._log.refused)
+            seen, refused = self._monitor.optimizers.steps, len(self._log.refused)
             _warn(f"the guard applied no step: it saw {seen:,}, and refused {refused:,}")
 
     def _start(
         self, first_step: int = 0, optimizer: Optimizer | None = None, earlier: Report | None = None
     ) -> "Watch":
-        """A callback knows the ``first_step`` of a resumed run, and maybe the ``earlier`` report.
+        """Attach to torch, and plan the first step.
 
-        ``run`` knows its first optimizer.
+        A callback knows the ``first_step`` of a resumed run, and maybe the ``earlier`` report.
+        ``gradaudit run`` knows the first optimizer.
         """
         if self._stack is not None or self._final is not None:
             raise UsageError("a watch can be entered only once; call watch() again")
-        loop, self._earlier = self._loop, earlier
+        monitor, self._earlier = self._monitor, earlier
         with ExitStack() as stack:  # which undoes a start that fails halfway
             with interrupts_deferred():
-                stack.enter_context(turns.taken())
-                stack.enter_context(Attachment(loop, self._deliver))
-                stack.callback(loop.detach)
+                patches = ExitStack()
+                stack.callback(interrupts_deferred()(patches.close))
+                Hooks(monitor, self._deliver).attach(patches)
+                attach_to_job(monitor, self._deliver, patches)
+                stack.callback(monitor.detach)
                 stack.callback(interrupts_deferred()(self._files.release))
                 self._files.claim(self.rank)
             atexit.register(self._abandon)
             stack.callback(atexit.unregister, self._abandon)
             if (on_disk := self._files.earlier) is not None:
-                loop.earlier_steps = on_disk.coverage.steps or 0
-            loop.begin(first_step, optimizer)
+                monitor.earlier_steps = on_disk.coverage.steps or 0
+            monitor.begin(first_step, optimizer)
             self._save()
             self._stack = stack.pop_all()
         return self
@@ -242,39 +232,45 @@ class Watch:
     def _abandon(self) -> None:
         self.__exit__(SystemExit)
 
-    def _deliver(self) -> None:
-        log = self._log
-        # An audit costs far more than a save, so each audited step ends with one.
-        has_audited = log.audited_steps > self._audits_saved and not self._loop.backwards
-        has_news = log.fresh or len(log.unchecked.items) > self._unchecked_saved
-        if has_audited or has_news or self._files.is_due:
-            self._audits_saved = log.audited_steps if has_audited else self._audits_saved
-            self._unchecked_saved = len(log.unchecked.items)
-            self._save()
+    def _deliver(self, decision: Decision) -> None:
+        """Save and announce what is new, where an exception can reach the user's loop."""
+        if self._files.are_wanted:
+            self._save_if_due()
         try:
-            self._announce()
+            self._announce(decision)
         except InconsistentGradientError:
-            self._loop.insist()
+            self._monitor.error_raised()
             raise
 
-    def _announce(self) -> None:
+    def _announce(self, decision: Decision) -> None:
+        """Warn of each new finding or pass it to the user's function. Raise if the run must end."""
         log, raises = self._log, self._on_finding == "raise"
-        must_raise, log.has_fresh_error = raises and log.has_fresh_error, False
-        if (guard := self._loop.guard) is not None:
-            raises = raises or guard.action == "stop"
-            if guard.must_stop:
-                must_raise, self._has_stopped, guard.must_stop = True, True, False
-        while log.fresh:
-            finding = log.fresh.pop(0)
+        must_raise = decision.kind == "stop" or (raises and log.has_unannounced_error)
+        log.has_unannounced_error = False
+        self._has_stopped |= decision.kind == "stop"
+        while log.unannounced:
+            finding = log.unannounced.pop(0)
             if finding.severity is Severity.INTENDED:
                 continue
+            is_raised = raises or self._monitor.action == "stop"
             if callable(self._on_finding):
                 self._on_finding(finding)
-            elif not raises or finding.severity is not Severity.ERROR:
+            elif not is_raised or finding.severity is not Severity.ERROR:
                 _warn(str(Report([finding])).rpartition("\n\n")[0])
         if must_raise:
             summary = _STOPPED_IN_A_JOB if self._is_in_job else ""
             raise InconsistentGradientError(self.report, summary)
+
+    def _save_if_due(self) -> None:
+        log = self._log
+        # An audit costs far more than a save, so each audited step ends with one.
+        is_step_over = not self._monitor.scheduler.backwards
+        has_audited = is_step_over and log.audited_steps > self._audits_saved
+        has_news = log.unannounced or len(log.unchecked.items) > self._unchecked_saved
+        if has_audited or has_news or self._files.is_due:
+            self._audits_saved = log.audited_steps if has_audited else self._audits_saved
+            self._unchecked_saved = len(log.unchecked.items)
+            self._save()
 
     def _save(self) -> None:
         files = self._files
@@ -288,7 +284,7 @@ class Watch:
 
 
 def _warn(text: str) -> None:
-    """Through the user's filters and handlers, but safe from a stream that is full or closed."""
+    """Warn through the user's filters and handlers. A full or closed stream does no harm."""
     with redirect_stderr(StringIO()) as shown:
         warnings.warn(f"gradaudit: {text}", GradientWarning, stacklevel=2)
     tell(shown.getvalue())

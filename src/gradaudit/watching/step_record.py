@@ -1,25 +1,31 @@
 """Everything that happened to one optimizer's parameters, from one step to the next."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit.numerics import thresholds
-from gradaudit.report.finding import Finding, Severity
+from gradaudit.live.tracked import Masks, Tracked
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.events import Backward, Event, GradientCleared
-from gradaudit.watching.tracked import Masks, Tracked
 
 T = TypeVar("T")
 
 
-@dataclass
+class Outcome(Enum):
+    APPLIED = auto()
+    SKIPPED = auto()  # by a gradient scaler
+    REFUSED = auto()  # by a guard
+    RAISED = auto()  # an exception has ended the step, perhaps halfway
+
+
+@dataclass(frozen=True)
 class UpdateSample:
-    """Some elements of one parameter around its update, as contiguous copies on the CPU."""
+    """Some elements of one parameter around its update, as contiguous copies on the host."""
 
     weight: Tensor
     gradient: Tensor
@@ -29,45 +35,35 @@ class UpdateSample:
     new_weight: Tensor | None = None
 
 
-class Partition(NamedTuple):
-    """Sketches of this rank's part of a parameter, as DeepSpeed's inner optimizer got it."""
+@dataclass(frozen=True, eq=False)
+class StepRecord:
+    """What rules read. It has no ``optimizer`` for updates by hand, nor after that has died."""
 
-    weight: Tensor
-    gradient: Tensor
-
-
-@dataclass(eq=False)
-class Update:
-    """The step itself. Without an optimizer, the weights are updated by hand."""
-
-    optimizer: Optimizer | None
-    origin: Origin
-    made_at: Origin | None = None  # of its optimizer
-    skipped: bool = False  # by a gradient scaler or a guard
-    refused: bool = False  # by a guard
+    parameters: Sequence[Tracked] = ()
+    events: Sequence[Event] = ()
+    step: int = 0  # of the run
+    optimizer: Optimizer | None = None
+    number: int = 0  # of its optimizer, among all that the run has had
+    is_by_hand: bool = False  # no optimizer holds these weights
+    is_partitioned: bool = False  # by DeepSpeed
+    place: int = -1  # of its optimizer, among those that exist now
+    earlier_steps: int = 0  # of its optimizer
+    origin: Origin | None = None  # of the call of ``step``
+    made_at: Origin | None = None  # its optimizer
+    outcome: Outcome = Outcome.APPLIED  # before the step, the one that is expected
+    is_checked: bool = False  # the checks that are too slow for every step ran on this one
+    is_routine: bool = False  # every process that runs the same loop checks this step
+    is_the_end: bool = False  # of the whole run
     found_inf: Tensor | None = None  # a fused optimizer skips by itself if this is not zero
     unscales_itself: bool = False
-    samples: dict[Tracked, UpdateSample] = field(default_factory=dict)
-    partitions: dict[int, Partition] = field(default_factory=dict)  # by the keys of parameters
-
-
-@dataclass(eq=False)
-class StepRecord:
-    parameters: Sequence[Tracked] = ()
-    step: int = 0
-    # Bounded, for an optimizer that never steps.
-    events: deque[Event] = field(default_factory=lambda: deque(maxlen=thresholds.MOST_EVENTS))
-    update: Update | None = None
-    checked: bool = False  # the checks that are too dear for every step ran on this one
-    on_all_ranks: bool = False  # the other ranks check this step too
-    subject: int = -1  # its optimizer's place among all, by which ranks pair their records
-    findings: list[Finding] = field(default_factory=list)
-    wants_audit: bool = False  # a rule asks that the next step be audited
+    # On a checked step:
+    samples: Mapping[Tracked, UpdateSample] = field(default_factory=dict)
+    in_no_optimizer: Sequence[Tracked] = ()  # parameters of the models that have a gradient
 
     def all(self, kind: type[T]) -> list[T]:
         return [event for event in self.events if isinstance(event, kind)]
 
-    @property
+    @cached_property
     def applied(self) -> list[Backward]:
         """The backward calls whose gradient has not been cleared from these parameters."""
         backwards: list[Backward] = []
@@ -84,13 +80,3 @@ class StepRecord:
         """The parameters that its backward calls have sent gradient to."""
         keys = {key for backward in self.all(Backward) for key in backward.reached}
         return dict.fromkeys(parameter for parameter in self.parameters if parameter.key in keys)
-
-    @property
-    def error(self) -> Finding | None:
-        """This step's own verdict, whatever earlier steps have put in the report."""
-        audited = [finding for backward in self.applied for finding in backward.findings]
-        return next((f for f in (*audited, *self.findings) if f.severity is Severity.ERROR), None)
-
-    @property
-    def has_error(self) -> bool:
-        return self.error is not None

@@ -10,7 +10,12 @@ import torch
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, same_bits
 from gradaudit.tape.memory import heap, spare, spill
-from gradaudit.tape.memory.budget import MemoryBudget
+from gradaudit.tape.memory.budget import (
+    BYTES_BEFORE_MEASURING,
+    PARTS_OF_A_BUDGET,
+    SMALLEST_SPILLED_BYTES,
+    MemoryBudget,
+)
 from gradaudit.tape.memory.spill import DiskFullError
 from gradaudit.tape.memory.store import TensorStore
 
@@ -40,8 +45,8 @@ def test_a_spilled_copy_keeps_the_bits_that_it_was_given(name, everything_spille
 
 @pytest.mark.needs_room
 def test_the_oldest_are_spilled_first():
-    size = thresholds.SMALLEST_SPILLED_BYTES
-    budget = MemoryBudget(4 * size * thresholds.PARTS_OF_A_BUDGET)
+    size = SMALLEST_SPILLED_BYTES
+    budget = MemoryBudget(4 * size * PARTS_OF_A_BUDGET)
     copies = [budget.copy(torch.full((size,), n, dtype=torch.uint8)) for n in range(10)]
     assert [copy.is_spilled for copy in copies] == [True] * 6 + [False] * 4
     assert [copy.load()[0] for copy in copies] == list(range(10))
@@ -50,15 +55,15 @@ def test_the_oldest_are_spilled_first():
 
 @pytest.mark.needs_room
 def test_a_long_tape_returns_holes_less_often_but_within_its_budget(monkeypatch):
-    size = thresholds.SMALLEST_SPILLED_BYTES
+    size = SMALLEST_SPILLED_BYTES
     capacity = 16 * size
     holes = [0]  # the bytes between one return and the next
     monkeypatch.setattr(heap, "return_holes", lambda: holes.append(0))
     monkeypatch.setattr(spare, "resident_memory", lambda: holes[-1])
     monkeypatch.setattr(thresholds, "LEAST_TRIMMED", size)
     monkeypatch.setattr(thresholds, "BYTES_BETWEEN_MEASUREMENTS", 0)
-    monkeypatch.setattr(thresholds, "SPILLED_FOR_A_BYTE_OF_HOLES", 16)
-    store = TensorStore(MemoryBudget(capacity * thresholds.PARTS_OF_A_BUDGET))
+    monkeypatch.setattr("gradaudit.tape.memory.budget.SPILLED_FOR_A_BYTE_OF_HOLES", 16)
+    store = TensorStore(MemoryBudget(capacity * PARTS_OF_A_BUDGET))
     for _ in range(1000):
         store.copy(torch.zeros(size, dtype=torch.uint8))
         if store.budget.is_spilling:
@@ -72,7 +77,7 @@ def test_a_long_tape_returns_holes_less_often_but_within_its_budget(monkeypatch)
 def test_only_the_default_budget_keeps_a_little_before_it_asks_what_is_free(limit, monkeypatch):
     monkeypatch.setattr(spare, "spare_memory", lambda device: 0)
     budget = MemoryBudget(limit)
-    half = torch.zeros(thresholds.BYTES_BEFORE_MEASURING // 2, dtype=torch.uint8, device="cpu")
+    half = torch.zeros(BYTES_BEFORE_MEASURING // 2, dtype=torch.uint8, device="cpu")
     copies = [budget.copy(half), budget.copy(half)]
     assert [copy.is_spilled for copy in copies] == [limit is not None] * 2
     copies.append(budget.copy(half))
@@ -88,7 +93,7 @@ def test_a_view_lets_go_with_the_tensor_that_it_shows():
 
 
 def test_a_difference_in_the_last_part_of_a_large_tensor_is_seen(everything_spilled, monkeypatch):
-    monkeypatch.setattr(thresholds, "BYTES_AT_ONCE", 16)
+    monkeypatch.setattr("gradaudit.tape.memory.handles.BYTES_AT_ONCE", 16)
     tensor = torch.randn(11)
     stored = MemoryBudget().copy(tensor)
     tensor[-1] += 1

@@ -28,8 +28,8 @@ LATE = 70
 @pytest.fixture(autouse=True, params=["read at once", "read later"])
 def only_first_steps_are_checked(request, monkeypatch):
     """On an accelerator the answers are read many steps later."""
-    monkeypatch.setattr("gradaudit.numerics.thresholds.CHECK_GRACE_SECONDS", -1e9)
-    monkeypatch.setattr("gradaudit.numerics.thresholds.AUDIT_TIME_SHARE", 1e-9)
+    monkeypatch.setattr("gradaudit.watching.scheduler.CHECK_GRACE_SECONDS", -1e9)
+    monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 1e-9)
     if request.param == "read later":
         monkeypatch.setattr("gradaudit.watching.finiteness.reads_are_free", lambda _: False)
 
@@ -189,8 +189,8 @@ def test_a_parameter_that_begins_with_a_mask_of_infinities():
 
 
 def test_large_numbers_whose_sum_overflows():
-    assert not Finiteness([torch.full((100,), 6e4, dtype=torch.float16)]).spoiled()
-    assert Finiteness([torch.ones(2), torch.empty(0), torch.ones(2) / 0]).spoiled() == [2]
+    assert not Finiteness([torch.full((100,), 6e4, dtype=torch.float16)]).non_finite()
+    assert Finiteness([torch.ones(2), torch.empty(0), torch.ones(2) / 0]).non_finite() == [2]
 
 
 def test_raise_comes_before_the_weights_move():

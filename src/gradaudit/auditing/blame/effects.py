@@ -21,6 +21,8 @@ from gradaudit.tape.replay.backward import zeros
 from gradaudit.tape.replay.jitter import points
 from gradaudit.tape.replay.point import Point
 
+_NOISE_SAMPLES_WHEN_CLOSE = 10
+
 
 def trace(
     causes: list[Cause], all_causes: list[Cause], analysis: Analysis
@@ -31,7 +33,7 @@ def trace(
     affected_by = tracer.trace(causes, points())
     for cause, affected in affected_by.items():
         if cause.exact and affected.error < thresholds.CLEAR_OF_NOISE * affected.noise:
-            return tracer.trace(causes, points(thresholds.NOISE_SAMPLES_WHEN_CLOSE))
+            return tracer.trace(causes, points(_NOISE_SAMPLES_WHEN_CLOSE))
     return affected_by
 
 

@@ -13,6 +13,8 @@ from gradaudit.numerics.reductions import dot, finite, norm
 from gradaudit.report.acceptance import IF_DELIBERATE
 from gradaudit.tape.graph import Kind, Op, Value
 
+_OPS_IN_A_FORMULA = 12  # from a policy's logarithm, through its ratio, to the advantage
+
 _STRAIGHT_THROUGH = "this is a straight-through estimator"
 SYMMETRIC_ONLY = (
     "the operator reads one triangle of a symmetric matrix, and its gradient is right along "
@@ -151,7 +153,7 @@ def _weighs_a_log_probability(joint: Op) -> bool:
 
 def _nearby(values: list[Value]) -> Iterator[Op]:
     """The operations that made these values, and those shortly before them."""
-    for _ in range(thresholds.OPS_IN_A_FORMULA):
+    for _ in range(_OPS_IN_A_FORMULA):
         ops = {op for value in values if (op := _carried(value).op) and value.in_autograd_graph}
         yield from ops
         values = [value for op in ops for value in op.inputs]

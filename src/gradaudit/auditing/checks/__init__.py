@@ -1,1 +1,1 @@
-"""The witnesses: one check a file, all with one signature. ``auditing.examination`` lists them."""
+"""The checks: one in each file, all with one signature. ``auditing.examination`` lists them."""

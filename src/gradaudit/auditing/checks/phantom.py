@@ -49,6 +49,10 @@ from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Point
 
+_CANCELLED_SHARE = 0.05  # a net gradient below this share of its contributions is their rounding
+_ATTENTION_MASK_VALUE = -1e4  # the mildest constant that libraries mask with
+_MOST_CASTS_BEFORE_SOFTMAX = 4  # views and casts between a mask and its softmax
+
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 
 
@@ -169,9 +173,7 @@ def _net_gradients(values: set[Value], analysis: Analysis) -> dict[Value, Tensor
     net = {}
     for value, gradient in backward.run(tape.live):
         if value in values and gradient is not None:
-            share = min(
-                thresholds.CANCELLED_SHARE, thresholds.FAR_ABOVE_ROUNDING * eps(value.dtype)
-            )
+            share = min(_CANCELLED_SHARE, thresholds.FAR_ABOVE_ROUNDING * eps(value.dtype))
             net[value] = gradient * (gradient.abs() > share * backward.gross[value])
     return net
 
@@ -241,10 +243,10 @@ def _is_masked_row(stuck: Stuck) -> bool:
     if (
         not value.shape
         or value.dtype.is_complex
-        or not (computable(contents(value))[stuck.mask] <= thresholds.ATTENTION_MASK_VALUE).all()
+        or not (computable(contents(value))[stuck.mask] <= _ATTENTION_MASK_VALUE).all()
     ):
         return False
-    for _ in range(thresholds.MOST_CASTS_BEFORE_SOFTMAX):
+    for _ in range(_MOST_CASTS_BEFORE_SOFTMAX):
         if any(op.traits.name in _SOFTMAXES for op in value.consumers):
             return True
         value = value.consumers[0].outputs[0] if value.consumers else value

@@ -38,6 +38,15 @@ from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents, replay
 from gradaudit.tape.replay.point import Point
 
+_RERUN_STEP_16_BITS, _RERUN_STEP = 2.0**-3, 2.0**-9  # of a tensor's RMS: some ten roundings or more
+_RERUN_SHRINK_16_BITS, _RERUN_SHRINK = 4, 64  # a second, smaller step tells a slope from a jump
+_RERUN_RETRIES = 2  # with smaller steps, where a step leaves the loss's domain
+_MOST_LINES_TRIED = 8  # past this a finding may name a later read; its verdict stands
+_MOST_CHANGES_TRIED_ALONE = 4  # enough for the size of what cancels
+_LARGEST_CANCELLED_SHARE = 0.1  # of the separate effects: the most that rounding can leave
+_LARGEST_GROSS_SHARE = 0.02  # likewise, of the products within one effect
+_ROUNDINGS_OF_A_CONSTANT = 100  # a constant from outside may have been through a long computation
+
 T = TypeVar("T")
 _NOT_REPEATABLE = (
     "the loss as a whole: loss_fn gave another value when called again with the same weights and "
@@ -60,10 +69,10 @@ class _RerunCheck:
         self._loss, self._analysis, self._tape = loss, analysis, analysis.tape
         dtypes = {v.dtype for op in self._tape.live for v in op.outputs if v.depends_on_weights}
         self._rounding = max(map(eps, dtypes), default=eps(torch.float32))
-        self._step, self._shrink = thresholds.RERUN_STEP, thresholds.RERUN_SHRINK
+        self._step, self._shrink = _RERUN_STEP, _RERUN_SHRINK
         if is_low_precision(self._rounding):
-            self._step = thresholds.RERUN_STEP_16_BITS
-            self._shrink = thresholds.RERUN_SHRINK_16_BITS
+            self._step = _RERUN_STEP_16_BITS
+            self._shrink = _RERUN_SHRINK_16_BITS
 
     def causes(self) -> Iterator[Cause]:
         tape, direction = self._tape, self._direction(seed=0)
@@ -100,7 +109,7 @@ class _RerunCheck:
         """Try again with smaller steps while the loss fails. What still fails is unchecked."""
         usual = self._step
         try:
-            for _ in range(thresholds.RERUN_RETRIES):
+            for _ in range(_RERUN_RETRIES):
                 with suppress(_RerunFailedError):
                     return attempt()
                 self._step /= self._shrink
@@ -156,7 +165,7 @@ class _RerunCheck:
         feeding = set()
         if len(lines) < 2:
             return escapes
-        for line in lines[-thresholds.MOST_LINES_TRIED :]:
+        for line in lines[-_MOST_LINES_TRIED:]:
             try:
                 changes = changes_between(self._tape, self._rerun({}, 0.0, line))
                 if any(change.op in ops for change in changes):
@@ -197,17 +206,17 @@ class _RerunCheck:
             return 0.0
         base = self._replayed_loss([applied_if(change, False) for change in moved])
         shift = self._replayed_loss(moved) - base
-        gross_share = thresholds.ROUNDINGS_OF_A_CONSTANT * self._rounding
+        gross_share = _ROUNDINGS_OF_A_CONSTANT * self._rounding
         floor = thresholds.FLOAT64_NOISE * abs(base)
-        floor += self._gross(moved) * min(thresholds.LARGEST_GROSS_SHARE, gross_share)
+        floor += self._gross(moved) * min(_LARGEST_GROSS_SHARE, gross_share)
         if len(moved) > 1:
             # Uses that cancel, as in a log-sum-exp, leave only the constants' own rounding.
             separate = sum(
                 abs(self._replayed_loss([applied_if(c, c is one) for c in moved]) - base)
-                for one in moved[: thresholds.MOST_CHANGES_TRIED_ALONE]
+                for one in moved[:_MOST_CHANGES_TRIED_ALONE]
             )
             share = thresholds.ROUNDINGS_OF_A_DIFFERENCE * self._rounding / abs(step)
-            floor += separate * min(thresholds.LARGEST_CANCELLED_SHARE, share)
+            floor += separate * min(_LARGEST_CANCELLED_SHARE, share)
         return shift if abs(shift) > floor else 0.0
 
     def _gross(self, changes: list[Change]) -> float:

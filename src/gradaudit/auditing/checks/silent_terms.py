@@ -15,6 +15,9 @@ from gradaudit.numerics.noise import eps
 from gradaudit.numerics.reductions import norm
 from gradaudit.report.finding import Severity
 
+_DOMINATED_BY_CHANCE = 0.05  # the share of weights at which any term outweighs the others
+_ALONE_BY_CHANCE = 1e-4  # the share at which the others are no more than its rounding
+
 _SUMMARY = "a term too small to see in the total dominates the gradient of {weights}"
 
 
@@ -64,11 +67,11 @@ def _dominated(gradient: Tensor, whole: Tensor) -> Tensor:
     own, rest = gradient.abs(), (whole - gradient).abs()
     reached = own.count_nonzero()
     mask = own > thresholds.DOMINANCE * rest
-    if mask.count_nonzero() >= thresholds.DOMINATED_BY_CHANCE * reached:
+    if mask.count_nonzero() >= _DOMINATED_BY_CHANCE * reached:
         return mask
     # Among many weights, a few get almost nothing from the other terms by chance.
     rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(whole.dtype)
     alone = rest < own * max(rounding, thresholds.INVISIBLE_SHARE)
-    if alone.count_nonzero() >= thresholds.ALONE_BY_CHANCE * reached:
+    if alone.count_nonzero() >= _ALONE_BY_CHANCE * reached:
         return alone
     return torch.zeros_like(mask)

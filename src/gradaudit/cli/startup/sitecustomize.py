@@ -44,7 +44,7 @@ class AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """Have the usual finders find the module, and hear when its loader is done."""
+        """Have the usual finders find the module, and notice when its loader is done."""
         if name != self._name or self._searching:
             return None
         from importlib.util import find_spec

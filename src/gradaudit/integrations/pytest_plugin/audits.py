@@ -13,7 +13,7 @@ from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
 
 if TYPE_CHECKING:
-    from gradaudit.watching.each_backward.listener import BackwardListener
+    from gradaudit.live.each_backward.listener import BackwardListener
 
 RESULT = "gradaudit"
 """The attribute of a test's last pytest report: our report as JSON, or one of the next two."""
@@ -68,8 +68,8 @@ def pytest_runtest_makereport(
 def _new_listener(acceptance: Acceptance) -> "BackwardListener":
     """torch is imported only now, after the test files have set up its environment."""
     with warnings.catch_warnings(action="ignore"):
+        from gradaudit.live.each_backward.listener import BackwardListener
         from gradaudit.tape.origin import mark_audit_boundary
-        from gradaudit.watching.each_backward.listener import BackwardListener
 
     mark_audit_boundary("_pytest.runner")
     return BackwardListener(acceptance)

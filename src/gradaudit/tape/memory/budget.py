@@ -20,6 +20,15 @@ from gradaudit.tape.memory.handles import Parked, SpillableTensor, StoredTensor
 from gradaudit.tape.memory.spill import DiskFullError, SpillFile
 from gradaudit.torch_api import private
 
+PARTS_OF_A_BUDGET = 3  # stored tensors take one part; the analysis needs the rest
+_USUAL_HOST_BUDGET = 2 * 2**30  # or half of what the process holds, if that is more
+SMALLEST_SPILLED_BYTES = 4096  # the record of an operation is as large
+_BYTES_OF_A_RECORD, LEAST_FOR_RECORDS = 2048, 256 * 2**20
+BYTES_BEFORE_MEASURING = 4 * 2**20  # under the default budget
+SPILLED_FOR_A_BYTE_OF_HOLES = 256  # the heap may grow by more where much is spilled
+_MEASUREMENTS_PER_CAPACITY = 8  # of what is free, while a budget fills
+_BYTES_FOR_AN_ELEMENT_IN_DOUBT = 32  # its operands wait too
+
 # A run may soon take this many times what it has now. Its recorded peak is no bound: a loop can
 # reset it, and a later batch can be longer.
 _GROWTH_OF_A_RUN = 2
@@ -47,7 +56,7 @@ class _Resident:
 class MemoryBudget:
     """One for each audit or watch. ``limit`` holds on each device, and on the host.
 
-    ``is_attended`` tells whether a recording hears the run's operators. It can then spill
+    ``is_attended`` tells whether a recording sees the run's operators. It can then spill
     everything for one that runs out of memory, and so more may stay on an accelerator.
     """
 
@@ -83,7 +92,7 @@ class MemoryBudget:
         size = tensor.numel() * tensor.element_size()
         if not is_plain(tensor):
             return StoredTensor(copy_of(tensor))
-        if size < thresholds.SMALLEST_SPILLED_BYTES:
+        if size < SMALLEST_SPILLED_BYTES:
             return StoredTensor(tensor.clone())
         if not is_dense_block(tensor):
             is_full = not tensor.is_cpu and self._is_full(tensor.device)
@@ -97,7 +106,7 @@ class MemoryBudget:
 
     def keep(self, tensor: Tensor) -> StoredTensor:
         """Take over a tensor that nothing will write to."""
-        if tensor.numel() * tensor.element_size() < thresholds.SMALLEST_SPILLED_BYTES:
+        if tensor.numel() * tensor.element_size() < SMALLEST_SPILLED_BYTES:
             return StoredTensor(tensor)
         if isinstance(tensor, HostBacked):
             return self._keep_offloaded(tensor)
@@ -146,14 +155,14 @@ class MemoryBudget:
 
     def most_records(self) -> int:
         """A tape's own records cannot be spilled, so a forward that never ends must be cut off."""
-        allowed = max(self.limit or thresholds.USUAL_HOST_BUDGET, thresholds.LEAST_FOR_RECORDS)
-        return allowed // thresholds.BYTES_OF_A_RECORD
+        allowed = max(self.limit or _USUAL_HOST_BUDGET, LEAST_FOR_RECORDS)
+        return allowed // _BYTES_OF_A_RECORD
 
     def most_elements_in_doubt(self) -> int:
         """How much of the analysis may wait for one read from the device."""
         least = min((r.capacity for r in self._resident.values()), default=self.limit or math.inf)
         low, high = thresholds.ELEMENTS_IN_DOUBT
-        return int(min(max(least / thresholds.BYTES_FOR_AN_ELEMENT_IN_DOUBT, low), high))
+        return int(min(max(least / _BYTES_FOR_AN_ELEMENT_IN_DOUBT, low), high))
 
     def spill_all(self) -> None:
         with self._lock:
@@ -272,24 +281,24 @@ class MemoryBudget:
         if device.type == "cpu":
             self._return_holes_if_grown(resident.capacity)
             if self.limit is None:  # others use the host too, and its disk cache serves as well
-                usual = max(thresholds.USUAL_HOST_BUDGET, spare.resident_memory() // 2)
+                usual = max(_USUAL_HOST_BUDGET, spare.resident_memory() // 2)
                 budget = min(budget, usual)
-        resident.capacity = int(min(max(budget, 0) // thresholds.PARTS_OF_A_BUDGET, most))
-        often = resident.capacity // thresholds.MEASUREMENTS_PER_CAPACITY
+        resident.capacity = int(min(max(budget, 0) // PARTS_OF_A_BUDGET, most))
+        often = resident.capacity // _MEASUREMENTS_PER_CAPACITY
         resident.until_measured = max(often, between)
 
     def _before_any_measurement(self, device: torch.device) -> _Resident:
         if self.limit is not None or self.reserved or device.type != "cpu":
             return _Resident()
         # To ask the system takes time, and a small audit keeps less than any margin would allow.
-        capacity = thresholds.USUAL_HOST_BUDGET // thresholds.PARTS_OF_A_BUDGET
-        return _Resident(capacity=capacity, until_measured=thresholds.BYTES_BEFORE_MEASURING)
+        capacity = _USUAL_HOST_BUDGET // PARTS_OF_A_BUDGET
+        return _Resident(capacity=capacity, until_measured=BYTES_BEFORE_MEASURING)
 
     def _return_holes_if_grown(self, capacity: int) -> None:
         in_use = spare.resident_memory()
         if (file := self._open_file()) is not None:
             # Each return walks all holes, so a long tape, which leaves many, waits for more.
-            for_length = min(file.size // thresholds.SPILLED_FOR_A_BYTE_OF_HOLES, capacity)
+            for_length = min(file.size // SPILLED_FOR_A_BYTE_OF_HOLES, capacity)
             allowed = max(capacity // 4, for_length, thresholds.LEAST_TRIMMED)
             if in_use > self._least_in_use + allowed:
                 self.return_holes()

@@ -6,11 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import Geometry, bytes_of, is_dense_block, overwrite, same_bits
 from gradaudit.tape.flags import Flag, bits_differ
 from gradaudit.tape.memory import offload
 from gradaudit.torch_api import private
+
+BYTES_AT_ONCE = 4 * 2**20  # of a large tensor that is compared or put back
 
 
 class Parked(Protocol):
@@ -180,8 +181,8 @@ class SpillableTensor(_Fetched):
         ):
             yield self.load(), other
             return
-        for start in range(0, self.nbytes, thresholds.BYTES_AT_ONCE):
-            stop = min(start + thresholds.BYTES_AT_ONCE, self.nbytes)
+        for start in range(0, self.nbytes, BYTES_AT_ONCE):
+            stop = min(start + BYTES_AT_ONCE, self.nbytes)
             yield self.read(start, stop), bytes_of(other)[start:stop]
 
     def correct(self, contents: Tensor) -> None:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from gradaudit.numerics import thresholds
 from gradaudit.tape.memory.cards import read_card
 from gradaudit.torch_api import distributed
+
+_UNKNOWN_HOST_MEMORY = 8 * 2**30  # a small laptop's
 
 _KIBI = 1024
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
@@ -107,7 +108,7 @@ def _free_in_cgroups() -> Iterator[int]:
 def _half_of_the_host() -> int:
     with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    return thresholds.UNKNOWN_HOST_MEMORY
+    return _UNKNOWN_HOST_MEMORY
 
 
 def _sizes(path: Path) -> dict[str, int]:

@@ -16,10 +16,11 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import memory_of
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.memory import spare
+
+_SPILLED_SHARE_OF_DISK = 0.5  # of its free space
 
 
 class DiskFullError(UncheckedError):
@@ -105,7 +106,7 @@ def _room_in(folder: str) -> int:
     room = shutil.disk_usage(folder).free // spare.ranks_on_host()
     if spare.is_kept_in_memory(folder):
         room = min(room, spare.free_physical_memory())
-    return int(thresholds.SPILLED_SHARE_OF_DISK * room)
+    return int(_SPILLED_SHARE_OF_DISK * room)
 
 
 def _close(file: IO[bytes], owner: int) -> None:

@@ -22,7 +22,9 @@ from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
 from gradaudit.tape.record.operator_call import OperatorCall
 from gradaudit.tape.record.shared_casts import weight_cast_in
+from gradaudit.tape.record.view import TapeView
 from gradaudit.torch_api import private
+from gradaudit.torch_api.autograd_graph import Edge
 
 _BUILT_IN_NODE = re.compile(r"(Backward\d+|CopySlices|CopyBackwards)$")
 
@@ -30,7 +32,6 @@ _RESULTS_OF_A_RECURRENCE = 3
 _FRAMES_OF_A_LISTENER = 3  # from ``before`` up to the dispatcher
 
 NameOf = Callable[[Tensor], str | None]
-Edge = tuple[Node, int]
 _depends_on_weights = attrgetter("depends_on_weights")
 
 
@@ -63,7 +64,7 @@ class TapeBuilder:
         self.clears_new_memory = False
         self.compiled_sequences: list[range] = []  # nodes made while the recording was paused
         self._snapshots = snapshots
-        self._unsettled: list[tuple[Tensor, Value]] = []
+        self._without_node: list[tuple[Tensor, Value]] = []
         self._first_sequence = private.next_sequence()
 
     def emit(
@@ -82,8 +83,8 @@ class TapeBuilder:
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
         traits = traits_of(func)
-        if self._unsettled or self.function_calls.unclosed:
-            self.settle()
+        if self._without_node or self.function_calls.unclosed:
+            self.tie_to_nodes()
         call = OperatorCall(traits, args, kwargs)
         grad_enabled = torch.is_grad_enabled()
         reads = not (traits.view or traits.reshapes_in_place)
@@ -143,7 +144,7 @@ class TapeBuilder:
             value.requires_grad = in_autograd_graph and value.continuous
             # Asking a rewritten view for its node would rebuild that node ahead of time.
             if value.requires_grad and not (written and private.is_view(tensor)):
-                self._unsettled.append((tensor, value))
+                self._without_node.append((tensor, value))
             if self.on_value is not None:
                 self.on_value(tensor)
 
@@ -202,14 +203,27 @@ class TapeBuilder:
             self.tape.escapes.append(Escape(value, Origin.here(), len(self.tape.ops)))
             self.function_calls.mark_partly_recorded()
 
-    def settle(self) -> None:
+    def tie_to_nodes(self) -> None:
         """Autograd attaches its node only after an operation has returned to it."""
-        for tensor, value in self._unsettled:
+        for tensor, value in self._without_node:
             node = _node_of(tensor)
             if node is not None:
                 self.edges.setdefault((node, tensor.output_nr), value)
-        self._unsettled.clear()
-        self.function_calls.settle()
+        self._without_node.clear()
+        self.function_calls.tie_to_nodes()
+
+    def view(self) -> TapeView:
+        """Return the tape itself as a view, without a copy."""
+        calls = self.function_calls
+        return TapeView(
+            self.tape,
+            self.edges,
+            self.parameters,
+            calls.nodes,
+            calls.compiled_outputs,
+            self.older_nodes,
+            self.aliasing.places,
+        )
 
     def release(self) -> None:
         """Let go of the user's tensors and of autograd's nodes."""
@@ -221,7 +235,7 @@ class TapeBuilder:
             self.older_nodes,
             self.leaves,
             self.parameters,
-            self._unsettled,
+            self._without_node,
         ):
             held.clear()
 

@@ -25,12 +25,12 @@ class Follower:
         self._calls = (op for op in calls if op.func is not _DETACH)
         self._live = set(live)
         self._products = products
-        self._last_heard: Op | None = None
+        self._last_op: Op | None = None
         self._has_strayed = False
         self._constants_differ = AnyFlag()
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._last_heard = None
+    def compare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._last_op = None
         if self._has_strayed or func is _DETACH:
             return
         op = next(self._calls, None)
@@ -39,11 +39,11 @@ class Follower:
         elif op in self._live:
             recorded = (*op.args, *map(op.kwargs.get, kwargs)) if kwargs else op.args
             self._has_strayed = not self._are_same(op, recorded, (*args, *kwargs.values()))
-            self._last_heard = None if self._has_strayed else op
+            self._last_op = None if self._has_strayed else op
 
     def ready_result(self, args: Sequence[Any]) -> Tensor | None:
-        """A moved result for the operator just heard, if there is one that spares running it."""
-        return None if self._last_heard is None else self._products.take(self._last_heard, args)
+        """A moved result for the operator just compared, if there is one that spares running it."""
+        return None if self._last_op is None else self._products.take(self._last_op, args)
 
     def found_the_same(self) -> bool:
         has_ended = next(self._calls, None) is None

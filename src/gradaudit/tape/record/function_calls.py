@@ -30,6 +30,7 @@ from gradaudit.tape.record.forward_on_copies import (
     PendingFunctionCall,
 )
 from gradaudit.torch_api import private
+from gradaudit.torch_api.autograd_graph import Graph
 
 
 class Builder(Protocol):
@@ -40,7 +41,7 @@ class Builder(Protocol):
     edges: dict[tuple[Node, int], Value]
     grad_switch: Origin | None
 
-    def settle(self) -> None: ...
+    def tie_to_nodes(self) -> None: ...
 
     def read(self, tensor: Tensor, contents: bool = True, differentiable: bool = True) -> Value: ...
 
@@ -74,7 +75,7 @@ class FunctionCallTracker:
 
     def open(self, cls: Any, args: tuple[Any, ...], grad_enabled: bool) -> PendingFunctionCall:
         builder = self._builder
-        builder.settle()
+        builder.tie_to_nodes()
         values = [builder.read(a, True, grad_enabled) for a in args if isinstance(a, Tensor)]
         call = FunctionCall(cls.__name__, Origin.here().at_definition(cls.backward), self.current)
         call.grad_enabled, call.recomputes = grad_enabled, cls is CheckpointFunction
@@ -125,11 +126,11 @@ class FunctionCallTracker:
         return self.open(OperatorOnWrappers(operator, args, kwargs), leaves, grad_enabled=True)
 
     def close_later(self, pending: PendingFunctionCall, result: Any) -> None:
-        """Leave the call now. ``settle`` closes it, once its result has a node."""
+        """Leave the call now. ``tie_to_nodes`` closes it, once its result has a node."""
         self.end(pending)
         self.unclosed = pending, result
 
-    def settle(self) -> None:
+    def tie_to_nodes(self) -> None:
         if self.unclosed is not None:
             (pending, result), self.unclosed = self.unclosed, None
             self.current, pending.outer_switch = pending.function_call, self._builder.grad_switch
@@ -158,7 +159,7 @@ class FunctionCallTracker:
         """A registered operator is about to run. It may turn out to apply a C++ Function."""
         if self.current is not None or flat_tensors(list(kwargs.values())):
             return None
-        self._builder.settle()
+        self._builder.tie_to_nodes()
         values = [self._builder.read(a) for a in args if isinstance(a, Tensor)]
         call = FunctionCall(str(operator), Origin(()))
         return PendingFunctionCall(call, OperatorAsFunction(operator, kwargs), args, values)
@@ -166,7 +167,7 @@ class FunctionCallTracker:
     def close_operator(self, pending: PendingFunctionCall, result: Any) -> None:
         """If the operator is no more than one C++ Function, it is the way to call that again."""
         builder, outputs = self._builder, flat_tensors(result)
-        builder.settle()
+        builder.tie_to_nodes()
         kept = [n for n, tensor in enumerate(outputs) if tensor.grad_fn is not None]
         values = [builder.read(outputs[n]) for n in kept]
         call = values[0].op.function_call if values and values[0].op else None
@@ -180,15 +181,8 @@ class FunctionCallTracker:
 
     def close_compiled_code(self, node: Node, tensor: Tensor, value: Value) -> Value:
         """Stand in for all of the graph between a tensor and the values that the tape knows."""
-        sources: list[Value | None] = []
-        seen, pending = {node}, [node]
-        while pending:
-            for parent, index in pending.pop().next_functions:
-                if (source := self._source(parent, index)) is not None:
-                    sources.append(source)
-                elif parent is not None and parent not in seen:
-                    seen.add(parent)
-                    pending.append(parent)
+        graph = Graph([(node, 0)], ends_at=lambda *edge: self._source(*edge) is not None)
+        sources = [self._source(*edge) for edge in graph.borders]
         call = FunctionCall("compiled code", Origin.here(), visibility=Visibility.COMPILED)
         self._enter(call, node, len(self._builder.tape.ops), sources)
         del self.nodes[node]  # its own inputs are not the call's, so it is not observed

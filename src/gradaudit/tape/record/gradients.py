@@ -1,6 +1,6 @@
 """Hooks that keep the gradient which the user's backward delivers to each value."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,10 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.hooks import RemovableHandle
 
 from gradaudit.numerics.tensors import computable, dense, is_dense_block, is_plain
+from gradaudit.tape.flags import AnyFlag
 from gradaudit.tape.graph import FunctionCall, Kind, Value, differentiating_call
 from gradaudit.tape.memory.handles import StoredTensor
-from gradaudit.tape.record.builder import TapeBuilder
-from gradaudit.tape.record.leftovers import drop_unreachable_nodes
+from gradaudit.tape.record.view import TapeView
 from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.patches import Patch, applied
 
@@ -22,11 +22,18 @@ Gradients = Sequence[Tensor | None]
 Copies = list[StoredTensor | None]
 
 
-class GradientObserver:
+class BackwardObserver:
     """Observes one backward. ``safely(action, *args)`` keeps our failures out of that backward."""
 
-    def __init__(self, builder: TapeBuilder, safely: Callable[..., object]) -> None:
-        self._builder, self._safely = builder, safely
+    def __init__(
+        self,
+        view: TapeView,
+        safely: Callable[..., object],
+        doubts: AnyFlag | None,
+        is_on_ranks: bool,
+    ) -> None:
+        self._view, self._safely = view, safely
+        self._doubts, self._is_on_ranks = doubts, is_on_ranks
         # The Functions whose backward is running, each with copies of what it was given.
         self._running: list[tuple[FunctionCall, Copies]] = []
         # Autograd hands one buffer to several branches, as to both sides of an addition.
@@ -41,40 +48,34 @@ class GradientObserver:
     def running_backward(self) -> FunctionCall | None:
         return self._running[-1][0] if self._running else None
 
-    def attach(
-        self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
-    ) -> None:
-        self._add_hooks(stack, hook_weights, skipped)
-        if self._builder.is_on_ranks:
+    def attach(self, stack: ExitStack, hook_weights: Callable[[Tensor], bool]) -> None:
+        self._add_hooks(stack, hook_weights)
+        if self._is_on_ranks:
             posts = (Patch.GROUP_SEND, Patch.GROUP_RECEIVE)
             stack.enter_context(applied(dict.fromkeys(posts, self._counted)))
-        if self._builder.tape.store.budget.has_a_full_card:
-            self._free_leftovers()
 
-    def _add_hooks(
-        self, stack: ExitStack, hook_weights: Callable[[Tensor], bool], skipped: Collection[Value]
-    ) -> None:
-        builder = self._builder
+    def _add_hooks(self, stack: ExitStack, hook_weights: Callable[[Tensor], bool]) -> None:
+        view = self._view
         hooks: list[RemovableHandle] = []
         stack.callback(_remove_all, hooks)
-        doubts = builder.aliasing.doubts
+        doubts = self._doubts
         if doubts is not None and self._is_all_built_in():
             # Autograd writes into no gradient that another holds. If a hook on a node does, the
             # doubt has the loss recorded again, with copies.
             self._uncopied = []
             stack.callback(lambda: doubts.add(self._any_uncopied_was_written()))
-        for (node, index), value in builder.edges.items():
-            wanted = value.in_autograd_graph and not value.grad_observed and value not in skipped
+        for (node, index), value in view.edges.items():
+            wanted = value.in_autograd_graph and not value.grad_observed
             if wanted and self._receives_it_all(value) and _can_run(node):
                 value.grad_observed = True
                 hooks.append(node.register_prehook(partial(self._arrives, value, index)))
-        for tensor, value in builder.parameters.values():
-            value.grad_observed = value.name not in builder.tape.unrecorded
+        for tensor, value in view.parameters.values():
+            value.grad_observed = value.name not in view.tape.unrecorded
             if hook_weights(tensor) and tensor.requires_grad:
                 accumulator = _accumulator_of(tensor)
                 stack.callback(lambda node: None, accumulator)  # it lives only while held
                 hooks.append(accumulator.register_prehook(partial(self._arrives, value, 0)))
-        for node, (call, inputs) in builder.function_calls.nodes.items():
+        for node, (call, inputs) in view.function_nodes.items():
             if not _can_run(node):
                 continue
             for value in call.inputs:
@@ -82,18 +83,12 @@ class GradientObserver:
             hooks.append(node.register_prehook(partial(self._function_begins, call)))
             hooks.append(node.register_hook(partial(self._function_ends, call, inputs)))
 
-    def _free_leftovers(self) -> None:
-        """Free what only the tape keeps alive, since a backward that fails cannot be repeated."""
-        with private.unobserved():
-            drop_unreachable_nodes(self._builder)
-            self._builder.aliasing.copy_abandoned()
-
     def _is_all_built_in(self) -> bool:
         """Whether the backward runs none of the user's code, as far as can be seen."""
-        builder = self._builder
-        values = (*builder.edges.values(), *builder.tape.weights.values())
+        view = self._view
+        values = (*view.edges.values(), *view.tape.weights.values())
         has_hooks = any(value.hook is not None for value in values)
-        return not (has_hooks or builder.function_calls.nodes or builder.is_on_ranks)
+        return not (has_hooks or view.function_nodes or self._is_on_ranks)
 
     def _any_uncopied_was_written(self) -> bool:
         return any(
@@ -103,12 +98,14 @@ class GradientObserver:
 
     def _receives_it_all(self, value: Value) -> bool:
         """Whether the gradient at a value's node stands for all of its uses on the tape."""
-        op, builder = value.op, self._builder
-        if op is None or op.kind is Kind.VIEW or value in builder.function_calls.compiled_outputs:
+        op, view = value.op, self._view
+        if op is None or op.kind is Kind.VIEW or value in view.compiled_outputs:
+            return False
+        if value in view.shared_casts:
             return False
         if op.kind is not Kind.EXIT and differentiating_call(op) is not None:
             return False  # a graph built inside a Function's forward, which backward may not use
-        place = builder.aliasing.places.get(value)
+        place = view.memory.get(value)
         return place is None or not place[0].written_through_view
 
     def _is_own_work_of_a_backward(self) -> bool:
@@ -118,10 +115,10 @@ class GradientObserver:
     def _arrives(self, value: Value, index: int, gradients: Gradients) -> None:
         if self._is_own_work_of_a_backward():
             return
-        if self._builder.is_on_ranks:
+        if self._is_on_ranks:
             earlier, self._collectives = self._collectives, self._collectives_started()
             if value.hook is not None and earlier != self._collectives:
-                self._builder.tape.crossed.add(value)
+                self._view.tape.crossed.add(value)
         self._safely(self._keep, value, gradients[index])
 
     def _safely_unobserved(self, action: Callable[..., object], *args: object) -> None:
@@ -129,7 +126,7 @@ class GradientObserver:
             self._safely(action, *args)
 
     def _collectives_started(self) -> int:
-        if not self._builder.is_on_ranks:
+        if not self._is_on_ranks:
             return 0
         return distributed.collectives_started() + self._messages
 
@@ -142,7 +139,7 @@ class GradientObserver:
 
     def _function_begins(self, call: FunctionCall, grad_outputs: Gradients) -> None:
         copies: Copies = []
-        copy = self._builder.tape.store.budget.copy
+        copy = self._view.tape.store.budget.copy
         parts = (g if g is None else copy(distributed.finished_inner(g)) for g in grad_outputs)
         self._safely_unobserved(copies.extend, parts)
         self._collectives_before[call] = self._collectives_started()
@@ -160,8 +157,8 @@ class GradientObserver:
         if self._is_own_work_of_a_backward():
             return
         if self._collectives_started() != self._collectives_before[call]:
-            self._builder.tape.crossed.update(call.inputs)
-            self._builder.tape.communicating.add(call)
+            self._view.tape.crossed.update(call.inputs)
+            self._view.tape.communicating.add(call)
         self._safely_unobserved(self._note_overwrites, call, copies, grad_outputs)
         for value, gradient in zip(inputs, grad_inputs, strict=False):
             if value is not None:
@@ -181,13 +178,13 @@ class GradientObserver:
             self._keep_uncopied(value, gradient)  # it runs no operator, so there is none to hide
             return
         with private.unobserved():
-            own = self._own_part(value, gradient) if self._builder.is_on_ranks else gradient
+            own = self._own_part(value, gradient) if self._is_on_ranks else gradient
             if own is not None:
                 self._add(value, own)
 
     def _add(self, value: Value, gradient: Tensor) -> None:
-        store, earlier = self._builder.tape.store, value.stored_grad
-        if self._builder.function_calls.nodes and is_plain(gradient):
+        store, earlier = self._view.tape.store, value.stored_grad
+        if self._view.function_nodes and is_plain(gradient):
             self._sharing.setdefault(StorageWeakRef(gradient.untyped_storage()), []).append(value)
         gradient = computable(dense(gradient))
         if self._needs_no_copy(value, gradient):
@@ -205,12 +202,12 @@ class GradientObserver:
 
     def _keep_uncopied(self, value: Value, gradient: Tensor) -> None:
         assert self._uncopied is not None
-        value.stored_grad = self._builder.tape.store.keep(gradient)
+        value.stored_grad = self._view.tape.store.keep(gradient)
         self._uncopied.append((value.stored_grad, private.version(gradient)))
 
     def _own_part(self, value: Value, gradient: Tensor) -> Tensor | None:
         """DTensor may spread a gradient over the ranks otherwise than its value."""
-        tape, part = self._builder.tape, distributed.finished_inner(gradient)
+        tape, part = self._view.tape, distributed.finished_inner(gradient)
         source = value.op.inputs[0] if value.op and value.op.kind is Kind.ENTER else value
         if distributed.placements_of(gradient) != tape.placements.get(source):
             tape.crossed.add(value)

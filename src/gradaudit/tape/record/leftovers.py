@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from gradaudit.tape.record.builder import TapeBuilder
 from gradaudit.torch_api import private
+from gradaudit.torch_api.autograd_graph import Graph
 
 _KEY = "gradaudit.leftovers"  # in the metadata of autograd's node
 
@@ -26,7 +27,7 @@ def drop_unreachable_nodes(builder: TapeBuilder) -> bool:
     To walk the graph first would not do, since a dead node keeps its inputs alive. Return whether
     every node that lives on was found again. Run this unobserved.
     """
-    builder.settle()
+    builder.tie_to_nodes()
     edges, calls = builder.edges, builder.function_calls.nodes
     outputs = [(_mark(node), index, value) for (node, index), value in edges.items()]
     functions = [(_mark(node), call) for node, call in calls.items()]
@@ -36,7 +37,7 @@ def drop_unreachable_nodes(builder: TapeBuilder) -> bool:
     for tensor in builder.aliasing.held_tensors():
         with suppress(RuntimeError):  # a view that autograd forbids
             starts += [] if tensor.grad_fn is None else [tensor.grad_fn]
-    found = {_metadata(node).pop(_KEY, None): node for node in private.nodes_behind(starts)}
+    found = {_metadata(node).pop(_KEY, None): node for node in Graph.from_nodes(starts).nodes}
     found.pop(None, None)
     edges.update({(found[mark()], n): value for mark, n, value in outputs if mark() in found})
     calls.update({found[mark()]: call for mark, call in functions if mark() in found})

@@ -1,4 +1,4 @@
-"""The two torch modes through which a recording hears the forward pass."""
+"""The two torch modes through which a recording sees the forward pass."""
 
 import sys
 from collections.abc import Callable

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
 from gradaudit.report import intent
 from gradaudit.report.failures import raise_if_from_signal_handler
 from gradaudit.report.unchecked import UncheckedError
@@ -21,19 +20,24 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.builder import NameOf, TapeBuilder
 from gradaudit.tape.record.follower import Follower
 from gradaudit.tape.record.forward_on_copies import PendingFunctionCall
-from gradaudit.tape.record.gradients import GradientObserver
+from gradaudit.tape.record.gradients import BackwardObserver
 from gradaudit.tape.record.leftovers import drop_unreachable_nodes
 from gradaudit.tape.record.listeners import CallListener, OperatorListener
 from gradaudit.tape.record.shared_casts import unshare_casts
 from gradaudit.tape.record.side_channels import cut_side_channels
+from gradaudit.tape.record.view import TapeView
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.torch_api import compiler, private
+from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.device_threads import is_working_for
 from gradaudit.torch_api.distributed import finished_inner
-from gradaudit.torch_api.function_hooks import Views, overheard_functions
+from gradaudit.torch_api.function_hooks import Views, intercepted_functions
+
+_TAMPER_FACTOR = 1.125  # exact in 16 bits, and visible in any dtype
 
 T = TypeVar("T")
+_GRAPH_LET_GO = "a recorded loss: its graph had to be let go, for lack of memory"
 
 
 class Recording:
@@ -58,8 +62,8 @@ class Recording:
             CallListener(self),
         )
         self._thread = threading.get_ident()
-        self._gradients: GradientObserver | None = None
-        self._shared_casts: set[Value] = set()
+        self.view: TapeView | None = None  # of the tape, for the backward that ends it
+        self._gradients: BackwardObserver | None = None
 
     @property
     def tape(self) -> Tape:
@@ -87,15 +91,11 @@ class Recording:
             with private.unobserved():
                 self.builder.aliasing.copy_abandoned()
                 self.tape.store.budget.spill_all()
-                if is_last_resort:
-                    self._let_go_of_nodes()
+                if is_last_resort and not drop_unreachable_nodes(self.builder):
+                    raise UncheckedError(_GRAPH_LET_GO)
         except Exception as error:
             raise_if_from_signal_handler(error)
             self._fail(self.failure or error)
-
-    def _let_go_of_nodes(self) -> None:
-        if not drop_unreachable_nodes(self.builder):
-            raise UncheckedError("a recorded loss: its graph had to be let go, for lack of memory")
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
@@ -119,7 +119,7 @@ class Recording:
         if self.probing and has_domain(traits.name):
             require_domain(traits, args)
         if self.follower is not None and self.listening:
-            self.safely(self.follower.hear, func, args, kwargs)
+            self.safely(self.follower.compare, func, args, kwargs)
         if self.writes_only:
             return self.listening and (traits.leaves_traces or traits.uninitialised)
         return self.listening
@@ -129,10 +129,10 @@ class Recording:
         with ExitStack() as stack:
             stack.enter_context(offload.paused())
             stack.enter_context(self._stance())
-            stack.enter_context(overheard_functions(self))
-            stack.enter_context(self._hearing_intent())
+            stack.enter_context(intercepted_functions(self))
+            stack.enter_context(self._listening_to_intent())
             operators, calls = self._modes
-            # A follower compares operators alone, and the first recording has heard the calls.
+            # A follower compares operators alone, and the first recording has seen the calls.
             stack.enter_context(
                 private.beneath_other_modes(operators, None if self.follower else calls)
             )
@@ -150,26 +150,21 @@ class Recording:
     def backward(self, hook_weights: Callable[[Tensor], bool] = lambda _: True) -> Iterator[None]:
         """Keep the gradient that the enclosed backward delivers to each value."""
         with ExitStack() as stack:
-            self._gradients = GradientObserver(self.builder, self.safely)
-            self.safely(self._gradients.attach, stack, hook_weights, self._shared_casts)
-            stack.enter_context(self._hearing_intent())
+            if self.view is not None:
+                doubts, is_on_ranks = self.builder.aliasing.doubts, self.builder.is_on_ranks
+                self._gradients = BackwardObserver(self.view, self.safely, doubts, is_on_ranks)
+                self.safely(self._gradients.attach, stack, hook_weights)
+            stack.enter_context(self._listening_to_intent())
             stack.enter_context(self._stance())  # a checkpoint recomputes the way it first ran
             yield
 
     def release(self) -> None:
         """Free the snapshots now. The tape is full of cycles, so it would linger."""
-        builder, self.follower = self.builder, None
-        for op in self.tape.ops:
-            for value in op.outputs:
-                value.op = None
-            for value in op.inputs:
-                value.consumers.clear()
-        builder.aliasing.release()
+        self.follower = self.view = self._gradients = None
+        self.tape.unlink()
+        self.builder.aliasing.release()
         self.tape.store.release()
-        for call in self.tape.function_calls:
-            call.ops, call.rerun_forward = [], None
-        builder.release()
-        self.tape.ops, self.tape.live = [], []
+        self.builder.release()
 
     def function_begins(
         self, cls: Any, args: tuple[Any, ...], grad_enabled: bool
@@ -200,33 +195,48 @@ class Recording:
             return tensor
         if Origin.here().line() != self.tampered_line:
             return tensor
-        return tensor.detach() * thresholds.TAMPER_FACTOR
+        return tensor.detach() * _TAMPER_FACTOR
 
     def _end_at(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         builder = self.builder
-        builder.settle()
+        builder.tie_to_nodes()
         for tensor in builder.exposed:
             if tensor.untyped_storage().nbytes():
                 builder.read(tensor, differentiable=False)
+        starts, total = {}, 0.0
         for root, seed in zip(roots, seeds, strict=True):
             own = finished_inner(root).detach()
             start = torch.ones_like(own) if seed is None else finished_inner(seed).detach().clone()
-            self.tape.seeds[builder.read(root)] = start
-            self.tape.total += float(own.real.sum())
+            starts[builder.read(root)] = start
+            total += float(own.real.sum())
         # A parameter that only a raw pointer read has not been met yet.
-        for leaf in private.leaves_behind([root.grad_fn for root in roots if root.grad_fn]):
+        for leaf in Graph.behind(roots).leaves:
             builder.meet_leaf(leaf)
-        self._shared_casts |= unshare_casts(self.tape)
-        cut_side_channels(self.tape)
-        self.tape.link()
-        differentiated = self.tape.differentiated() if builder.older_nodes else set()
-        used = [node for value, node in builder.older_nodes.items() if value in differentiated]
-        for leaf in private.leaves_behind(used):
-            name = builder.name_of(leaf)
-            self.tape.unrecorded.update([name] if name else [])
+        if self.tape.store.budget.has_a_full_card:
+            # Free what only the tape keeps alive, since a backward that fails cannot be repeated.
+            drop_unreachable_nodes(builder)
+            builder.aliasing.copy_abandoned()
+        view = self._view_for(starts)
+        view.tape.total = total
+        view.shared_casts.update(unshare_casts(view.tape))
+        cut_side_channels(view.tape)
+        view.tape.link()
+        view.tape.unrecorded |= self._unrecorded_weights(view)
+        self.view = view
+
+    def _view_for(self, seeds: dict[Value, Tensor]) -> TapeView:
+        """Return the view that backward will fill. One loss has one backward, so it is no copy."""
+        self.tape.seeds = seeds
+        return self.builder.view()
+
+    def _unrecorded_weights(self, view: TapeView) -> set[str]:
+        """Name the weights that backward reaches through a graph that is older than the tape."""
+        differentiated = view.tape.differentiated() if view.older_nodes else set()
+        used = [node for value, node in view.older_nodes.items() if value in differentiated]
+        return set(filter(None, map(self.builder.name_of, Graph.from_nodes(used).leaves)))
 
     @contextmanager
-    def _hearing_intent(self) -> Iterator[None]:
+    def _listening_to_intent(self) -> Iterator[None]:
         def mark_running_backward(mark: intent.Mark) -> None:
             call = self._gradients.running_backward if self._gradients else None
             if call is not None and not call.recomputes:

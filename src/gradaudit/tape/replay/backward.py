@@ -23,7 +23,7 @@ class BackwardPass:
     ``stops`` says which breaks in autograd's graph to respect; what they hold back is kept in
     ``withheld``. At an ``anchored`` value the pass continues from the gradient that the user's
     backward delivered there, so that each comparison carries only local rounding.
-    ``on_failure`` hears of each operation at which gradient is lost because it cannot be replayed.
+    ``on_failure`` gets each operation at which gradient is lost because it cannot be replayed.
     """
 
     def __init__(

@@ -20,6 +20,8 @@ from gradaudit.tape.replay.forward import ReplayError, execute, narrowed, precis
 from gradaudit.tape.replay.point import Gradients, Point
 from gradaudit.torch_api.interrupts import deliver_interrupts
 
+_STALLING_ADDENDS = 2**20  # a float32 sum of this many starts to drop its addends
+
 
 class NoDerivativeError(ReplayError):
     """Autograd has no formula for an operation, so it passes nothing back."""
@@ -180,7 +182,7 @@ def _placeholder(value: Value, point: Point, is_read: bool) -> Tensor:
 
 def _may_stall(op: Op) -> bool:
     """Whether enough addends could meet in one element to stall a float32 sum."""
-    return sum(v.shape.numel() for v in op.inputs[1:]) > thresholds.STALLING_ADDENDS
+    return sum(v.shape.numel() for v in op.inputs[1:]) > _STALLING_ADDENDS
 
 
 def _is_real_and_dense(op: Op) -> bool:

@@ -13,6 +13,8 @@ from gradaudit.tape.graph import FunctionCall, Op, Value
 from gradaudit.tape.operators import PRODUCTS
 from gradaudit.tape.replay.point import Point
 
+_TF32_EPS = 2.0**-10  # it keeps ten bits of mantissa
+
 _cudnn: Any = torch.backends.cudnn
 # Operators that call cuBLAS's products within their own kernels.
 _BUILT_ON_PRODUCTS = ("addbmm", "_addmm_activation", "_grouped_mm", "_trilinear", "_euclidean_dist")
@@ -29,7 +31,7 @@ def rounding_of(op: Op) -> float:
     """The relative rounding of an operation's arithmetic."""
     values = [value for value in (*op.inputs, *op.outputs) if value.continuous]
     coarsest = max((eps(value.dtype) for value in values), default=0.0)
-    return max(coarsest, thresholds.TF32_EPS) if _may_use_tf32(op) else coarsest
+    return max(coarsest, _TF32_EPS) if _may_use_tf32(op) else coarsest
 
 
 def function_rounding(call: FunctionCall) -> float:

@@ -1,1 +1,1 @@
-"""Turn what the hooks hear into events, by comparing the tensors with what they were."""
+"""Turn what the hooks see into events, by comparing the tensors with what they were."""

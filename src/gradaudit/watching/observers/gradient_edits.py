@@ -7,13 +7,13 @@ from math import isclose
 import torch
 from torch import Tensor
 
+from gradaudit.live.tracked import Tracked
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.observers.rescaling import beyond_rescaling
-from gradaudit.watching.tracked import Tracked
 
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 
@@ -35,18 +35,18 @@ class EditTrail:
     before: StoredTensor  # the gradient when the present writer began
     writer: Origin | None = None
     effects: dict[object, _Effect] = field(default_factory=dict)  # by line
-    has_unheard_write: bool = False  # before the first line, as by a hook or through NumPy
+    has_unrecorded_write: bool = False  # before the first line, as by a hook or through NumPy
 
     def is_new_writer(self, writer: Origin) -> bool:
         return self.writer is None or self.writer.line() != writer.line()
 
-    def hand_over(self, writer: Origin, gradient: Tensor | None, budget: MemoryBudget) -> None:
+    def note_writer(self, writer: Origin, gradient: Tensor | None, budget: MemoryBudget) -> None:
         """Note that a new line is about to write. The one before it is judged now, by its result.
 
         ``gradient`` is given only if it differs from ``before``.
         """
         if gradient is not None:
-            self.has_unheard_write |= self.writer is None
+            self.has_unrecorded_write |= self.writer is None
             self.judge_writer(gradient)
             self.before = budget.copy(gradient)
         self.writer = writer
@@ -87,7 +87,7 @@ def editing_lines(
 
 
 def _height_of_cut(before: Tensor, after: Tensor) -> float | None:
-    """The height at which clipping by value turns one gradient into the other, if there is one."""
+    """Return the height at which clipping by value turns one gradient into the other, or None."""
     if after.is_complex() or not (height := float(after.abs().max())):
         return None
     return height if torch.equal(before.clamp(-height, height).to(after.dtype), after) else None

@@ -1,37 +1,34 @@
-"""On a recorded step, hears whether anything reads the gradient that a backward has left."""
+"""On a recorded step, notes whether anything reads the gradient that a backward has left."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from gradaudit.live.tracked import Tracked
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.torch_api import private
-from gradaudit.watching.events import Backward
-from gradaudit.watching.tracked import Tracked
+from gradaudit.watching.events import Backward, GradientFates
 
 
 class GradientReads:
-    def __init__(self) -> None:
-        self._unread: dict[int, list[Backward]] = {}  # by storage
+    def __init__(self, fates: GradientFates) -> None:
+        self._fates = fates
+        self.unread: dict[int, list[Backward]] = {}  # by storage
         self._guards: list[StorageWeakRef] = []  # keep a freed storage's address from being reused
-
-    @property
-    def is_listening(self) -> bool:
-        return bool(self._unread)
 
     def listen_for(self, backward: Backward, reached: Sequence[Tracked]) -> None:
         gradients = [g for parameter in reached if (g := parameter.tensor.grad) is not None]
         if all(map(is_plain, gradients)):
-            backward.gradient_was_read = False
+            self._fates.note_read(backward, False)
             for gradient in gradients:
                 self._guards.append(StorageWeakRef(gradient.untyped_storage()))
-                self._unread.setdefault(private.storage_id(gradient), []).append(backward)
+                self.unread.setdefault(private.storage_id(gradient), []).append(backward)
 
     def read(self, tensors: Sequence[Tensor]) -> None:
         for tensor in filter(is_plain, tensors):
-            for backward in self._unread.pop(private.storage_id(tensor), ()):
-                backward.gradient_was_read = True
+            for backward in self.unread.pop(private.storage_id(tensor), ()):
+                self._fates.note_read(backward, True)
 
     def forget(self) -> None:
-        self._unread, self._guards = {}, []
+        self.unread, self._guards = {}, []

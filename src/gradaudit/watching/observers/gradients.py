@@ -1,7 +1,7 @@
 """Follows each ``.grad`` from the backward that made it to the step that uses it.
 
 Which backward a gradient came from is known on every step. Its contents are followed, in a copy,
-only while ``following``.
+only while ``keeps_copies`` is set.
 """
 
 from collections import defaultdict
@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from torch import Tensor
 
+from gradaudit.live.tracked import Masks, Tracked
 from gradaudit.numerics.checksums import checksums
 from gradaudit.numerics.joined_copies import read_numbers
 from gradaudit.numerics.reductions import sample
@@ -21,7 +22,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.training_hooks import ClipCall
 from gradaudit.watching import events
-from gradaudit.watching.events import Backward
+from gradaudit.watching.events import Backward, GradientFates
 from gradaudit.watching.observers.gradient_edits import EditTrail, editing_lines
 from gradaudit.watching.observers.rescaling import beyond_rescaling
 from gradaudit.watching.observers.writes import (
@@ -30,18 +31,16 @@ from gradaudit.watching.observers.writes import (
     line_of_accumulation_hook,
     memory_key,
 )
-from gradaudit.watching.phase import Phase
-from gradaudit.watching.phases import Phases
-from gradaudit.watching.tracked import Masks, Tracked
+from gradaudit.watching.optimizers import Optimizers, WatchedOptimizer
 
 
 @dataclass(slots=True)
 class _History:
     source: Backward | None = None  # the last that added to it, until a step uses it
-    used_by: int | None = None  # the id of the phase that has stepped with it since
+    used_by: int | None = None  # the number of the optimizer that has stepped with it since
     writes: tuple[int, int] | None = None  # as of that backward, or the start of the running one
     expected: StoredTensor | None = None  # what it should hold now
-    trail: EditTrail | None = None  # who has written to it since, as far as that was heard
+    trail: EditTrail | None = None  # who has written to it since, as far as that was recorded
     used_checksum: int | None = None
     kept: bool = False  # a backward has begun while it was used and not cleared
     left_over_from: Origin | None = None
@@ -49,9 +48,12 @@ class _History:
 
 
 class GradientObserver:
-    def __init__(self, phases: Phases, writes: Writes, budget: MemoryBudget) -> None:
-        self.following = self._heard_backward = False
-        self._phases, self._writes, self._budget = phases, writes, budget
+    def __init__(
+        self, optimizers: Optimizers, fates: GradientFates, writes: Writes, budget: MemoryBudget
+    ) -> None:
+        self.keeps_copies = self._has_seen_a_backward = False
+        self._optimizers, self._fates = optimizers, fates
+        self._writes, self._budget = writes, budget
         # The parameters whose gradients are followed, by the memory of those. Several may share it.
         self._by_memory: defaultdict[int, WeakSet[Tracked]] = defaultdict(WeakSet)
         self._unlocated: WeakSet[Tracked] = WeakSet()  # their gradients may have new memory by now
@@ -62,54 +64,61 @@ class GradientObserver:
         self._by_memory.clear()
 
     def before_backward(self, parameters: Sequence[Tracked]) -> None:
-        self._heard_backward = True
-        for phase in self._phases:
-            self.settle(phase.parameters, more_will_come=True)
-        self.accept(self._phases.by_hand.parameters)  # an update by hand may do anything to them
-        nonzero = set(_with_nonzero_gradient(parameters)) if self.following else set()
+        self._has_seen_a_backward = True
+        for optimizer in self._optimizers.watched:
+            self.report_changes(optimizer.parameters, more_will_come=True)
+        nonzero = set()
+        if self.keeps_copies:
+            self.accept(
+                self._optimizers.by_hand.parameters
+            )  # an update by hand may change them freely
+            nonzero = set(_with_nonzero_gradient(parameters))
         for parameter in parameters:
             history = _history(parameter)
             history.writes = _write_count(parameter)
-            if not self.following:
+            if not self.keeps_copies:
                 continue
             gradient = parameter.gradient
             if gradient is None or parameter not in nonzero:
-                parameter.memory[_History] = _History(writes=history.writes)
+                parameter.observed[_History] = _History(writes=history.writes)
             elif history.used_by is not None:
                 history.kept = True
             elif history.expected is None:
                 history.expected = self._budget.copy(gradient)
 
     def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
-        """Those to which the backward that has just run has added."""
-
-        def was_added_to(parameter: Tracked) -> Flag:
+        """Return those to which the backward that has just run has added."""
+        written = {}
+        for parameter in parameters:
             history, writes = _history(parameter), _write_count(parameter)
-            was_written, history.writes = writes != history.writes, writes
-            return was_written or (self.following and _differs(parameter))
-
-        return select(parameters, was_added_to)
+            written[parameter], history.writes = writes != history.writes, writes
+        if self.keeps_copies:
+            return select(parameters, lambda parameter: written[parameter] or _differs(parameter))
+        return [parameter for parameter in parameters if written[parameter]]
 
     def added_to(self, parameter: Tracked) -> Tensor | None:
-        """What that backward has added, if it can be told."""
+        """Return what that backward has added, if it can be told."""
         history, gradient = _history(parameter), parameter.gradient
-        if not self.following or history.kept or gradient is None:
+        if not self.keeps_copies or history.kept or gradient is None:
             return None
         return gradient if history.expected is None else gradient - history.expected.load()
 
     def after_backward(
         self, backward: Backward, reached: Sequence[Tracked], delivered: Mapping[str, Tensor]
     ) -> None:
-        """``delivered`` is what a tape saw arrive, since a hook may edit ``.grad`` at once."""
-        self._writes.forget_gradients()
-        self._by_memory.clear()
-        if self.following and id(self._phases.by_hand) in backward.phases:
-            self._note_kept_by_hand(backward, reached)
-        if self.following:
-            _note_left_over(backward, reached)
+        """Note the gradients' source, and copy them.
+
+        ``delivered`` is what a tape saw arrive, since a hook may edit ``.grad`` at once.
+        """
+        if self.keeps_copies:
+            self._writes.forget_gradients()
+            self._by_memory.clear()
+            if backward.is_by_hand:
+                self._note_kept_by_hand(backward, reached)
+            _note_left_over(backward, reached, self._fates)
         for parameter in reached:
             history = _history(parameter)
-            gradient = parameter.gradient if self.following else None
+            gradient = parameter.gradient if self.keeps_copies else None
             if gradient is not None:
                 before = history.expected
                 if parameter.name in delivered and not history.kept:
@@ -118,28 +127,30 @@ class GradientObserver:
                 else:
                     history.expected = self._budget.copy(gradient)
             history.source, history.used_by, history.trail = backward, None, None
-        if self.following:
-            self._unlocated.update(p for phase in self._phases for p in phase.parameters)
+        if self.keeps_copies:
+            self._unlocated.update(
+                p for optimizer in self._optimizers.watched for p in optimizer.parameters
+            )
 
     def before_write(self, tensors: Iterable[Tensor], origin: Origin) -> None:
-        """A line is about to write to these tensors, of which some may be gradients."""
+        """Note that a line is about to write to these tensors, of which some may be gradients."""
         for parameter in self._unlocated:
             self._note_memory(parameter)
         self._unlocated.clear()
         keys = self._by_memory.keys() & set(map(memory_key, tensors))
-        self._hand_over([parameter for key in keys for parameter in self._by_memory[key]], origin)
+        self._note_writer([parameter for key in keys for parameter in self._by_memory[key]], origin)
 
     def before_replacing(self, parameter: Tracked, origin: Origin) -> None:
-        """A line is about to assign to this parameter's ``.grad``."""
-        self._hand_over([parameter], origin)
+        """Note that a line is about to assign to this parameter's ``.grad``."""
+        self._note_writer([parameter], origin)
 
-    def settle(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
-        """Tell what has happened to the gradients that wait for a step, and accept them as is."""
+    def report_changes(self, parameters: Sequence[Tracked], more_will_come: bool = False) -> None:
+        """Add events for the changes to gradients that wait for a step, and accept them."""
         pending = [p for p in parameters if _history(p).source is not None]
         if not pending:
             return
         self._note_cleared(pending, more_will_come)
-        if self.following:
+        if self.keeps_copies:
             pending = [p for p in pending if _history(p).expected is not None]
             for in_parts in (False, True):
                 self._note_edits([p for p in pending if _history(p).clipped_in_parts == in_parts])
@@ -151,10 +162,10 @@ class GradientObserver:
             if history.expected is not None and gradient is not None:
                 history.expected, history.trail = self._budget.copy(gradient), None
 
-    def clipping(self, call: ClipCall, parameters: Sequence[Tracked]) -> None:
+    def clip_copies(self, call: ClipCall, parameters: Sequence[Tracked]) -> None:
         """Do to the copies what torch is about to do, so that it excuses no more than that."""
-        for phase in self._phases.reached_by(parameter.key for parameter in parameters):
-            self.settle(phase.parameters)
+        for optimizer in self._optimizers.holding([parameter.key for parameter in parameters]):
+            self.report_changes(optimizer.parameters)
         in_parts = hasattr(call.total_norm, "to_local")
         factor = None if in_parts or call.total_norm is None else call.coefficient()
         histories = [_history(parameter) for parameter in parameters]
@@ -168,28 +179,39 @@ class GradientObserver:
                     if factor is None
                     else expected * factor.to(expected.device)
                 )
-        event = events.Clipped(dict.fromkeys(parameters), Origin.here(), threshold=call.threshold)
-        event.by_value = call.total_norm is None
-        event.already_used = all(history.used_by is not None for history in histories)
+        coefficient = None if factor is None else float(factor)
         if call.total_norm is None:
-            event.coefficient = _coefficient_of_cut(parameters, call.threshold)
-        elif factor is not None:
-            event.coefficient = float(factor)
-        self._phases.tell(event)
+            coefficient = _coefficient_of_cut(parameters, call.threshold)
+        event = events.Clipped(
+            dict.fromkeys(parameters),
+            Origin.here(),
+            threshold=call.threshold,
+            coefficient=coefficient,
+            by_value=call.total_norm is None,
+            already_used=all(history.used_by is not None for history in histories),
+        )
+        self._optimizers.tell(event)
 
-    def before_update(self, phase: Phase, parameters: Sequence[Tracked]) -> None:
-        self.settle(parameters)
-        if not self.following:
+    def before_update(self, optimizer: WatchedOptimizer, parameters: Sequence[Tracked]) -> None:
+        """Add events for the gradients that do not come from this step's backward calls alone."""
+        self.report_changes(parameters)
+        if not self.keeps_copies:
             return
-        applied = phase.record.applied
-        followed = bool(applied) and all(backward.followed for backward in applied)
-        found: dict[tuple[type[events.Change], Origin | None], Masks] = {}
+        applied = optimizer.update_record().applied
+        followed = bool(applied) and all(backward.details is not None for backward in applied)
+        found: dict[tuple[type[events.ParameterEvent], Origin | None], Masks] = {}
         sourceless = _with_nonzero_gradient(p for p in parameters if _history(p).source is None)
         sums = _gradient_checksums(sourceless)
         for parameter in parameters:
             history = _history(parameter)
-            kind = _provenance(history, sums.get(parameter), id(phase), bool(applied), followed)
-            if kind is events.GradientAssigned and not phase.updates and not self._heard_backward:
+            kind = _provenance(
+                history, sums.get(parameter), optimizer.number, bool(applied), followed
+            )
+            if (
+                kind is events.GradientAssigned
+                and not optimizer.steps
+                and not self._has_seen_a_backward
+            ):
                 continue  # the watch has begun between a backward and its step
             if kind is not None:
                 origin = history.left_over_from if kind is events.GradientLeftOver else None
@@ -197,15 +219,15 @@ class GradientObserver:
         for (kind, origin), masks in found.items():
             if kind is events.GradientEdited:
                 origin = self._writes.line_of_gradient_edit(masks)
-            phase.record.events.append(kind(masks, origin))
+            optimizer.events.append(kind(masks, origin))
 
-    def used(self, phase: Phase, parameters: Sequence[Tracked]) -> None:
-        """A step has used these gradients, or a scaler has given up on them."""
+    def mark_used(self, optimizer: WatchedOptimizer, parameters: Sequence[Tracked]) -> None:
+        """Note that a step has used these gradients, or that a scaler has given up on them."""
         for parameter in parameters:
             history = _history(parameter)
             history.source = history.expected = history.trail = history.left_over_from = None
             history.used_checksum, history.kept, history.clipped_in_parts = None, False, False
-            history.used_by = None if parameter.tensor.grad is None else id(phase)
+            history.used_by = None if parameter.tensor.grad is None else optimizer.number
 
     def remember_used(self, parameters: Sequence[Tracked]) -> None:
         used = [parameter for parameter in parameters if _history(parameter).used_by is not None]
@@ -216,7 +238,7 @@ class GradientObserver:
         if parameter.tensor.grad is not None:
             self._by_memory[memory_key(parameter.tensor.grad)].add(parameter)
 
-    def _hand_over(self, parameters: list[Tracked], writer: Origin) -> None:
+    def _note_writer(self, parameters: list[Tracked], writer: Origin) -> None:
         trails: dict[Tracked, EditTrail] = {}
         for parameter in parameters:
             history = _history(parameter)
@@ -232,24 +254,25 @@ class GradientObserver:
             changed = set(select(trails, lambda p: _differs_from(trails[p].before, p)))
             for parameter, trail in trails.items():
                 gradient = parameter.gradient if parameter in changed else None
-                trail.hand_over(writer, gradient, self._budget)
+                trail.note_writer(writer, gradient, self._budget)
 
     def _note_kept_by_hand(self, backward: Backward, reached: Sequence[Tracked]) -> None:
-        """Without an optimizer, it is the moving of the weights that shows a gradient was used."""
+        """Add an event for gradients that outlast an update by hand, which the weights show."""
         kept: Masks = {}
         for parameter in reached:
             history, key = _history(parameter), parameter.key
-            if history.source is not None and history.expected is not None:
-                now = backward.weights_sample[key]
-                if history.source.weights_sample.get(key, now) != now:
+            earlier = history.source and history.source.details
+            if earlier and backward.details and history.expected is not None:
+                now = backward.details.weights_sample[key]
+                if earlier.weights_sample.get(key, now) != now:
                     kept[parameter] = None
         if kept:
-            self._phases.by_hand.record.events.append(events.GradientKept(kept))
+            self._optimizers.by_hand.events.append(events.GradientKept(kept))
 
     def _note_cleared(self, pending: list[Tracked], more_will_come: bool) -> None:
         cleared = [p for p in pending if p.tensor.grad is None]
         certain = True
-        if self.following:
+        if self.keeps_copies:
             nonzero = set(_with_nonzero_gradient(pending))
             zeros = [p for p in pending if p.tensor.grad is not None and p not in nonzero]
             # A gradient that backward left at zero has not been cleared, unless others have.
@@ -259,17 +282,16 @@ class GradientObserver:
             cleared, certain = [p for p in pending if _write_count(p) != _history(p).writes], False
         if not cleared:
             return
-        event = events.GradientCleared(dict.fromkeys(cleared), certain=certain)
         lost = select(cleared, _expected)
-        event.had_content = bool(lost) and not _with_non_finite_copy(lost)
-        event.origin = self._writes.line_of_gradient_edit(lost) if lost else None
-        self._phases.tell(event)
+        origin = self._writes.line_of_gradient_edit(lost) if lost else None
+        had_content = bool(lost) and not _with_non_finite_copy(lost)
+        event = events.GradientCleared(dict.fromkeys(cleared), origin, had_content=had_content)
+        self._optimizers.tell(event)
         if certain and len(cleared) == len(pending):
-            for phase in self._phases.reached_by(event.reached):
-                for backward in phase.record.all(Backward):
-                    backward.cleared = True
+            for optimizer in self._optimizers.holding(event.reached):
+                self._fates.note_cleared(e for e in optimizer.events if isinstance(e, Backward))
         for parameter in cleared:
-            parameter.memory[_History] = _History()
+            parameter.observed[_History] = _History()
 
     def _note_edits(self, parameters: list[Tracked]) -> None:
         pairs = {}
@@ -292,7 +314,7 @@ class GradientObserver:
             self._tell_edits(masks, changed, trails, followed=select(finite, _expected))
         elif factor != 1.0:
             origin = self._writes.line_of_gradient_edit(changed)
-            self._phases.tell(events.Rescaled(dict.fromkeys(pairs), origin, factor=factor))
+            self._optimizers.tell(events.Rescaled(dict.fromkeys(pairs), origin, factor=factor))
         self.accept(changed)
 
     def _tell_edits(
@@ -304,25 +326,25 @@ class GradientObserver:
     ) -> None:
         """Tell one event for each line that has edited, so that accepting one hides no other."""
         edits: list[tuple[Origin | None, list[Tracked]]] = [*editing_lines(trails, followed)]
-        unheard = [p for p in changed if p not in trails or trails[p].has_unheard_write]
+        unrecorded = [p for p in changed if p not in trails or trails[p].has_unrecorded_write]
         if not edits:
             edits = [(self._writes.line_of_gradient_edit(masks), list(masks))]
-        elif unheard:
-            edits.append((line_of_accumulation_hook(unheard), unheard))
+        elif unrecorded:
+            edits.append((line_of_accumulation_hook(unrecorded), unrecorded))
         # A line that scales most gradients leaves the others as the odd ones.
         shown = [(origin, [p for p in own if p in masks]) for origin, own in edits]
         for origin, own in [edit for edit in shown if edit[1]] or [(edits[0][0], list(masks))]:
-            self._phases.tell(events.GradientEdited({p: masks[p] for p in own}, origin))
+            self._optimizers.tell(events.GradientEdited({p: masks[p] for p in own}, origin))
 
 
-def _note_left_over(backward: Backward, reached: Sequence[Tracked]) -> None:
+def _note_left_over(backward: Backward, reached: Sequence[Tracked], fates: GradientFates) -> None:
     """Mark the gradients that hold something of another loss, whose step has been taken."""
     origins = {
         parameter: source.origin
         for parameter in reached
         if (source := _history(parameter).source) is not None
-        and source.served
-        and not source.is_of_same_loss(backward)
+        and fates.came_to_a_step(source)
+        and (source.optimizers, source.site) != (backward.optimizers, backward.site)
         and parameter.tensor.grad is not None
     }
     for parameter in select(origins, _expected):
@@ -330,9 +352,9 @@ def _note_left_over(backward: Backward, reached: Sequence[Tracked]) -> None:
 
 
 def _provenance(
-    history: _History, checksum: int | None, phase: int, after_backward: bool, followed: bool
-) -> type[events.Change] | None:
-    """What is wrong with where a step's gradient comes from, if anything is.
+    history: _History, checksum: int | None, optimizer: int, after_backward: bool, followed: bool
+) -> type[events.ParameterEvent] | None:
+    """Return what is wrong with where a step's gradient comes from, if anything is.
 
     ``checksum`` is given for a gradient that has no source and is not zero.
     """
@@ -342,7 +364,7 @@ def _provenance(
         return None if history.left_over_from is None else events.GradientLeftOver
     if checksum is None:
         return None
-    by_this_step_alone = history.used_by != phase or not after_backward
+    by_this_step_alone = history.used_by != optimizer or not after_backward
     if by_this_step_alone and history.used_checksum == checksum:
         return events.GradientReused
     if not after_backward:
@@ -353,9 +375,9 @@ def _provenance(
 
 
 def _history(parameter: Tracked) -> _History:
-    history: _History | None = parameter.memory.get(_History)
+    history: _History | None = parameter.observed.get(_History)
     if history is None:
-        history = parameter.memory[_History] = _History()
+        history = parameter.observed[_History] = _History()
     return history
 
 
@@ -370,7 +392,7 @@ def _expected(parameter: Tracked) -> Tensor | None:
 
 
 def _differs(parameter: Tracked) -> Flag:
-    """A fused kernel may add through ``.data``, which torch does not count as a write."""
+    """Compare a gradient with its copy, since torch counts no write through ``.data``."""
     history = _history(parameter)
     if history.expected is not None:
         return _differs_from(history.expected, parameter)
@@ -392,7 +414,7 @@ def _with_non_finite_copy(parameters: Iterable[Tracked]) -> list[Tracked]:
 
 
 def _gradient_checksums(parameters: list[Tracked]) -> dict[Tracked, int]:
-    """Of a sample of each gradient, for the parameters that have one."""
+    """Return the checksum of a sample of each gradient, for the parameters that have one."""
     having = [parameter for parameter in parameters if parameter.tensor.grad is not None]
     sums = checksums(sample(g) for p in having if (g := p.gradient) is not None)
     return dict(zip(having, sums, strict=True))

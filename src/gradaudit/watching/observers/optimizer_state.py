@@ -1,57 +1,62 @@
-"""Follows an optimizer's moments: editing them between steps moves weights a step later."""
+"""Checks an optimizer's moments. Editing them between steps moves weights a step later."""
 
 import weakref
 
 import torch
 from torch import Tensor
 
+from gradaudit.live.tracked import Masks, Tracked, local
 from gradaudit.numerics.checksums import row_checksums
 from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.watching.events import StateEdited
-from gradaudit.watching.phase import Phase
-from gradaudit.watching.tracked import Masks, Tracked, local
+from gradaudit.watching.optimizers import WatchedOptimizer
 
 
 class StateObserver:
     def __init__(self) -> None:
-        self._checksums: weakref.WeakKeyDictionary[Phase, dict[int, dict[str, Tensor]]]
+        self._checksums: weakref.WeakKeyDictionary[WatchedOptimizer, dict[int, dict[str, Tensor]]]
         self._checksums = weakref.WeakKeyDictionary()
 
     def drop_all(self) -> None:
         self._checksums.clear()
 
-    def drop(self, phase: Phase) -> None:
-        self._checksums.pop(phase, None)
+    def drop(self, optimizer: WatchedOptimizer) -> None:
+        self._checksums.pop(optimizer, None)
 
-    def remember(self, phase: Phase) -> None:
-        self._checksums[phase] = _checksums(phase, phase.parameters)
+    def remember(self, optimizer: WatchedOptimizer) -> None:
+        self._checksums[optimizer] = _checksums(optimizer, optimizer.parameters)
 
-    def forget_what_changed(self, phase: Phase) -> None:
-        """A wrapper may keep entries of its own in the state, and is trusted with them."""
-        known, present = self._checksums.get(phase, {}), _checksums(phase, phase.parameters)
-        for parameter in phase.parameters:
+    def forget_what_changed(self, optimizer: WatchedOptimizer) -> None:
+        """Stop checking the entries that a wrapper has changed, since it may keep its own there."""
+        known, present = (
+            self._checksums.get(optimizer, {}),
+            _checksums(optimizer, optimizer.parameters),
+        )
+        for parameter in optimizer.parameters:
             old, new = known.get(parameter.key, {}), present[parameter.key]
             known[parameter.key] = {k: old[k] for k in old if k in new and old[k].equal(new[k])}
 
-    def edits(self, phase: Phase) -> StateEdited | None:
-        """What has changed since it was remembered. It is then forgotten."""
-        known, masks = self._checksums.pop(phase, {}), Masks()
+    def edits(self, optimizer: WatchedOptimizer) -> list[StateEdited]:
+        """Return an event for what has changed since it was remembered, and forget the state."""
+        known, masks = self._checksums.pop(optimizer, {}), Masks()
         if not known:
-            return None
-        parameters = [parameter for parameter in phase.parameters if known.get(parameter.key)]
-        present = _checksums(phase, parameters)
+            return []
+        parameters = [parameter for parameter in optimizer.parameters if known.get(parameter.key)]
+        present = _checksums(optimizer, parameters)
         for parameter in parameters:
             old, new = known[parameter.key], present[parameter.key]
             if any(key not in new or new[key].shape != old[key].shape for key in old):
                 masks[parameter] = None
             elif changed := [old[k] != new[k] for k in old if not torch.equal(old[k], new[k])]:
                 masks[parameter] = _rows_of(parameter.weight, changed)
-        return StateEdited(masks) if masks else None
+        return [StateEdited(masks)] if masks else []
 
 
-def _checksums(phase: Phase, parameters: list[Tracked]) -> dict[int, dict[str, Tensor]]:
+def _checksums(
+    optimizer: WatchedOptimizer, parameters: list[Tracked]
+) -> dict[int, dict[str, Tensor]]:
     """Return the row checksums of each parameter's state, on the host."""
-    states = phase.optimizer.state if phase.optimizer else {}
+    states = stepping.state if (stepping := optimizer.get()) else {}
     sums = {
         (parameter.key, name): row_checksums(local(item))
         for parameter in parameters

@@ -21,8 +21,10 @@ K = TypeVar("K")
 def beyond_rescaling(
     pairs: Mapping[K, tuple[StoredTensor, Tensor]],
 ) -> tuple[float, dict[K, Tensor]]:
-    """For gradients as they were and as they are: the one factor that they all got, and the
-    elements that neither it nor a cut at one height explains.
+    """Compare gradients as they were and as they are.
+
+    Return the one factor that they all got, and the elements that neither it nor a cut at one
+    height explains.
     """
     changed = set(select(pairs, lambda key: pairs[key][0].differs_from(pairs[key][1])))
     if not changed:

@@ -1,15 +1,15 @@
-"""Hears which embedding rows and experts a batch selects, and finds gradient in the others."""
+"""Notes which embedding rows and experts a batch selects, and finds gradient in the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit.live.inventory import Inventory
+from gradaudit.live.tracked import Tracked, local
 from gradaudit.torch_api import private
-from gradaudit.watching.events import Backward, IdleRows
-from gradaudit.watching.inventory import Inventory
-from gradaudit.watching.tracked import Tracked, local
+from gradaudit.watching.events import IdleRowGradient
 
 
 class RowObserver:
@@ -22,8 +22,10 @@ class RowObserver:
     def forget(self) -> None:
         self._selections = {}
 
-    def saw_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """A module that owns a table or a stack of matrices, called with indices, selects rows."""
+    def note_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Keep the indices with which a module selects rows of its table or stack of matrices."""
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         # A subclass may shift or compute its own indices, as position embeddings do.
         if is_table and type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
@@ -39,27 +41,24 @@ class RowObserver:
                     self._selections.setdefault(name, []).append(indices[0].flatten().clone())
                     self._tables.update([name] if is_table else [])
 
-    def after_backward(
-        self,
-        backward: Backward,
-        reached: list[Tracked],
-        added_to: Callable[[Tracked], Tensor | None],
-    ) -> None:
-        if not self._selections:
-            return
+    def idle_rows(
+        self, reached: Sequence[Tracked], added_to: Callable[[Tracked], Tensor | None]
+    ) -> tuple[bool, dict[Tracked, IdleRowGradient]]:
+        """Return whether a backward's batch selected rows, and the gradient in those it did not."""
+        selects_rows, found = False, {}
         for parameter in reached:
             added = added_to(parameter) if parameter.name in self._selections else None
             if added is None:
                 continue
-            gradient = local(added)
+            gradient, selects_rows = local(added), True
             chosen = torch.cat(self._selections[parameter.name]).to(gradient.device)
             idle = gradient.flatten(1).any(1)
             idle[chosen[(chosen >= 0) & (chosen < len(idle))]] = False
-            backward.selects_rows = True
             if idle.any():
                 mask = (gradient != 0) & idle.view(-1, *[1] * (gradient.dim() - 1))
                 of_table = parameter.name in self._tables
-                backward.idle_rows[parameter] = IdleRows(mask, gradient.abs(), of_table)
+                found[parameter] = IdleRowGradient(mask, gradient.abs(), of_table)
+        return selects_rows, found
 
 
 def may_select_rows(module: nn.Module) -> bool:

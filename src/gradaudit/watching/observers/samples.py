@@ -1,32 +1,32 @@
 """Takes some elements of each parameter around its update, to see what the step did to them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradaudit.live.tracked import Tracked, local
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.numerics.reductions import sample
 from gradaudit.torch_api.distributed import placements_of
-from gradaudit.watching.step_record import Update, UpdateSample
-from gradaudit.watching.tracked import Tracked, local
+from gradaudit.torch_api.optimizers import has_stock_step, stock_class
+from gradaudit.watching.step_record import UpdateSample
+
+_LAST_ELEMENTS_SAMPLED = 16
 
 
 def sample_before(
-    update: Update,
-    optimizer: Optimizer,
-    parameters: Sequence[Tracked],
-    stock: type | None,
-    with_state: bool,
-) -> None:
-    """``stock`` is the class whose rule is about to run, if it is one of torch's own."""
+    optimizer: Optimizer, parameters: Sequence[Tracked], is_stock: bool, with_state: bool
+) -> dict[Tracked, UpdateSample]:
+    """Sample the parameters that are about to step, by torch's own rule if ``is_stock``."""
+    kind = stock_class(optimizer) if is_stock else None
+    stock = kind if kind is not None and has_stock_step(kind) else None
     by_key = {parameter.key: parameter for parameter in parameters}
     scale = getattr(optimizer, "grad_scale", None)  # a fused step divides by it
-    divisor = None if scale is None else float(scale)
-    listed: set[int] = set()
     samples: dict[Tracked, UpdateSample] = {}
     for group in optimizer.param_groups:
         settings = {key: _plain(item) for key, item in group.items() if key != "params"}
@@ -35,33 +35,39 @@ def sample_before(
                 continue
             if placements_of(tensor.grad) != placements_of(tensor):
                 continue  # the step itself gets the rest of this rank's gradient from the others
-            is_ordinary = id(tensor) not in listed and not tensor.grad.is_sparse
-            listed.add(id(tensor))
+            parameter = by_key[id(tensor)]
+            is_ordinary = parameter not in samples and not tensor.grad.is_sparse
             state = _state(optimizer, tensor) if stock and with_state else None
-            stock_class = stock if is_ordinary else None
-            samples[by_key[id(tensor)]] = UpdateSample(
-                _elements(tensor), _elements(tensor.grad), settings, stock_class, state
-            )
-    _move_to_host(list(samples.values()))
-    for taken in samples.values():
-        taken.gradient = taken.gradient if divisor is None else taken.gradient / divisor
-    update.samples.update(samples)
+            weight, gradient = _elements(tensor), _elements(tensor.grad)
+            rule = stock if is_ordinary else None
+            samples[parameter] = UpdateSample(weight, gradient, settings, rule, state)
+    return _on_host(samples, 1.0 if scale is None else float(scale))
 
 
-def sample_after(update: Update) -> None:
-    due = {p: taken for p, taken in update.samples.items() if taken.new_weight is None}
-    new_weights = moved_together(_elements(parameter.tensor) for parameter in due)
-    for taken, new_weight in zip(due.values(), new_weights, strict=True):
-        taken.new_weight = new_weight
+def with_new_weights(samples: Mapping[Tracked, UpdateSample]) -> dict[Tracked, UpdateSample]:
+    """Complete the samples that are still waiting for their update."""
+    due = [parameter for parameter, taken in samples.items() if taken.new_weight is None]
+    weights = zip(due, moved_together(_elements(each.tensor) for each in due), strict=True)
+    return {**samples, **{p: replace(samples[p], new_weight=weight) for p, weight in weights}}
 
 
-def _move_to_host(samples: list[UpdateSample]) -> None:
-    """Replace each of their tensors with its copy on the host, all in one copy."""
-    tables = [table for taken in samples for table in (vars(taken), taken.state or {})]
-    places = [(table, key) for table in tables for key in table if isinstance(table[key], Tensor)]
-    on_host = moved_together(table[key] for table, key in places)
-    for (table, key), tensor in zip(places, on_host, strict=True):
-        table[key] = tensor
+def _on_host(samples: dict[Tracked, UpdateSample], scale: float) -> dict[Tracked, UpdateSample]:
+    """Bring all their tensors to the host in one copy, and take the scale out of the gradients."""
+    parts = [
+        (each.weight, each.gradient, *(each.state or {}).values()) for each in samples.values()
+    ]
+    moved = iter(moved_together(item for own in parts for item in own if isinstance(item, Tensor)))
+
+    def on_host(taken: UpdateSample) -> UpdateSample:
+        weight, gradient = next(moved), next(moved)
+        state = taken.state and {
+            key: next(moved) if isinstance(item, Tensor) else item
+            for key, item in taken.state.items()
+        }
+        gradient = gradient if scale == 1 else gradient / scale
+        return replace(taken, weight=weight, gradient=gradient, state=state)
+
+    return {parameter: on_host(taken) for parameter, taken in samples.items()}
 
 
 def _state(optimizer: Optimizer, tensor: Tensor) -> dict[str, Any]:
@@ -73,7 +79,7 @@ def _elements(tensor: Tensor) -> Tensor:
     tensor = local(tensor)
     if tensor.numel() > thresholds.SAMPLED_ELEMENTS:
         flat = tensor.flatten()  # a kernel's faults gather in its last, partial block
-        tensor = torch.cat([sample(flat), flat[-thresholds.LAST_ELEMENTS_SAMPLED :]])
+        tensor = torch.cat([sample(flat), flat[-_LAST_ELEMENTS_SAMPLED:]])
     return tensor.to(memory_format=torch.contiguous_format, copy=True)
 
 

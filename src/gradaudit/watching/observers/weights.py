@@ -1,4 +1,4 @@
-"""Follows the weights themselves: they should move at steps, and only there."""
+"""Compares the weights with their copies. They should move at steps, and only there."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from gradaudit.live.tracked import Masks, Tracked
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.precision import Precision
@@ -15,10 +16,8 @@ from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.watching.events import WeightsEdited
 from gradaudit.watching.observers.writes import Writes
-from gradaudit.watching.phase import Phase
-from gradaudit.watching.phases import Phases
+from gradaudit.watching.optimizers import Optimizers, WatchedOptimizer
 from gradaudit.watching.run_log import RunLog
-from gradaudit.watching.tracked import Tracked
 
 
 @dataclass
@@ -27,57 +26,59 @@ class _Copy:
 
 
 class WeightObserver:
-    def __init__(self, phases: Phases, writes: Writes, log: RunLog, budget: MemoryBudget) -> None:
+    def __init__(
+        self, optimizers: Optimizers, writes: Writes, log: RunLog, budget: MemoryBudget
+    ) -> None:
         self.self_normalising: set[int] = set()  # keys of embeddings with a max_norm
-        self._phases, self._writes, self._log, self._budget = phases, writes, log, budget
+        self._optimizers, self._writes, self._log, self._budget = optimizers, writes, log, budget
 
     def drop_copies(self, parameters: Iterable[Tracked]) -> None:
         for parameter in parameters:
-            parameter.memory.pop(_Copy, None)
+            parameter.observed.pop(_Copy, None)
 
     def remember(self, parameters: Sequence[Tracked]) -> None:
         self._writes.forget_weights(parameters)
         for parameter in parameters:
             can_move = parameter.tensor.requires_grad or parameter.tensor.grad is not None
-            if can_move or _Copy in parameter.memory:
-                parameter.memory[_Copy] = _Copy(self._budget.copy(parameter.weight))
+            if can_move or _Copy in parameter.observed:
+                parameter.observed[_Copy] = _Copy(self._budget.copy(parameter.weight))
 
     def have_moved(self, parameters: Sequence[Tracked]) -> bool:
         return bool(_moved(parameters))
 
-    def settle(self, phase: Phase) -> None:
-        """Tell what has moved since it was remembered, and remember it as it is now."""
-        if any(_Copy in parameter.memory for parameter in phase.parameters):
-            self._log.covered("weights-changed", self._phases.step_of(phase))
-        moved, event = _moved(phase.parameters), WeightsEdited({})
+    def report_edits(self, optimizer: WatchedOptimizer) -> None:
+        """Add an event for what has moved since it was remembered, and remember it as it is now."""
+        if any(_Copy in parameter.observed for parameter in optimizer.parameters):
+            self._log.covered("weights-changed", self._optimizers.step_of(optimizer))
+        moved, masks, differences = _moved(optimizer.parameters), Masks(), {}
         for parameter in moved:
-            old, new = parameter.memory[_Copy].weight.load(), parameter.weight
+            old, new = parameter.observed[_Copy].weight.load(), parameter.weight
             alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
             if not alike or parameter.key in self.self_normalising or not (old != new).any():
                 continue
             if _is_rounding(old, new):
                 self._log.note("between some steps, weights changed in their last bits alone")
             else:
-                event.parameters[parameter], event.differences[parameter] = old != new, new - old
-        if event.parameters:
-            event.origin = self._writes.line_of_weight_edit(event.parameters)
-            phase.record.events.append(event)
-        self.remember([p for p in phase.parameters if p in moved or _Copy not in p.memory])
+                masks[parameter], differences[parameter] = old != new, new - old
+        if masks:
+            origin = self._writes.line_of_weight_edit(masks)
+            optimizer.events.append(WeightsEdited(masks, origin, differences=differences))
+        self.remember([p for p in optimizer.parameters if p in moved or _Copy not in p.observed])
 
-    def trust(self, phase: Phase, optimizer: object) -> None:
+    def trust(self, optimizer: WatchedOptimizer, title: str) -> None:
         """Accept what an optimizer with a rule of its own has done to the weights."""
-        if moved := _moved(phase.parameters):
-            self._log.note(f"the update rule of {type(optimizer).__name__} was trusted")
+        if moved := _moved(optimizer.parameters):
+            self._log.note(f"the update rule of {title} was trusted")
             self.remember(list(moved))
 
 
 def _moved(parameters: Sequence[Tracked]) -> dict[Tracked, None]:
-    copied = (parameter for parameter in parameters if _Copy in parameter.memory)
-    return dict.fromkeys(select(copied, lambda p: p.memory[_Copy].weight.differs_from(p.weight)))
+    copied = (parameter for parameter in parameters if _Copy in parameter.observed)
+    return dict.fromkeys(select(copied, lambda p: p.observed[_Copy].weight.differs_from(p.weight)))
 
 
 def _is_rounding(old: Tensor, new: Tensor) -> bool:
-    """What is left when weights are moved away and back, as for an evaluation or by SAM."""
+    """Return whether the change is what is left when weights are moved away and back, as by SAM."""
     rounding, size = eps(old.dtype), rms(old)
     change = Precision.SINGLE.cast(new) - Precision.SINGLE.cast(old)
     scale = old.abs().clamp(min=max(size, thresholds.SMALLEST_WEIGHT_SCALE))

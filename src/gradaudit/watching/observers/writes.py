@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from gradaudit.live.tracked import Tracked
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.distributed import inner
-from gradaudit.watching.tracked import Tracked
 
 _ACCOUNTED_FOR = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 
@@ -63,7 +63,7 @@ def line_of_accumulation_hook(parameters: Iterable[Tracked]) -> Origin | None:
 
 
 def is_accounted_for(origin: Origin) -> bool:
-    """Whether a write is torch's own clipping or unscaling, which the observers follow."""
+    """Return whether a write is torch's own clipping or unscaling, which the observers follow."""
     return any(map(origin.outside, _ACCOUNTED_FOR))
 
 
@@ -74,7 +74,7 @@ def memory_key(tensor: Tensor) -> int:
 
 
 def _likeliest(log: Iterable[tuple[int, Origin]], places: set[int]) -> Origin | None:
-    """Of the lines that wrote to these places, the last that wrote to the fewest others."""
+    """Return the last of the lines that wrote to these places and to the fewest others."""
     touched: dict[object, set[int]] = {}
     origins: dict[object, Origin] = {}
     for place, origin in log:

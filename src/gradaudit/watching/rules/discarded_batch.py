@@ -4,13 +4,11 @@ Many honest loops clear a gradient too. The fault is a backward that runs for no
 step, at the weights of the one that counts: the very same call, or one whose gradient no one reads.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from gradaudit.numerics import thresholds
-from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.rules.rule import Context, Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
@@ -22,66 +20,68 @@ class DiscardedBatch(Rule):
         self._counts: list[int] = []  # on the last checked steps
         self._is_read: dict[object, bool] = {}  # by site, as recorded steps have shown
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
-        lost = _thrown_away(record, self._is_read)
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
+        lost = self._thrown_away(record)
         earlier = self._counts[1 - thresholds.STEPS_THAT_MAKE_A_HABIT :]
         if not lost or earlier.count(len(lost)) + 1 < thresholds.STEPS_THAT_MAKE_A_HABIT:
             return
         backward, cleared = next(iter(lost.items()))
         summary = "micro-batches are thrown away: their gradient for {weights} is cleared unused"
         advice = "call zero_grad() once for each step, right after step()"
-        fault = Fault.of(cleared, "discarded-batch", summary, "no step uses this gradient", advice)
+        fault = cleared.as_fault("discarded-batch", summary, "no step uses this gradient", advice)
         fault.origin = backward.origin
         fault.evidence = (
             f"of {len(record.all(events.Backward))} backward calls, {len(lost)} are lost"
         )
         yield fault
 
-    def after_update(self, record: StepRecord) -> Iterable[Fault]:
-        if any(backward.followed for backward in record.all(events.Backward)):
-            for backward in record.all(events.Backward):
-                if backward.cleared and backward.gradient_was_read is not None:
-                    was_read = self._is_read.get(backward.site, False)
-                    self._is_read[backward.site] = was_read or backward.gradient_was_read
-            self._counts.append(len(_thrown_away(record, self._is_read)))
+    def after_step(self, record: StepRecord) -> Iterable[Result]:
+        backwards, fates = record.all(events.Backward), self.context.fates
+        if any(backward.details is not None for backward in backwards):
+            for backward in filter(fates.was_cleared, backwards):
+                if (was_read := fates.was_read(backward)) is not None:
+                    self._is_read[backward.site] = was_read or self._is_read.get(
+                        backward.site, False
+                    )
+            self._counts.append(len(self._thrown_away(record)))
             del self._counts[: -thresholds.STEPS_THAT_MAKE_A_HABIT]
         return ()
 
+    def _thrown_away(self, record: StepRecord) -> dict[events.Backward, events.GradientCleared]:
+        """Return the backward calls that ran for nothing, each with what cleared its gradient."""
+        # After an exception the batch is tried again. An edit may have joined the gradients again.
+        has_raised = any(backward.raised for backward in record.all(events.Backward))
+        if has_raised or record.all(events.GradientEdited):
+            return {}
+        lost, kept = {}, []
+        for event in record.events:
+            if isinstance(event, events.Backward):
+                kept.append(event)
+            elif isinstance(event, events.GradientCleared):
+                if event.had_content:
+                    lost.update(dict.fromkeys(kept, event))
+                kept = []
+        if len(lost) < len(kept) and all(_size(a) > _size(b) for a in lost for b in kept):
+            return {}  # the batch did not fit, and was begun again in more and smaller parts
+        return {
+            backward: cleared
+            for backward, cleared in lost.items()
+            if any(self._is_wasted(backward, other) for other in kept)
+        }
 
-def _thrown_away(
-    record: StepRecord, is_read: Mapping[object, bool]
-) -> dict[events.Backward, events.GradientCleared]:
-    backwards = record.all(events.Backward)
-    # After an exception the batch is tried again. An edit may have put the gradients back together.
-    if any(backward.raised for backward in backwards) or record.all(events.GradientEdited):
-        return {}
-    lost, waiting = {}, []
-    for event in record.events:
-        if isinstance(event, events.Backward):
-            waiting.append(event)
-        elif isinstance(event, events.GradientCleared):
-            if event.had_content:
-                lost.update(dict.fromkeys(waiting, event))
-            waiting = []
-    if len(lost) < len(waiting) and all(a.elements > b.elements for a in lost for b in waiting):
-        return {}  # the batch did not fit, and was begun again in more and smaller parts
-    return {
-        b: cleared
-        for b, cleared in lost.items()
-        if any(_is_wasted(b, kept, is_read) for kept in waiting)
-    }
+    def _is_wasted(self, lost: events.Backward, kept: events.Backward) -> bool:
+        """Return whether it had no use of its own, as an attack or SAM's first pass has."""
+        own, other = lost.details, kept.details or events.BackwardDetails()
+        if own is None or own.feeds_inputs != other.feeds_inputs:
+            return False
+        if self.context.fates.came_to_a_step(lost) or lost.audit.errors:
+            return False  # for an error, the watch may have raised
+        shared = own.weights_sample.keys() & other.weights_sample.keys()
+        same_weights = all(own.weights_sample[key] == other.weights_sample[key] for key in shared)
+        # K-FAC's extra backward, through the same forward, is read by hooks that we cannot see.
+        is_unread = not self._is_read.get(lost.site, True) and not lost.retained
+        return same_weights and (lost.site == kept.site or is_unread)
 
 
-def _is_wasted(
-    lost: events.Backward, kept: events.Backward, is_read: Mapping[object, bool]
-) -> bool:
-    """An attack on the input, or the first pass of SAM, has a use of its own."""
-    if lost.served or not lost.followed or lost.feeds_inputs != kept.feeds_inputs:
-        return False
-    if any(finding.severity is Severity.ERROR for finding in lost.findings):
-        return False  # the watch may have raised
-    shared = lost.weights_sample.keys() & kept.weights_sample.keys()
-    same_weights = all(lost.weights_sample[key] == kept.weights_sample[key] for key in shared)
-    # K-FAC's extra backward, through the same forward, is read by hooks that we cannot hear.
-    is_unread = not is_read.get(lost.site, True) and not lost.retained
-    return same_weights and (lost.site == kept.site or is_unread)
+def _size(backward: events.Backward) -> int:
+    return 0 if backward.details is None else backward.details.elements

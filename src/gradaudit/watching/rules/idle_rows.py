@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from gradaudit.live.audit import AuditResult
+from gradaudit.live.fault import Fault
+from gradaudit.live.tracked import Tracked
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.rules.rule import AuditRequest, Context, Covered, Note, Result, Rule
 from gradaudit.watching.step_record import StepRecord
-from gradaudit.watching.tracked import Tracked
 
 
 class IdleRows(Rule):
@@ -18,39 +19,41 @@ class IdleRows(Rule):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._suspects: dict[Tracked, tuple[int, events.IdleRows]] = {}
+        self._suspects: dict[Tracked, tuple[int, events.IdleRowGradient]] = {}
         self._shared: set[str] = set()  # read whole elsewhere, as by a tied output head
         self._explained: dict[str, Severity] = {}
 
-    def after_update(self, record: StepRecord) -> Iterator[Fault]:
+    def after_step(self, record: StepRecord) -> Iterator[Result]:
         own = set(record.parameters)
         for backward in record.applied:
-            if backward.selects_rows:
-                self.context.log.covered("idle-rows", record.step)
-            for parameter, rows in backward.idle_rows.items():
+            if backward.details is None:
+                continue
+            if backward.details.selects_rows:
+                yield Covered("idle-rows")
+            for parameter, rows in backward.details.idle_rows.items():
                 if parameter in own and parameter.name not in self._shared:
                     self._suspects.setdefault(parameter, (record.step, rows))
-                    self._explain(parameter, rows, backward)
+                    if backward.audit.is_complete:
+                        yield from self._explain(parameter.name, rows, backward.audit)
         for parameter, (step, _) in list(self._suspects.items()):
             if parameter.name in self._shared:
                 del self._suspects[parameter]
             elif parameter.name in self._explained or record.step > step + 1:
                 yield self._fault(parameter)
-        record.wants_audit = record.wants_audit or bool(self._suspects)
+        if self._suspects:
+            yield AuditRequest()
 
-    def at_end(self, record: StepRecord) -> Iterator[Fault]:
+    def at_end(self, record: StepRecord) -> Iterator[Result]:
         yield from map(self._fault, list(self._suspects))
 
-    def _explain(self, parameter: Tracked, rows: events.IdleRows, audited: events.Backward) -> None:
-        name = parameter.name
-        if name not in audited.read_whole:
-            return
-        if rows.of_table and audited.read_whole[name]:
+    def _explain(
+        self, name: str, rows: events.IdleRowGradient, audit: AuditResult
+    ) -> Iterator[Note]:
+        """Decide from an audit whether a suspect is honest, an error or only a warning."""
+        if rows.of_table and name in audit.read_whole:
             self._shared.add(name)
-            self.context.log.note(
-                f"idle-rows does not apply to {name}: another layer reads its rows"
-            )
-        elif any(f.severity is Severity.ERROR and name in f.parameters for f in audited.findings):
+            yield Note(f"idle-rows does not apply to {name}: another layer reads its rows")
+        elif any(name in error.parameters for error in audit.errors):
             self._explained[name] = Severity.ERROR
         else:
             self._explained[name] = Severity.WARNING

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from gradaudit.live.fault import Fault
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps, is_low_precision
 from gradaudit.numerics.reductions import is_non_finite, norm
 from gradaudit.report.finding import Severity
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.rules.rule import Context, Covered, Result, Rule
 from gradaudit.watching.step_record import StepRecord, UpdateSample
+
+_STEPS_WITHOUT_MOVING = 4  # in a row, before updates count as lost
+_STEPS_LEFT_ALONE = 8  # after a parameter has moved, to save time
 
 
 class LostUpdate(Rule):
@@ -20,13 +23,12 @@ class LostUpdate(Rule):
         self._stalls: Counter[int] = Counter()
         self._rates: dict[int, float] = {}
 
-    def after_update(self, record: StepRecord) -> Iterator[Fault]:
-        assert record.update is not None
-        samples = record.update.samples
-        self.context.log.covered("lost-update", record.step)
+    def after_step(self, record: StepRecord) -> Iterator[Result]:
+        samples = record.samples
+        yield Covered("lost-update")
         for parameter, taken in samples.items():
             self._count(parameter.key, taken)
-        lost = [p for p in samples if self._stalls[p.key] >= thresholds.STEPS_WITHOUT_MOVING]
+        lost = [p for p in samples if self._stalls[p.key] >= _STEPS_WITHOUT_MOVING]
         if not lost:
             return
         # A gradient that is itself rounding noise, as of a bias before a norm, is no loss.
@@ -48,7 +50,7 @@ class LostUpdate(Rule):
             self._stalls[key] += 1  # it moved lately, so it is left alone for a while
         elif rate and not warming_up:
             stalled = _is_stalled(taken)
-            self._stalls[key] = self._stalls[key] + 1 if stalled else -thresholds.STEPS_LEFT_ALONE
+            self._stalls[key] = self._stalls[key] + 1 if stalled else -_STEPS_LEFT_ALONE
 
 
 def _is_stalled(taken: UpdateSample) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from gradaudit.numerics import thresholds
+from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Context, Rule
+from gradaudit.watching.rules.rule import Context, Result, Rule
 from gradaudit.watching.step_record import StepRecord
+
+_SMALLEST_USUAL_CLIP = 0.01  # no one means a lower threshold for an unscaled gradient
 
 _SCALED = "the gradient of {weights} is clipped while it still carries the loss scale"
 _EACH_TIME = "the gradient of {weights} is clipped before all its micro-batches are in"
@@ -19,13 +20,13 @@ _TOO_LATE = "the gradient of {weights} is clipped after the step, which has no e
 
 class MisplacedClip(Rule):
     covers = "clipping"
-    reads_every_step = True
+    also_reads_steps_with = (events.Clipped,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._last_step_was_unclipped = False
+        self._unclipped_step: int | None = None  # the last, in its optimizer's own count
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
         scale: Tensor | None = None
         earlier: events.Clipped | None = None
         for event in record.events:
@@ -40,17 +41,17 @@ class MisplacedClip(Rule):
             elif not isinstance(event, events.Clipped) or not _has_effect(event):
                 continue
             elif event.already_used:
-                if self._last_step_was_unclipped:
+                if self._unclipped_step == record.earlier_steps - 1:
                     yield _warning(event, _TOO_LATE, "clip before step()")
             elif scale is not None and _is_meant_for_unscaled(event, float(scale)):
                 yield _warning(event, _SCALED, "call scaler.unscale_(optimizer) first")
             else:
                 earlier = event
 
-    def after_update(self, record: StepRecord) -> Iterable[Fault]:
+    def after_step(self, record: StepRecord) -> Iterable[Result]:
         in_time = any(not clip.already_used for clip in record.all(events.Clipped))
-        followed = any(backward.followed for backward in record.applied)
-        self._last_step_was_unclipped = followed and not in_time
+        if not in_time and any(backward.details is not None for backward in record.applied):
+            self._unclipped_step = record.earlier_steps
         return ()
 
 
@@ -59,13 +60,13 @@ def _has_effect(clip: events.Clipped) -> bool:
 
 
 def _is_meant_for_unscaled(clip: events.Clipped, scale: float) -> bool:
-    """It is right to multiply the threshold by the scale. This one is nearer the unscaled norm."""
+    """Return whether the threshold is nearer the unscaled norm than the scaled one."""
     assert clip.coefficient is not None
-    is_small = clip.threshold < thresholds.SMALLEST_USUAL_CLIP * scale
+    is_small = clip.threshold < _SMALLEST_USUAL_CLIP * scale
     return is_small and clip.coefficient * math.sqrt(scale) < 1 < scale
 
 
 def _warning(clip: events.Clipped, summary: str, advice: str) -> Fault:
-    fault = Fault.of(clip, "misplaced-clip", summary, "this clips it", advice, Severity.WARNING)
+    fault = clip.as_fault("misplaced-clip", summary, "this clips it", advice, Severity.WARNING)
     fault.evidence = f"the threshold of {clip.threshold:g} scales it by {clip.coefficient:.2g}"
     return fault

@@ -10,17 +10,22 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, optim
 
-from gradaudit.numerics import thresholds
+from gradaudit.live.fault import Fault
+from gradaudit.live.tracked import Masks, Tracked
 from gradaudit.numerics.joined_copies import Arrival
 from gradaudit.report.finding import Severity
+from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.deepspeed import stored_part
 from gradaudit.watching import events, finiteness
-from gradaudit.watching.fault import Fault
 from gradaudit.watching.finiteness import Finiteness
-from gradaudit.watching.rules.protocol import Context, Rule
-from gradaudit.watching.step_record import StepRecord, Update
-from gradaudit.watching.tracked import Masks, Tracked
+from gradaudit.watching.rules.rule import AuditRequest, Context, Covered, Result, Rule
+from gradaudit.watching.step_record import Outcome, StepRecord
+
+_SKIPS_AT_WHICH_TO_AUDIT = (8, 16, 24)  # in a row: to have the line ready if they never end
+# No overflow survives this scale. From torch's first scale it takes 26 skips to get there.
+_COLLAPSED_SCALE, _FEWEST_FUTILE_SKIPS = 2.0**-10, 10
+_MOST_SKIPS_IN_A_ROW = 100  # for a scale that falls slowly or not at all
 
 _STEPS_SENT_AT_ONCE = 10  # each copy costs a few launches of kernels
 # These turn a gradient that is not finite into a weight that is not.
@@ -36,7 +41,9 @@ class _Step:
     """The questions put about one step."""
 
     number: int
-    update: Update
+    origin: Origin | None
+    outcome: Outcome
+    found_inf: Tensor | None
     backwards: list[events.Backward]
     stepped: list[Tracked]
     scales: list[Tensor]  # that a gradient scaler gave its losses
@@ -53,7 +60,7 @@ class _Step:
 
     @property
     def was_skipped(self) -> bool:
-        return self.update.skipped or bool(self.update.found_inf)
+        return self.outcome is not Outcome.APPLIED or bool(self.found_inf)
 
 
 class NonFinite(Rule):
@@ -68,13 +75,15 @@ class NonFinite(Rule):
         self._unsent: list[_Step] = []
         self._sent: list[_Step] = []  # older ones, whose answers are on their way
         self._arrival = Arrival()
-        self._cause: Fault | None = None  # while the weights stay spoiled, all else follows from it
+        self._cause: Fault | None = (
+            None  # while the weights stay non-finite, all else follows from it
+        )
         self._masked: set[int] | None = None  # parameters that began with infinities
         self._skipped_in_a_row = 0
         self._skips_for_ever = False
         self._source_of_skips: tuple[Origin | None, str] | None = None
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
         step = self._step = self._ask(record, self._weights_will_tell(record))
         is_known = step.gradients is not None and self._reads_now(record, step)
         if not is_known or self._unsent or self._sent:
@@ -83,35 +92,33 @@ class NonFinite(Rule):
         if not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
-    def after_update(self, record: StepRecord) -> Iterator[Fault]:
-        is_asked = self._step is not None and self._step.update is record.update
-        step = self._step if self._step is not None and is_asked else self._ask(record)
-        self._step = None
+    def after_step(self, record: StepRecord) -> Iterator[Result]:
+        step, self._step = self._step, None
+        if step is None or step.number != record.step:
+            step = self._ask(record)
+        step.outcome = record.outcome
         if step.gradients is None or not self._one_pass_is_enough(record):
             step.weights = Finiteness(self._weights(step.stepped))
         if step.gradients is None and step.weights is not None:
-            step.gradients = Finiteness(_gradients(step.stepped) if step.weights.spoiled() else [])
-        step.update = replace(step.update, optimizer=None, samples={})  # which must not linger
+            step.gradients = Finiteness(
+                _gradients(step.stepped) if step.weights.non_finite() else []
+            )
         self._unsent.append(step)
-        self.context.log.covered("non-finite", record.step)
+        yield Covered("non-finite")
         if self._reads_now(record, step):
             yield from self._read_all()
         elif self._sent and self._arrival.has_happened():
             yield from self._read_sent()
         elif not self._sent and len(self._unsent) >= _STEPS_SENT_AT_ONCE:
             self._send()
-        streak = self._skipped_in_a_row
-        if streak in thresholds.SKIPS_AT_WHICH_TO_AUDIT:
-            record.wants_audit = True
+        if self._skipped_in_a_row in _SKIPS_AT_WHICH_TO_AUDIT:
+            yield AuditRequest()
 
-    def at_end(self, record: StepRecord) -> Iterator[Fault]:
+    def at_end(self, record: StepRecord) -> Iterator[Result]:
         yield from self._read_all()
-        if (
-            self._skipped_in_a_row >= thresholds.SKIPS_AT_WHICH_TO_AUDIT[0]
-            and not self._skips_for_ever
-        ):
+        if self._skipped_in_a_row >= _SKIPS_AT_WHICH_TO_AUDIT[0] and not self._skips_for_ever:
             item = "the end of the run: a gradient scaler skipped all of its last steps"
-            self.context.log.unchecked.mark(item, record.step - self._skipped_in_a_row)
+            yield UncheckedItem(item, step=record.step - self._skipped_in_a_row)
         if self._cause is not None:
             return
         unscaled = [backward for backward in record.applied if backward.scale is None]
@@ -119,36 +126,39 @@ class NonFinite(Rule):
             last = replace(self._ask(record), backwards=unscaled)
             yield from self._in_loss_or_gradients(last, is_present=True)
         trained = [parameter for parameter in record.parameters if parameter.ever_stepped]
-        if spoiled := [trained[n] for n in Finiteness(self._weights(trained)).spoiled()]:
-            yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
+        if non_finite := [trained[n] for n in Finiteness(self._weights(trained)).non_finite()]:
+            yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(non_finite, _weight))
 
     def _reads_now(self, record: StepRecord, step: _Step) -> bool:
-        return record.checked or step.is_known or self.context.stops_bad_steps
+        return record.is_checked or step.is_known or self.context.stops_bad_steps
 
     def _weights_will_tell(self, record: StepRecord) -> bool:
         return not self.context.stops_bad_steps and self._one_pass_is_enough(record)
 
     def _one_pass_is_enough(self, record: StepRecord) -> bool:
-        """On the CPU each pass costs about 1% of a step, so one is spared where it can be."""
-        if record.checked or self._masked or self._cause is not None or record.update is None:
+        """Return whether the gradients and the weights need not both be read.
+
+        On the CPU each pass costs about 1% of a step.
+        """
+        if record.is_checked or self._masked or self._cause is not None:
             return False
-        optimizer = record.update.optimizer
-        on_cpu = all(finiteness.reads_are_free(parameter.tensor) for parameter in record.parameters)
-        return on_cpu and type(optimizer) in _PASS_NAN_ON and record.update.found_inf is None
+        if type(record.optimizer) not in _PASS_NAN_ON or record.found_inf is not None:
+            return False
+        return all(finiteness.reads_are_free(parameter.tensor) for parameter in record.parameters)
 
     def _ask(self, record: StepRecord, spares_gradients: bool = False) -> _Step:
         stepped = [p for p in record.parameters if p.tensor.grad is not None or p.is_partitioned]
         if self._masked is None:
-            spoiled = Finiteness([stored_part(p.tensor) for p in record.parameters]).spoiled()
-            self._masked = {record.parameters[n].key for n in spoiled}
+            non_finite = Finiteness([stored_part(p.tensor) for p in record.parameters]).non_finite()
+            self._masked = {record.parameters[n].key for n in non_finite}
         gradients = None if spares_gradients else Finiteness(_gradients(stepped))
-        update = record.update or Update(None, Origin(()))
         applied = record.applied
         scales = [backward.scale for backward in applied if backward.scale is not None]
-        return _Step(record.step, update, applied, stepped, scales, gradients)
+        how = record.origin, record.outcome, record.found_inf
+        return _Step(record.step, *how, applied, stepped, scales, gradients)
 
     def _weights(self, parameters: list[Tracked]) -> list[Tensor]:
-        """An infinity that a parameter began with is a mask, as among the transitions of a CRF."""
+        """Return their numbers, less the infinities that they began with: a CRF masks that way."""
         masked = self._masked or ()
         return [
             p.weight.nan_to_num(math.nan, 0, 0) if p.key in masked else stored_part(p.tensor)
@@ -169,35 +179,39 @@ class NonFinite(Rule):
         if steps:
             self._arrival.wait()
         for step in steps:
-            if step.update.refused:
+            if step.outcome is Outcome.REFUSED:
                 continue
             if step.was_skipped:
                 yield from self._count_skip(step)
                 continue
             self._skipped_in_a_row, self._source_of_skips, self._skips_for_ever = 0, None, False
             faults = list(self._in_loss_or_gradients(step, is_present=False))
-            spoiled = [step.stepped[n] for n in step.weights.spoiled()] if step.weights else []
-            if spoiled and not faults and self._cause is not None:
+            non_finite = (
+                [step.stepped[n] for n in step.weights.non_finite()] if step.weights else []
+            )
+            if non_finite and not faults and self._cause is not None:
                 faults.append(replace(self._cause, step=step.number))
-            elif spoiled and not faults:
-                fault = Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(spoiled, _weight))
-                fault.origin, fault.step = step.update.origin, step.number
+            elif non_finite and not faults:
+                fault = Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(non_finite, _weight))
+                fault.origin, fault.step = step.origin, step.number
                 fault.label = "they are not finite after this step, though their gradient was"
                 faults.append(fault)
-            self._cause = replace(faults[0], parameters={}) if spoiled else None
+            self._cause = replace(faults[0], parameters={}) if non_finite else None
             yield from faults
 
     def _in_loss_or_gradients(self, step: _Step, is_present: bool) -> Iterator[Fault]:
-        """Only while the step ``is_present`` can the elements be named."""
-        bad_losses = [b for b in step.backwards if b.loss is not None and b.loss.spoiled()]
-        traced = [b.non_finite_source for b in step.backwards if b.non_finite_source is not None]
-        spoiled = [step.stepped[n] for n in step.gradients.spoiled()] if step.gradients else []
-        if not (bad_losses or traced or spoiled):
+        """Yield the fault in a step's loss or gradient, with its elements if it ``is_present``."""
+        bad_losses = [b for b in step.backwards if b.loss is not None and b.loss.non_finite()]
+        traced = [source for b in step.backwards if (source := b.audit.non_finite_source)]
+        non_finite = (
+            [step.stepped[n] for n in step.gradients.non_finite()] if step.gradients else []
+        )
+        if not (bad_losses or traced or non_finite):
             return
         if self._cause is not None:
             yield replace(self._cause, step=step.number)
             return
-        masks = _masks(spoiled, _gradient) if is_present else dict.fromkeys(spoiled)
+        masks = _masks(non_finite, _gradient) if is_present else dict.fromkeys(non_finite)
         summary = _LOSS if bad_losses else _GRADIENT
         fault = Fault("non-finite", Severity.ERROR, summary, masks or dict.fromkeys(step.stepped))
         fault.step = step.number
@@ -210,12 +224,12 @@ class NonFinite(Rule):
     def _count_skip(self, step: _Step) -> Iterator[Fault]:
         self._skipped_in_a_row += 1
         for backward in step.backwards:
-            self._source_of_skips = backward.non_finite_source or self._source_of_skips
+            self._source_of_skips = backward.audit.non_finite_source or self._source_of_skips
         streak, scale = self._skipped_in_a_row, min(map(float, step.scales), default=1.0)
-        collapsed = scale <= thresholds.COLLAPSED_SCALE and streak >= thresholds.FEWEST_FUTILE_SKIPS
-        if not collapsed and streak < thresholds.MOST_SKIPS_IN_A_ROW:
+        collapsed = scale <= _COLLAPSED_SCALE and streak >= _FEWEST_FUTILE_SKIPS
+        if not collapsed and streak < _MOST_SKIPS_IN_A_ROW:
             return
-        origin, label = self._source_of_skips or (step.update.origin, "the scaler skips this step")
+        origin, label = self._source_of_skips or (step.origin, "the scaler skips this step")
         fault = Fault("non-finite", Severity.ERROR, _FOR_EVER, dict.fromkeys(step.stepped), origin)
         first = step.number - streak + 1
         fault.label, fault.step = label, step.number if self._skips_for_ever else first
@@ -231,14 +245,14 @@ def _send_together(steps: list[_Step]) -> Arrival:
     """Start one copy to the host of all that is asked of these steps."""
     if all(step.is_known for step in steps):
         return Arrival()
-    flags = [step.update.found_inf for step in steps if step.update.found_inf is not None]
+    flags = [step.found_inf for step in steps if step.found_inf is not None]
     scales = [scale for step in steps for scale in step.scales]
     questions = [question for step in steps for question in step.questions]
     sent, arrival = finiteness.send_answers(questions, flags + scales)
     on_host = iter(sent)
     for step in steps:
-        if step.update.found_inf is not None:
-            step.update.found_inf = next(on_host)
+        if step.found_inf is not None:
+            step.found_inf = next(on_host)
     for step in steps:
         step.scales = [next(on_host) for _ in step.scales]
     return arrival

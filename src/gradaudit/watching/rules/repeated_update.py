@@ -3,27 +3,25 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.torch_api.optimizers import parameters_of
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
 class RepeatedUpdate(Rule):
     covers = "repeated updates"
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
-        update = record.update
-        assert update is not None
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
         for reused in record.all(events.GradientReused):
             summary = "the gradient of {weights} is applied a second time"
             label = "a step has used this gradient, and no backward has added to it since"
             yield Fault(
-                "repeated-update", Severity.ERROR, summary, reused.parameters, update.origin, label
+                "repeated-update", Severity.ERROR, summary, reused.parameters, record.origin, label
             )
-        listings = Counter(map(id, parameters_of(update.optimizer)))
+        listings = Counter(map(id, parameters_of(record.optimizer)))
         twice = [p for p in record.parameters if listings[p.key] > 1 and p.tensor.grad is not None]
         if twice:
             yield Fault(
@@ -31,6 +29,6 @@ class RepeatedUpdate(Rule):
                 Severity.ERROR,
                 "the optimizer lists {weights} twice, and updates them twice in each step",
                 dict.fromkeys(twice),
-                update.origin,
+                record.origin,
                 advice="list each parameter once, as with list(dict.fromkeys(parameters))",
             )

@@ -4,19 +4,18 @@ import math
 from collections.abc import Iterator
 from itertools import dropwhile
 
+from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
 class ScaleNotRemoved(Rule):
     covers = "the loss scale"
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
-        assert record.update is not None
-        scaled = [b for b in record.applied if b.scale is not None and b.followed]
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
+        scaled = [b for b in record.applied if b.scale is not None and b.details is not None]
         scale = 1.0 if not scaled or scaled[-1].scale is None else float(scaled[-1].scale)
         if scale <= 1:
             return
@@ -26,7 +25,7 @@ class ScaleNotRemoved(Rule):
                 Severity.WARNING,
                 "the gradient of {weights} still carries the loss scale at the step",
                 record.reached,
-                record.update.origin,
+                record.origin,
                 "nothing has unscaled it since the last backward",
                 "call scaler.step(optimizer), and then scaler.update()",
                 f"it is {scale:,.6g} times the loss's derivative",
@@ -45,9 +44,8 @@ class ScaleNotRemoved(Rule):
 
 
 def _still_carries_scale(record: StepRecord, last: events.Backward, scale: float) -> bool:
-    assert record.update is not None
     later = list(dropwhile(lambda event: event is not last, record.events))
-    if record.update.unscales_itself or any(isinstance(e, events.Unscaled) for e in later):
+    if record.unscales_itself or any(isinstance(e, events.Unscaled) for e in later):
         return False
     by_hand = math.prod(event.factor for event in later if isinstance(event, events.Rescaled))
     return by_hand * math.sqrt(scale) > 1

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
@@ -12,15 +12,15 @@ class StaleWeights(Rule):
     covers = "old copies of weights"
     judges_updates_by_hand = True
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
         for backward in record.applied:
-            if backward.stale:
+            if stale := backward.audit.stale:
                 yield Fault(
                     "stale-weights",
                     Severity.ERROR,
                     "the loss is computed from an old copy of {weights}",
-                    dict.fromkeys(backward.stale),
-                    next(iter(backward.stale.values())),
+                    dict.fromkeys(stale),
+                    next(iter(stale.values())),
                     "this reads a cast or a clone from before the last update",
                     "if an autocast block encloses the loop, enter it in each step instead",
                 )

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 
+from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
 class StateLost(Rule):
     covers = "the state of a resumed optimizer"
-    reads_every_step = True
+    also_reads_steps_with = (events.StateMissing,)
 
-    def after_update(self, record: StepRecord) -> Iterator[Fault]:
-        assert record.update is not None
-        optimizer = record.update.optimizer
+    def after_step(self, record: StepRecord) -> Iterator[Result]:
+        optimizer = record.optimizer
         for missing in record.all(events.StateMissing):
             # Only the step shows whether this optimizer keeps any state for them.
             lost = [p for p in missing.parameters if optimizer and optimizer.state.get(p.tensor)]

@@ -2,26 +2,27 @@
 
 from collections.abc import Iterator
 
-from gradaudit.numerics import thresholds
+from gradaudit.live.fault import Fault
+from gradaudit.live.term_values import Mean
 from gradaudit.numerics.means import count_equally_though_uneven
 from gradaudit.report.finding import Severity
-from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
+
+_CALLERS_COMPARED = 3  # further out, a trainer may reach its last micro-batch by another way
 
 
 class UnevenMean(Rule):
     covers = "means over micro-batches"
     judges_partitioned_steps = True
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
-        by_term: dict[object, list[events.Mean]] = {}
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
+        by_term: dict[object, list[Mean]] = {}
         for backward in record.applied:
             for term, mean in backward.means.items():
                 if mean.count:
                     # One helper may serve two losses, such as on real and on generated data.
-                    callers = mean.origin.calls()[: thresholds.CALLERS_COMPARED]
+                    callers = mean.origin.calls()[:_CALLERS_COMPARED]
                     by_term.setdefault((term, *callers), []).append(mean)
         for means in by_term.values():
             counts = [mean.count for mean in means]

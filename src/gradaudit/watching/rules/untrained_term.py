@@ -4,18 +4,16 @@ from collections.abc import Iterator
 
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Result, Rule
 from gradaudit.watching.step_record import StepRecord
 
 
 class UntrainedTerm(Rule):
     covers = "terms that are only logged"
 
-    def before_update(self, record: StepRecord) -> Iterator[Fault]:
+    def before_step(self, record: StepRecord) -> Iterator[Result]:
         for term in record.all(events.TermLeftOut):
-            yield Fault.of(
-                term,
+            yield term.as_fault(
                 "untrained-term",
                 "a term of the logged loss depends on {weights}, and is never trained",
                 "backward has run through only a part of this sum",
@@ -23,5 +21,5 @@ class UntrainedTerm(Rule):
                 Severity.WARNING,
             )
 
-    def at_end(self, record: StepRecord) -> Iterator[Fault]:
-        return self.before_update(record)
+    def at_end(self, record: StepRecord) -> Iterator[Result]:
+        return self.before_step(record)

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, optim
 
+from gradaudit.live.fault import Fault
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.noise import eps
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite
 from gradaudit.report.finding import Severity, percent
 from gradaudit.torch_api.optimizers import run_stock_step
-from gradaudit.watching.fault import Fault
-from gradaudit.watching.rules.protocol import Rule
+from gradaudit.watching.rules.rule import Covered, Note, Result, Rule
 from gradaudit.watching.step_record import StepRecord, UpdateSample
 
 # Only where each element's update depends on that element alone can a sample stand for all.
@@ -38,19 +38,15 @@ _ELEMENTWISE = (
 class WrongUpdate(Rule):
     covers = "the optimizer's own rule"
 
-    def after_update(self, record: StepRecord) -> Iterator[Fault]:
-        update = record.update
-        assert update is not None
+    def after_step(self, record: StepRecord) -> Iterator[Result]:
         shares = {}
-        for parameter, taken in update.samples.items():
+        for parameter, taken in record.samples.items():
             if not taken.stock_class or taken.state is None or taken.settings.get("differentiable"):
                 continue
             if taken.stock_class not in _ELEMENTWISE:
-                self.context.log.note(
-                    f"the update rule of {taken.stock_class.__name__} was trusted"
-                )
+                yield Note(f"the update rule of {taken.stock_class.__name__} was trusted")
                 continue
-            self.context.log.covered("wrong-update", record.step)
+            yield Covered("wrong-update")
             wrong = _departures(taken, _expected(taken, parameter.tensor.is_cpu))
             if wrong.any():
                 shares[parameter] = float(wrong.float().mean())
@@ -60,7 +56,7 @@ class WrongUpdate(Rule):
                 Severity.ERROR,
                 "the step moves {weights} other than the optimizer's own rule does",
                 dict.fromkeys(shares),
-                update.origin,
+                record.origin,
                 "this step gives another result on plain copies",
                 evidence=f"up to {percent(max(shares.values()))} of a tensor's weights differ",
             )

@@ -1,4 +1,4 @@
-"""The graphs that audits have seen, and whether another one is news.
+"""The graphs that audits have seen, and whether another one is new.
 
 A steady graph is held to its exact shape. Mixtures of experts, LayerDrop and recurrent nets have
 a new shape on most steps. Once a run has shown that, only the parts are compared, since those
@@ -9,11 +9,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from gradaudit.numerics import thresholds
-from gradaudit.watching.tripwires.graph import Kind, Weight, name_of
+from gradaudit.watching.tripwires.node_kinds import NodeKind, Weight, name_of
 from gradaudit.watching.tripwires.outline import Outline
-from gradaudit.watching.tripwires.shape import Edge, GraphTerm, Shape
+from gradaudit.watching.tripwires.shape import EdgeKind, GraphTerm, Shape
+
+_SHAPES_THAT_VARY = 4  # new arrangements of known parts, before a graph counts as one that varies
 
 _MOST_NAMES = 3
+_NEVER_AUDITED = "the graph changed, and that graph was never audited"
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,19 @@ class Surprise:
 class KnownGraphs:
     def __init__(self) -> None:
         self._digests: set[int] = set()
-        self._kinds: set[Kind] = set()
-        self._edges: set[Edge] = set()
+        self._kinds: set[NodeKind] = set()
+        self._edges: set[EdgeKind] = set()
         self._endings: set[Hashable] = set()
         self._sets_of_endings: set[frozenset[Hashable]] = set()
-        self._consumers: dict[Weight, set[Kind]] = {}
-        self._consumers_by_form: dict[Hashable, set[Kind]] = {}
+        self._consumers: dict[Weight, set[NodeKind]] = {}
+        self._consumers_by_form: dict[Hashable, set[NodeKind]] = {}
         self._largest: dict[frozenset[Weight], int] = {}  # size of a graph over these weights
         self._rearranged: set[int] = set()
         self._doubted: set[int] = set()
 
     @property
     def vary(self) -> bool:
-        return len(self._rearranged) >= thresholds.SHAPES_THAT_VARY
+        return len(self._rearranged) >= _SHAPES_THAT_VARY
 
     def learn(self, outline: Outline) -> None:
         self._doubted.discard(outline.digest)
@@ -57,18 +60,18 @@ class KnownGraphs:
             self._largest[weights] = max(self._largest.get(weights, 0), outline.size)
 
     def doubt(self, outline: Outline) -> None:
-        """An audit has not passed it, whatever earlier ones did."""
+        """Take a known graph for new again, since its latest audit has not passed it."""
         if self.surprise(outline) is None:
             self._doubted.add(outline.digest)
 
     def count(self, outline: Outline) -> None:
-        """A backward has this graph. Enough new arrangements of known parts end the exact test."""
+        """Count a backward's graph. Enough new arrangements of known parts end the exact test."""
         if not self.vary and outline.digest not in self._digests and not self._new_parts(outline):
             self._rearranged.add(outline.digest)
 
     def surprise(self, outline: Outline) -> Surprise | None:
         if outline.digest in self._doubted:
-            return Surprise(outline.digest, "a graph that did not pass its last audit", False)
+            return Surprise(outline.digest, "the graph did not pass its last audit", False)
         if outline.digest in self._digests:
             return None
         if new_parts := self._new_parts(outline):
@@ -76,10 +79,10 @@ class KnownGraphs:
         if self.vary:
             return None
         has_grown = outline.size > self._largest.get(frozenset(outline.consumers), outline.size)
-        return Surprise(outline.digest, "a graph that no audit has seen", has_grown)
+        return Surprise(outline.digest, _NEVER_AUDITED, has_grown)
 
     def new_terms(self, shape: Shape, terms: list[GraphTerm]) -> list[GraphTerm]:
-        """Those of the terms without which the graph is a known one; none if there are no such."""
+        """Return the terms whose removal leaves an audited graph, or ``[]``."""
         unknown = [term for term in terms if self._is_unknown(shape, term)]
         if len(unknown) == len(terms):
             return []  # it may serve an attack or a Fisher estimate, which needs its gradient
@@ -109,8 +112,11 @@ class KnownGraphs:
             parts.update((weight, kind) for kind in kinds.difference(usual or ()))
         return frozenset(parts)
 
-    def _are_new_operations(self, edges: set[Edge]) -> bool:
-        """Leaving a layer out makes a new edge too, but no node with new edges on both sides."""
+    def _are_new_operations(self, edges: set[EdgeKind]) -> bool:
+        """Return whether these edges hold a new kind of node, or one with new edges on both sides.
+
+        Leaving a layer out makes a new edge too, but no such node.
+        """
         new = edges - self._edges
         consumers, parents = {edge[0] for edge in new}, {edge[1] for edge in new}
         return not consumers.isdisjoint(parents) or not (consumers | parents) <= self._kinds
@@ -119,6 +125,6 @@ class KnownGraphs:
         kinds = {edge[0] for edge in outline.edges} - self._kinds
         names = sorted({name_of(kind) for kind in kinds})
         if not names or not self._kinds:
-            return "a graph that no audit has seen"
+            return _NEVER_AUDITED
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
-        return f"a graph that no audit has seen (new in it: {listed})"
+        return f"{_NEVER_AUDITED} (new in it: {listed})"

@@ -3,16 +3,17 @@
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
-from gradaudit.watching.tripwires.graph import NO_GRADIENT, Kind, Weight
-from gradaudit.watching.tripwires.shape import Edge, GraphTerm, Shape
+from gradaudit.torch_api.autograd_graph import NO_GRADIENT
+from gradaudit.watching.tripwires.node_kinds import NodeKind, Weight
+from gradaudit.watching.tripwires.shape import EdgeKind, GraphTerm, Shape
 
 
 @dataclass(eq=False)
 class Outline:
     digest: int  # of the exact shape
     size: int
-    edges: set[Edge]
-    consumers: dict[Weight, set[Kind]]
+    edges: set[EdgeKind]
+    consumers: dict[Weight, set[NodeKind]]
     forms: dict[Weight, Hashable]  # the shape and dtype of each weight
     endings: frozenset[Hashable]  # of its terms
 
@@ -22,7 +23,7 @@ class Outline:
 
     @staticmethod
     def of_terms(shape: Shape, terms: Collection[GraphTerm]) -> "Outline":
-        """Without the head, so that it is the same whatever else is added to these terms."""
+        """Outline these terms without the head, which changes when others are added to them."""
         return _outline(shape, [term.core for term in terms], terms)
 
 
@@ -32,7 +33,7 @@ def _outline(shape: Shape, starts: list[int], terms: Collection[GraphTerm]) -> O
     numbers = {place: number for number, place in enumerate(order)}
     code: list[Hashable] = [numbers[place] for place in starts]
     numbers[NO_GRADIENT] = NO_GRADIENT
-    consumers: dict[Weight, set[Kind]] = {}
+    consumers: dict[Weight, set[NodeKind]] = {}
     for place in order:  # which grows meanwhile
         code.append(shape.kinds[place])
         for parent in shape.sources[place]:

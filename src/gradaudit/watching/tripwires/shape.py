@@ -12,19 +12,10 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from gradaudit.torch_api import private
-from gradaudit.watching.tripwires.graph import NO_GRADIENT, Graph, Kind, Weight
+from gradaudit.torch_api.autograd_graph import NO_GRADIENT, Graph
+from gradaudit.watching.graph_terms import terms_of
+from gradaudit.watching.tripwires.node_kinds import NodeKind, Weight
 
-_ADDITIONS = {"AddBackward0", "SubBackward0"}
-_STACKS = {"StackBackward0", "CatBackward0"}
-_DIVISIONS = {"DivBackward0", "DivBackward1"}
-_LINEAR_IN_ONE_INPUT = {
-    *_ADDITIONS,
-    *_DIVISIONS,
-    *("AddBackward1", "SubBackward1", "RsubBackward1", "MulBackward0", "MulBackward1"),
-    *("NegBackward0", "ToCopyBackward0", "CloneBackward0", "SumBackward0", "MeanBackward0"),
-    *("ViewBackward0", "SqueezeBackward0", "UnsqueezeBackward0"),
-}
 # Which of these a graph has depends on strides and on sizes of 1, and none can change a gradient.
 _REARRANGEMENTS = {
     *("ViewBackward0", "UnsafeViewBackward0", "CloneBackward0", "AliasBackward0"),
@@ -44,7 +35,7 @@ _DROPOUT = {"NativeDropoutBackward0", "MulBackward0"}
 ANY_WEIGHT = "a weight"
 _SHARED = -1
 
-Edge = tuple[Kind, Kind]  # from a node to one of its parents
+EdgeKind = tuple[NodeKind, NodeKind]  # from a node to one of its parents
 
 
 @dataclass(eq=False)
@@ -57,21 +48,13 @@ class GraphTerm:
     core: int
     own: list[int] = field(default_factory=list)
     exits: dict[int, list[int]] = field(default_factory=dict)  # nodes, with slots of their inputs
-    signature: frozenset[Edge] = frozenset()  # the edges among its own nodes
+    signature: frozenset[EdgeKind] = frozenset()  # the edges among its own nodes
     key: Hashable = None  # by which it is known again in another graph
 
 
 class Shape:
-    def __init__(self, graph: Graph) -> None:
-        self.starts = graph.starts
-        self.kinds: list[Kind] = []
-        self.parents: list[list[int]] = []
-        for item in graph.code:
-            if isinstance(item, int):
-                self.parents[-1].append(item)
-            else:
-                self.kinds.append(item)
-                self.parents.append([])
+    def __init__(self, graph: Graph, kinds: list[NodeKind]) -> None:
+        self.starts, self.parents, self.kinds = graph.starts, graph.parents, kinds
         # The same without rearrangements.
         self.sources = [[self.source_of(parent) for parent in row] for row in self.parents]
         self.forms = {
@@ -79,7 +62,10 @@ class Shape:
             for kind, node in zip(self.kinds, graph.nodes, strict=True)
             if isinstance(kind, Weight) and (leaf := getattr(node, "variable", None)) is not None
         }
-        self.terms = self._split(graph)
+        self.terms = [
+            GraphTerm(top.consumer, top.slot, top.place, core.place)
+            for top, core, _ in terms_of(graph)
+        ]
         self._joined: set[int] = set()  # nodes that count as a part of their consumer
         self._join_biases_to_products()
         self._give_attention_one_form()
@@ -95,7 +81,7 @@ class Shape:
             place = self.parents[place][0]
         return place
 
-    def edges_from(self, places: Iterable[int]) -> set[Edge]:
+    def edges_from(self, places: Iterable[int]) -> set[EdgeKind]:
         kinds = self.general_kinds
         computing = filter(self._computes, places)
         return {
@@ -103,42 +89,14 @@ class Shape:
         }
 
     def ending_of(self, term: GraphTerm) -> Hashable:
-        """The term's last two operations, which stay the same however a model's graph varies."""
+        """Return the term's last two operations, which stay the same when the graph varies."""
         return frozenset(self.edges_from([self.source_of(term.core)]))
 
     def _computes(self, place: int) -> bool:
         return self.kinds[place] not in _REARRANGEMENTS and place not in self._joined
 
-    def _split(self, graph: Graph) -> list[GraphTerm]:
-        uses = Counter(parent for parents in self.parents for parent in parents)
-        uses.update(self.starts)
-        terms = []
-        pending: list[tuple[int | None, int, int]] = []
-        pending += [(None, slot, start) for slot, start in enumerate(self.starts)][::-1]
-        while pending:
-            consumer, slot, top = pending.pop()
-            chain = [top]
-            while uses[chain[-1]] == 1 and self._is_linear_in_one_input(chain[-1]):
-                chain += self.inputs_of(chain[-1])
-            sizes = [private.output_size(graph.nodes[place]) for place in chain]
-            last, inputs = chain[-1], self.parents[chain[-1]]
-            adds_scalars = self.kinds[last] in _ADDITIONS and sizes[-1] == 1
-            stacks_scalars = self.kinds[last] in _STACKS and sizes[-1] == len(inputs)
-            if uses[last] == 1 and sizes[0] == 1 and (adds_scalars or stacks_scalars):
-                pending += [(last, n, p) for n, p in enumerate(inputs) if p != NO_GRADIENT][::-1]
-            else:
-                scalars = [place for place, size in zip(chain, sizes, strict=True) if size == 1]
-                terms.append(GraphTerm(consumer, slot, top, scalars[-1] if scalars else top))
-        return terms
-
-    def _is_linear_in_one_input(self, place: int) -> bool:
-        kind = self.kinds[place]
-        if kind not in _LINEAR_IN_ONE_INPUT or len(self.inputs_of(place)) != 1:
-            return False
-        return kind not in _DIVISIONS or self.parents[place][0] != NO_GRADIENT
-
     def _join_biases_to_products(self) -> None:
-        """A linear layer is one node or two, depending on the strides of its input."""
+        """Make each linear layer one node. torch makes one or two, by the strides of its input."""
         uses = Counter(parent for parents in self.parents for parent in parents)
         for place, sources in enumerate(self.sources):
             if self.kinds[place] != "AddBackward0" or NO_GRADIENT in sources:
@@ -218,7 +176,7 @@ class Shape:
                 term.exits[term.consumer] = [term.slot]
 
     def _give_keys(self) -> None:
-        """Terms with one signature are told apart by their order."""
+        """Give each term its key. Terms with one signature are told apart by their order."""
         for term in self.terms:
             own = set(term.own)
             term.signature = frozenset(
@@ -227,7 +185,7 @@ class Shape:
                 for source in self.sources[place]
             )
         counts = Counter(term.signature for term in self.terms)
-        earlier: Counter[frozenset[Edge]] = Counter()
+        earlier: Counter[frozenset[EdgeKind]] = Counter()
         for term in self.terms:
             term.key = term.signature, earlier[term.signature], counts[term.signature]
             earlier[term.signature] += 1

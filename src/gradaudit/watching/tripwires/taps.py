@@ -1,15 +1,16 @@
 """Hooks on the edges by which a term's gradient leaves its own nodes, to measure it or cut it."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
 
+from gradaudit.live.own_work import OwnWork
 from gradaudit.numerics.joined_copies import read_numbers
+from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.watching.finiteness import numbers_of
-from gradaudit.watching.tripwires.graph import Graph
 from gradaudit.watching.tripwires.shape import GraphTerm
 
 Gradients = Sequence[Tensor | None]
@@ -34,12 +35,9 @@ class Tap:
         """The largest element that the term has sent. This waits for the device."""
         return max(self._sizes(self._peaks), default=0.0)
 
-    def attach(
-        self, graph: Graph, stack: ExitStack, own_work: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def attach(self, graph: Graph, stack: ExitStack, work: OwnWork) -> None:
         def leaves(slots: list[int], gradients: Gradients, _: Gradients) -> Gradients | None:
-            with own_work():
-                return self._pass_on(slots, gradients)
+            return work.check(self._pass_on, slots, gradients)
 
         for place, slots in self.term.exits.items():
             stack.enter_context(graph.nodes[place].register_hook(partial(leaves, slots)))

@@ -1,23 +1,35 @@
 """Inspects every backward for a graph that no audit has seen, and for a quiet term that wakes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
-from gradaudit.watching.events import Backward
+from gradaudit.auditing.examination import Examination
+from gradaudit.live.audit import Auditor
+from gradaudit.live.recording import LiveRecording
+from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.report import Refusal
+from gradaudit.tape.graph import Op
+from gradaudit.tape.record.view import TapeView
+from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.watching.events import Backward, GradientFates
 from gradaudit.watching.options import Action
 from gradaudit.watching.run_log import RunLog
-from gradaudit.watching.tripwires.graph import Graph
-from gradaudit.watching.tripwires.inspection import Inspection
+from gradaudit.watching.scheduler import Scheduler
+from gradaudit.watching.tripwires import early_audit
 from gradaudit.watching.tripwires.known_graphs import KnownGraphs
+from gradaudit.watching.tripwires.node_kinds import kinds_of
 from gradaudit.watching.tripwires.outline import Outline
-from gradaudit.watching.tripwires.recent_shapes import RecentShapes
-from gradaudit.watching.tripwires.shape import GraphTerm
-from gradaudit.watching.tripwires.taps import ALWAYS, NEVER
+from gradaudit.watching.tripwires.recorded_terms import RecordedTerms
+from gradaudit.watching.tripwires.shape import GraphTerm, Shape
+from gradaudit.watching.tripwires.taps import ALWAYS, NEVER, Tap
 from gradaudit.watching.tripwires.trips import Trip, WaitingTrips
 from gradaudit.watching.tripwires.wires import Wire, Wires
+
+_MOST_NODES_KEPT = 200_000  # in the shapes that are remembered, so as not to split them again
 
 _VARIES = (
     "the graph differs from step to step, so between audits its parts were compared, "
@@ -25,30 +37,121 @@ _VARIES = (
 )
 
 
+@dataclass(eq=False)
+class Inspection:
+    """What the tripwires know of one backward, from before it runs until after its audit."""
+
+    graph: Graph
+    shape: Shape
+    whole: Outline
+    scale: Tensor | None  # that a gradient scaler gave the loss
+    inner: list[Outline] = field(default_factory=list)  # as of a reentrant checkpoint
+    wires: dict[GraphTerm, Wire] = field(default_factory=dict)
+    taps: dict[GraphTerm, Tap] = field(default_factory=dict)
+    new_terms: list[GraphTerm] = field(default_factory=list)  # cut for want of an audit
+    # On a recorded step:
+    recorded: RecordedTerms | None = None
+    honest_awake: list[GraphTerm] = field(default_factory=list)
+    dormant: set[GraphTerm] = field(default_factory=set)
+    audited_early: bool = False
+
+    @property
+    def faulty_terms(self) -> list[GraphTerm]:
+        return [term for term, wire in self.wires.items() if wire.is_cut]
+
+    @property
+    def kept_terms(self) -> list[GraphTerm]:
+        return [term for term in self.shape.terms if not self.is_cut(term)]
+
+    def is_cut(self, term: GraphTerm) -> bool:
+        return term in self.taps and self.taps[term].cuts_above == ALWAYS
+
+    def tap(self, term: GraphTerm, cuts_above: float = NEVER) -> None:
+        self.taps[term] = Tap(term, self.scale, cuts_above)
+
+    def leave_out_faulty_terms(self, recording: LiveRecording) -> None:
+        """Make the audit after the backward one of the loss without them."""
+        if self.recorded is not None and (faulty := self.faulty_terms):
+            tops = self.recorded.tops
+            nodes = {self.graph.nodes[place] for term in faulty for place in term.own}
+            recording.leave_out([tops[term] for term in faulty if term in tops], nodes)
+
+    def leave_dormant_terms_to_wires(self, examination: Examination) -> None:
+        """Make a dormant error in a quiet term a warning, since a wire will tell when it wakes.
+
+        Elsewhere, as inside a layer or compiled code, nothing would.
+        """
+        terms = self.recorded
+        for cause, finding in examination.by_cause.items():
+            if terms is None or not cause.dormant or finding.severity is not Severity.ERROR:
+                continue
+            guilty = terms.terms_of(cause.all_ops())
+            if guilty is not None and guilty <= set(terms.quiet):
+                finding.severity = Severity.WARNING
+                self.dormant |= guilty
+
+    def feed_empty_terms(self, ops: list[Op]) -> bool:
+        """Return whether any of these operations goes only into terms that are zero."""
+        if (terms := self.recorded) is None:
+            return False
+        return any(fed and terms.are_empty(fed) for fed in (terms.terms_of([op]) for op in ops))
+
+
+class RecentShapes:
+    """Keeps the shapes of recent graphs, so that a steady run only walks its graph."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[int, tuple[Shape, Outline]] = {}
+        self._parts: dict[tuple[GraphTerm, ...], Outline] = {}
+        self._nodes = 0
+
+    def of(self, graph: Graph) -> tuple[Shape, Outline]:
+        kinds = kinds_of(graph)
+        digest = hash((*graph.starts, *kinds, *graph.links))
+        if digest not in self._shapes:
+            self._make_room(len(kinds))
+            shape = Shape(graph, kinds)
+            self._shapes[digest] = shape, Outline.of_whole(shape)
+        return self._shapes[digest]
+
+    def outline_of(self, shape: Shape, terms: Collection[GraphTerm]) -> Outline:
+        key = tuple(terms)
+        if key not in self._parts:
+            self._make_room(len(shape.kinds))
+            self._parts[key] = Outline.of_terms(shape, terms)
+        return self._parts[key]
+
+    def _make_room(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > _MOST_NODES_KEPT:
+            self._shapes, self._parts, self._nodes = {}, {}, nodes
+
+
 class Tripwires:
     """A watch clears whatever it has audited. A guard clears only what it found nothing in."""
 
-    def __init__(self, log: RunLog, action: Action | None) -> None:
-        self.waiting = WaitingTrips(log.unchecked, is_guarded=action is not None)
-        self.wires = Wires()
+    def __init__(
+        self, log: RunLog, action: Action | None, scheduler: Scheduler, fates: GradientFates
+    ) -> None:
+        self.waiting = WaitingTrips(log.unchecked, scheduler, fates)
         self.drops = action == "drop"
-        self._log, self._shapes = log, RecentShapes()
+        self._log, self._shapes, self._wires = log, RecentShapes(), Wires()
         self._audited = KnownGraphs()
         self._cleared = self._audited if action is None else KnownGraphs()
 
     def inspect(self, graph: Graph, scale: Tensor | None) -> Inspection:
         inspection = Inspection(graph, *self._shapes.of(graph), scale)
-        if self.wires:
+        if self._wires:
             for term in inspection.shape.terms:
-                if (wire := self.wires.get(term)) is not None:
+                if (wire := self._wires.get(term)) is not None:
                     inspection.wires[term] = wire
                     inspection.tap(term, ALWAYS if wire.is_cut else NEVER)
         self._count(self._outlines(inspection))
         return inspection
 
-    def inspect_inner(self, inspection: Inspection, roots: Sequence[Tensor]) -> None:
-        """A backward inside the backward runs a graph that did not exist before."""
-        _, outline = self._shapes.of(Graph(roots))
+    def inspect_inner(self, inspection: Inspection, graph: Graph) -> None:
+        """Add the graph of a backward inside the backward, which did not exist before."""
+        _, outline = self._shapes.of(graph)
         if outline not in inspection.inner:
             inspection.inner.append(outline)
             self._count([outline])
@@ -57,11 +160,11 @@ class Tripwires:
         return any(self._cleared.surprise(outline) for outline in self._outlines(inspection))
 
     def has_tripped(self, inspection: Inspection) -> bool:
-        """Once the backward has run."""
+        """Return whether the backward that has just run needs an audit."""
         return self.has_new_graph(inspection) or any(self._woken(inspection))
 
     def cut_what_was_not_audited(self, inspection: Inspection) -> None:
-        """Under "drop", before a backward that will have no audit."""
+        """Under "drop", cut new and waking terms from a backward that will have no audit."""
         for term, wire in inspection.wires.items():
             if not wire.is_cut and not wire.is_honest_awake:
                 inspection.tap(term, wire.limit)
@@ -71,8 +174,63 @@ class Tripwires:
             for term in inspection.new_terms:
                 inspection.tap(term, ALWAYS)
 
-    def learn(self, inspection: Inspection, is_clean: bool) -> None:
-        """The backward has been audited."""
+    def tap_quiet_terms(self, inspection: Inspection, view: TapeView) -> None:
+        """Measure how much gradient each quiet term sends in a backward that is to be audited."""
+        terms = RecordedTerms(inspection.graph, inspection.shape, view)
+        for term in terms.quiet:
+            if term not in inspection.taps:
+                inspection.tap(term)
+        inspection.recorded = terms
+        new = filter(self._wires.is_new, terms.quiet)
+        if warming_up := list(filter(terms.only_lacks_coefficient, new)):
+            inspection.honest_awake = early_audit.honest_without_coefficient(
+                terms, warming_up, self._log.acceptance
+            )
+
+    def cut_faulty_terms(
+        self, inspection: Inspection, view: TapeView, auditor: Auditor
+    ) -> list[Finding]:
+        """Audit the terms before the backward, cut the faulty ones, and return the findings."""
+        terms, findings = RecordedTerms(inspection.graph, inspection.shape, view), []
+        for cause, finding, guilty in early_audit.separable_faults(terms, auditor):
+            is_asleep = cause.dormant and guilty <= set(terms.quiet)
+            if is_asleep:
+                finding.severity = Severity.WARNING
+            findings.append(finding)
+            for term in guilty:
+                wire = inspection.wires[term] = self._wires.arm(term, terms.origin(term))
+                wire.is_cut = True
+                if not is_asleep:
+                    wire.fault = f"{finding.rule} in {wire.title}"
+                inspection.tap(term, ALWAYS)
+        return findings
+
+    def stop_dropping(self, reason: str) -> None:
+        """Skip whole steps from now on, where terms would have been cut."""
+        self.drops = False
+        self._log.note(reason)
+
+    def conclude(self, inspection: Inspection, backward: Backward) -> list[Trip]:
+        """Learn from the backward's audit if it had one, and return what has tripped."""
+        audit, log = backward.audit, self._log
+        if audit.is_complete or audit.has_failed:
+            self._learn(inspection, audit.is_complete and not (audit.errors or backward.doubts))
+        trips = list(self._new_graphs(inspection))
+        if inspection.wires:
+            trips += self._wakings(inspection)
+        if self.drops and inspection.taps:
+            cut = [trip.description for trip in trips if trip.needs_audit and not trip.holds_back]
+            sending = (term for term in inspection.faulty_terms if inspection.taps[term].peak)
+            cut += filter(None, (inspection.wires[term].fault for term in sending))
+            if cut:
+                log.refuse(
+                    Refusal(backward.step, "trimmed", "; ".join(dict.fromkeys(cut)), log.rank)
+                )
+        log.covered("new-graph", backward.step)
+        log.covered("waking-term", backward.step)
+        return trips
+
+    def _learn(self, inspection: Inspection, is_clean: bool) -> None:
         is_cleared = is_clean or self._cleared is self._audited
         body = self._shapes.outline_of(inspection.shape, inspection.kept_terms)
         for outline in (body, *self._outlines(inspection)):
@@ -86,23 +244,8 @@ class Tripwires:
         self._arm_wires(inspection, is_cleared)
         self.waiting.drop_the_cleared()
 
-    def enter_trips(self, inspection: Inspection, backward: Backward) -> None:
-        """Tell the backward what a guard must do about it, and wait for the audits it needs."""
-        trips = [*self._new_graphs(inspection), *self._wakings(inspection)]
-        for trip in trips:
-            self.waiting.add(trip, backward)
-            if trip.holds_back:
-                backward.doubts.append(trip.description)
-            elif self.drops and trip.needs_audit:
-                backward.trimmed.append(trip.description)
-        for term in inspection.faulty_terms:
-            if (fault := inspection.wires[term].fault) and inspection.taps[term].peak:
-                backward.trimmed.append(fault)
-        self._log.covered("new-graph", backward.step)
-        self._log.covered("waking-term", backward.step)
-
     def _outlines(self, inspection: Inspection) -> list[Outline]:
-        """Of all that runs in the backward, but for the terms that are known to be faulty."""
+        """Outline all that runs in the backward, but for the terms that are known to be faulty."""
         if not (faulty := inspection.faulty_terms):
             return [inspection.whole, *inspection.inner]
         rest = [term for term in inspection.shape.terms if term not in faulty]
@@ -143,7 +286,7 @@ class Tripwires:
             tap = inspection.taps[term]
             yield Trip(
                 wire,
-                f"{wire.title} was too small to see when it was audited, and now sends gradient",
+                f"{wire.title} now sends gradient, and was audited only while too small to see",
                 was_audited=partial(wire.was_audited_at, tap.peak),
                 was_cleared=partial(wire.was_cleared_at, tap.peak),
                 holds_back=not wire.is_honest_awake and not tap.has_cut,
@@ -161,11 +304,11 @@ class Tripwires:
                     wire.fault = f"a dormant phantom-gradient in {wire.title}"
                 continue
             if term not in recorded.quiet:
-                self.wires.saw_visible(term, is_cleared)
+                self._wires.saw_visible(term, is_cleared)
                 continue
-            if self.wires.has_been_visible(term) and term not in inspection.dormant:
+            if self._wires.has_been_visible(term) and term not in inspection.dormant:
                 continue
-            wire = inspection.wires[term] = self.wires.arm(term, recorded.origin(term))
+            wire = inspection.wires[term] = self._wires.arm(term, recorded.origin(term))
             if math.isfinite(peak := inspection.taps[term].peak):  # or no gradient could pass it
                 wire.saw(peak, is_cleared)
             was_honest = wire.is_honest_awake or term in inspection.honest_awake

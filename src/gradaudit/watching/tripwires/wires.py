@@ -4,9 +4,10 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from gradaudit.numerics import thresholds
 from gradaudit.tape.origin import Origin
 from gradaudit.watching.tripwires.shape import GraphTerm
+
+_WAKING_FACTOR = 1000.0  # over the gradient that an audit saw; batches differ by far less
 
 
 @dataclass(eq=False)
@@ -23,10 +24,10 @@ class Wire:
         return f"the term{self.origin.at_line()}"
 
     def saw(self, peak: float, is_cleared: bool) -> None:
-        """An audit has seen the term send a gradient of this size."""
-        self.audited_size = max(self.audited_size, thresholds.WAKING_FACTOR * peak)
+        """Raise the limits, since an audit has seen the term send a gradient of this size."""
+        self.audited_size = max(self.audited_size, _WAKING_FACTOR * peak)
         if is_cleared:
-            self.limit = max(self.limit, thresholds.WAKING_FACTOR * peak)
+            self.limit = max(self.limit, _WAKING_FACTOR * peak)
 
     def was_audited_at(self, peak: float) -> bool:
         return bool(self.fault) or peak <= self.audited_size
@@ -45,12 +46,12 @@ class Wires:
         return bool(self._by_key)
 
     def get(self, term: GraphTerm) -> Wire | None:
-        """Where the number of like terms varies, each stands for the others."""
+        """Return the term's wire. Where the number of like terms varies, they share one."""
         if term.key in self._by_key or term.key in self._seen_visible:
             return self._by_key.get(term.key)
         return self._by_signature.get(term.signature)
 
-    def is_news(self, term: GraphTerm) -> bool:
+    def is_new(self, term: GraphTerm) -> bool:
         return term.key not in self._by_key and term.key not in self._seen_visible
 
     def has_been_visible(self, term: GraphTerm) -> bool:
@@ -62,7 +63,7 @@ class Wires:
         return wire
 
     def saw_visible(self, term: GraphTerm, is_cleared: bool) -> None:
-        """From now on it is a term like any other, even if a later audit finds it at zero."""
+        """Take the wire off a term that has been visible, even if it is later at zero again."""
         if (wire := self._by_key.get(term.key)) is not None:
             wire.saw(math.inf, is_cleared)
         if is_cleared:

@@ -1,0 +1,190 @@
+"""The audit of one backward of someone else's code, from its tape alone."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from gradaudit.auditing.analysis import Analysis
+from gradaudit.auditing.checks.non_finite import check_non_finite
+from gradaudit.auditing.compiled.comparison import RULE as COMPILER_CHANGED
+from gradaudit.auditing.examination import Examination, examine
+from gradaudit.auditing.first_non_finite import first_non_finite
+from gradaudit.auditing.kernels import Kernels
+from gradaudit.live.cached_gradients import CachedGradients, cut_leaves
+from gradaudit.live.compiled_audit import audit_compiled_calls
+from gradaudit.live.inventory import Inventory
+from gradaudit.live.recording import LiveRecording
+from gradaudit.live.returned_numbers import returned_numbers
+from gradaudit.live.rollouts import Rollouts
+from gradaudit.live.term_values import TermValue, values_and_shares
+from gradaudit.live.tracked import Tracked
+from gradaudit.numerics.random_state import RandomState
+from gradaudit.numerics.reductions import is_non_finite
+from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.finding import Finding, Severity
+from gradaudit.tape.flags import has_non_finite, select
+from gradaudit.tape.graph import Kind, Op, Value, is_compiled
+from gradaudit.tape.operators import GATHERS, PRODUCTS
+from gradaudit.tape.origin import Origin
+from gradaudit.tape.record.view import TapeView
+from gradaudit.tape.replay.forward import contents
+from gradaudit.torch_api import private
+
+IN_PARTS = "a backward in several parts was held against the whole derivative"
+_READ_FOR_A_LOG = "values read out with .item() or NumPy were taken to be for logging"
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    """What the audit of one backward has shown. The default is that of no audit."""
+
+    is_complete: bool = False
+    has_failed: bool = False  # to try again on the next step would not help
+    findings: tuple[Finding, ...] = ()
+    # Those that do not concern this backward's gradient, each with the step that it does concern.
+    other_findings: tuple[tuple[Finding, int], ...] = ()
+    unchecked: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()  # that ran, by their names in a report
+    terms: tuple[TermValue, ...] = ()
+    non_finite_source: tuple[Origin | None, str] | None = None  # its line, and what it did
+    stale: Mapping[Tracked, Origin] = field(default_factory=dict)  # where an old copy was read
+    read_whole: frozenset[str] = frozenset()  # tables that more than their own lookup reads
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity is Severity.ERROR]
+
+
+@dataclass
+class AuditTask:
+    """What only the caller knows of a backward. Subclasses also revise the findings."""
+
+    step: int
+    # The weights that the loss is meant to move, besides those that it reaches. None means all.
+    meant: Collection[str] | None = None
+    # The weights whose optimizer ignores a gradient's scale. With None the terms are left out.
+    adaptive: Collection[str] | None = None
+    skips_overflows: bool = False  # as a gradient scaler does
+    looks_ahead: bool = False  # also report what would be a phantom if it had a gradient
+
+    def review(self, examination: Examination, view: TapeView) -> None:
+        """Revise the findings, before any of them is deferred."""
+
+    def conclude(self, examination: Examination, view: TapeView, undecided: list[Op]) -> None:
+        """Revise the findings that are left. The ``undecided`` breaks may be stored data."""
+
+
+class Auditor:
+    """Audits one backward after another, and keeps the findings that a later one must settle."""
+
+    def __init__(self, inventory: Inventory, acceptance: Acceptance) -> None:
+        self.kernels, self.rollouts, self.caches = Kernels(), Rollouts(), CachedGradients()
+        self.acceptance, self._inventory = acceptance, inventory
+
+    def audit_backward(self, recording: LiveRecording, task: AuditTask) -> AuditResult:
+        """Audit the backward that has just run through the recording's view."""
+        if recording.failure is not None:
+            raise recording.failure
+        assert recording.view is not None
+        view = recording.view
+        if task.meant is not None:
+            # A critic's loss depends on the generator's weights, but is not meant to move them.
+            reached = {n for n, w in view.tape.weights.items() if w.stored_grad is not None}
+            view = recording.own(view.restricted_to({*task.meant, *reached}))
+        view.tape.store.budget.require_room_to_work()
+        analysis = Analysis(view.tape, kernels=self.kernels, looks_ahead=task.looks_ahead)
+        is_finite, source = _find_non_finite(analysis)
+        if not math.isfinite(view.tape.total) or (task.skips_overflows and not is_finite):
+            return AuditResult(non_finite_source=source)
+
+        unchecked, measurements = analysis.unchecked, self.kernels.measurements
+        examination = examine(analysis, self.acceptance)
+        task.review(examination, view)
+        settled: list[tuple[Finding, int]] = []
+        undecided: list[Op] = []
+        with unchecked.guard("detached paths"):
+            settled = self.rollouts.decide(view, task.step)
+            self.caches.defer(examination, view, recording, self._inventory.by_name, task.step)
+            undecided = self.rollouts.defer(examination, view, task.step)
+        task.conclude(examination, view, undecided)
+
+        findings, notes, checks = list(examination.findings), _check_escapes(analysis), ["audit"]
+        compiled = audit_compiled_calls(
+            recording.compiled_calls, view, analysis, self._inventory, self.acceptance
+        )
+        with unchecked.guard("compiled code"), closing(compiled):
+            for eager, mismatch, own_notes, was_compared in compiled:
+                findings += [] if mismatch is None else [mismatch.as_finding(self.acceptance)]
+                findings += eager.findings
+                notes += own_notes + _check_escapes(eager.analysis)
+                checks += [COMPILER_CHANGED] if was_compared else []
+                for item in eager.unchecked:
+                    unchecked.mark(item)
+        terms: tuple[TermValue, ...] = ()
+        if task.adaptive is not None:
+            with unchecked.guard("the terms of the loss"):
+                terms = values_and_shares(analysis, task.adaptive)
+        checks += ["kernels"] if self.kernels.measurements > measurements else []
+        return AuditResult(
+            is_complete=True,
+            findings=tuple(findings),
+            other_findings=tuple(settled),
+            unchecked=tuple(unchecked.items),
+            notes=(*notes, *recording.notes),
+            checks=tuple(checks),
+            terms=terms,
+            non_finite_source=source,
+            read_whole=frozenset(n for n, w in view.tape.weights.items() if _is_read_whole(w)),
+        )
+
+    def may_be_honest(self, finding: Finding, examination: Examination, view: TapeView) -> bool:
+        """Return whether a later backward may yet explain a detached path."""
+        in_parts = finding.rule == "detached" and bool(cut_leaves(view))
+        return in_parts or self.rollouts.may_be_data(finding, examination)
+
+
+@contextmanager
+def analysing(devices: Iterator[torch.device]) -> Iterator[None]:
+    """Surround an audit: turn autocast and gradients off, and put the generators back after it."""
+    with private.analysing(), RandomState(devices).revisited():
+        yield
+
+
+def _find_non_finite(analysis: Analysis) -> tuple[bool, tuple[Origin | None, str] | None]:
+    """Return whether the loss and the gradients are finite, and if not, where that began."""
+    tape = analysis.tape
+    if not math.isfinite(tape.total):
+        spoiled = (root for root in tape.seeds if is_non_finite(contents(root)))
+        return False, next(map(first_non_finite, spoiled), None)
+    if not select(tape.weights.values(), lambda weight: has_non_finite(weight.observed_grad)):
+        return True, None
+    cause = next(check_non_finite(analysis))
+    return False, (cause.origin, cause.label)
+
+
+def _check_escapes(analysis: Analysis) -> list[str]:
+    """Mark the numbers that leave torch and come back as unchecked. Return a note on the others."""
+    if not analysis.tape.escapes:
+        return []
+    with analysis.unchecked.guard("numbers that leave torch"):
+        for item in returned_numbers(analysis):
+            analysis.unchecked.mark(item)
+    return [_READ_FOR_A_LOG]
+
+
+def _is_read_whole(weight: Value) -> bool:
+    """Return whether something besides a module's own lookup applies a table to the data."""
+    pending, lookups = [weight], 0
+    while pending:
+        for op in pending.pop().consumers:
+            traits = op.traits
+            if traits.name in PRODUCTS or is_compiled(op):
+                return True
+            lookups += traits.name in GATHERS and not op.origin.outside("torch.nn.modules.sparse")
+            if op.kind in (Kind.VIEW, Kind.ENTER) or traits.name in ("_to_copy", "div"):
+                pending += op.outputs
+    return lookups > 0

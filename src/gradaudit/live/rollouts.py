@@ -1,0 +1,139 @@
+"""Tells a stored rollout from a path that was cut by mistake.
+
+On the first step after a rollout, its data still depends on the present weights, and the tape shows
+a detached path. It is data if the next step reads the same memory again, after the weights have
+moved. So such a finding waits for the next audit.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradaudit.auditing.checks.breaks import place_of_break
+from gradaudit.auditing.examination import Examination
+from gradaudit.report.finding import Finding
+from gradaudit.tape.graph import Kind, Op, Tape, Value
+from gradaudit.tape.record.view import TapeView
+
+Line = tuple[str, int]
+
+
+@dataclass
+class _Held:
+    finding: Finding
+    step: int
+    memory: set[object]
+
+
+class Rollouts:
+    def __init__(self) -> None:
+        self._held: dict[Line, _Held] = {}
+        self._known: set[Line] = set()  # lines whose results have been seen to be stored
+        self._real: set[Line] = set()  # and those that are computed anew for each step
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._held)
+
+    def decide(self, view: TapeView, step: int) -> list[tuple[Finding, int]]:
+        """Return the deferred findings that this tape shows to be real, with their steps."""
+        reached = {n for n, w in view.tape.weights.items() if w.stored_grad is not None}
+        due = {
+            line: held
+            for line, held in self._held.items()
+            if held.step < step and not reached.isdisjoint(held.finding.parameters)
+        }
+        if not due:
+            return []
+        read = _memory_of(_constants_read(view.tape), view)
+        for line, held in due.items():
+            del self._held[line]
+            (self._real if held.memory.isdisjoint(read) else self._known).add(line)
+        return [(h.finding, h.step) for line, h in due.items() if line not in self._known]
+
+    def defer(self, examination: Examination, view: TapeView, step: int) -> list[Op]:
+        """Take the findings that may be about stored data out of the examination.
+
+        Return the breaks that are undecided.
+        """
+        tape, undecided = view.tape, []
+        for finding in list(examination.findings):
+            if not self.may_be_data(finding, examination):
+                continue
+            examination.findings.remove(finding)
+            if (line := _line_of(finding)) not in self._known:
+                breaks = breaks_behind(finding, examination)
+                outputs = [value for op in breaks for value in op.outputs]
+                memory = _memory_of(_made_from(outputs, tape.live, start_of_graph(tape)), view)
+                self._held.setdefault(line, _Held(finding, step, memory))
+                undecided += breaks
+        return undecided
+
+    def may_be_data(self, finding: Finding, examination: Examination) -> bool:
+        breaks = breaks_behind(finding, examination)
+        if not breaks or _line_of(finding) in self._real:
+            return False
+        start = start_of_graph(examination.analysis.tape)
+        if any(op.index >= start for op in breaks):
+            return False
+        return not rejoins_as_a_number(value for op in breaks for value in op.outputs)
+
+    def give_up(self, before_step: float) -> list[tuple[Finding, int]]:
+        """Return the deferred findings for which no later audit has come."""
+        old = [line for line, held in self._held.items() if held.step < before_step]
+        return [(held.finding, held.step) for held in map(self._held.pop, old)]
+
+
+def _line_of(finding: Finding) -> Line:
+    assert finding.location is not None
+    return finding.location.file, finding.location.line
+
+
+def breaks_behind(finding: Finding, examination: Examination) -> list[Op]:
+    if finding.rule != "detached" or finding.location is None or finding.reason is not None:
+        return []
+    breaks = examination.analysis.rederivation.breaks
+    return [op for op in breaks if place_of_break(op)[0].line() == _line_of(finding)]
+
+
+def start_of_graph(tape: Tape) -> int:
+    """Return the index of the first operation that the backward runs through."""
+    differentiated = tape.differentiated()
+    for op in tape.live:
+        is_in_graph = any(v.in_autograd_graph and v in differentiated for v in op.outputs)
+        if is_in_graph and op.kind not in (Kind.WEIGHT, Kind.VIEW):
+            return op.index
+    return 0
+
+
+def rejoins_as_a_number(values: Iterable[Value]) -> bool:
+    """Return whether they join the loss as a term or a factor, and not row by row as data does."""
+    pending = list(values)
+    seen: set[Op] = set()
+    while pending:
+        value = pending.pop()
+        for op in set(value.consumers) - seen:
+            seen.add(op)
+            if not any(output.in_autograd_graph for output in op.outputs):
+                pending += op.outputs
+            elif value.shape.numel() == 1:
+                return True
+    return False
+
+
+def _made_from(values: list[Value], ops: list[Op], before: int) -> set[Value]:
+    made = set(values)
+    for op in ops:
+        if op.index < before and not made.isdisjoint(op.inputs):
+            made.update(op.outputs)
+    return made
+
+
+def _constants_read(tape: Tape) -> set[Value]:
+    read = (op.inputs[1:] if op.traits.ignores_self else op.inputs for op in tape.live)
+    return {value for inputs in read for value in inputs if value.op is None}
+
+
+def _memory_of(values: Iterable[Value], view: TapeView) -> set[object]:
+    """Return what stands for their storages, in this recording and in later ones."""
+    places = view.memory
+    return {places[value][0].identity for value in values if value in places} - {None}

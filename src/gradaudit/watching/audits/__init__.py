@@ -1,1 +1,0 @@
-"""Records sampled steps as they run, and audits each backward from its tape alone."""

@@ -1,0 +1,193 @@
+"""Turns what happens in torch into calls on the monitor. ``step_hooks.py`` does so for ``step``."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.optim import Optimizer
+
+from gradaudit.live.backward_hook import (
+    BackwardCall,
+    BackwardHook,
+    Wrap,
+    after_each_call,
+    uncompiled,
+)
+from gradaudit.numerics.tensors import flat_tensors
+from gradaudit.report import intent
+from gradaudit.report.errors import UsageError
+from gradaudit.torch_api import private, training_hooks
+from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.torch_api.function_hooks import require_function_hook_works
+from gradaudit.torch_api.optimizers import found_overflow, mark_loss_scale, parameters_of
+from gradaudit.torch_api.patches import Patch
+from gradaudit.watching.monitor import Monitor
+from gradaudit.watching.optimizers import WatchedOptimizer
+from gradaudit.watching.step_hooks import StepHooks
+from gradaudit.watching.step_record import Outcome
+from gradaudit.watching.verdict import APPLY, Decision
+
+_IN_ANOTHER_THREAD = "training in another thread than the one that the watch began in"
+
+
+class Hooks(BackwardHook):
+    """``deliver`` is called at the places where an exception may reach the user's loop."""
+
+    def __init__(self, monitor: Monitor, deliver: Callable[[Decision], None]) -> None:
+        super().__init__(monitor.work, monitor.recorder)
+        self._monitor, self._deliver = monitor, deliver
+        self._steps = StepHooks(monitor, deliver)
+
+    def attach(self, stack: ExitStack) -> None:
+        require_function_hook_works()
+        self._work.begin_here()
+        super().attach(stack)
+        stack.enter_context(self._steps)
+        at_border = self._observed_when_checked(self._monitor.observers.at_intent_border)
+        intent.listeners.append(at_border)
+        stack.callback(intent.stop_listening, at_border)
+
+    def _patches(self) -> dict[Patch, Any]:
+        monitor, observers, check = self._monitor, self._monitor.observers, self._work.check
+        return super()._patches() | {
+            Patch.OPTIMIZER_INIT: self._after(lambda new, _: monitor.optimizer_made(new)),
+            Patch.BEFORE_ANY_STEP: uncompiled(self._step_begins),
+            Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
+            Patch.SCALER_SCALE: self._after(lambda *given: check(_mark_scale, *given)),
+            Patch.SCALER_UNSCALE: self._around_unscale,
+            Patch.SCALER_STEP: self._around_scaler_step,
+            Patch.SAVE_STATE: self._after(lambda saved, _: check(observers.state_saved, saved)),
+            Patch.LOAD_STATE: self._after(lambda loaded, _: monitor.state_loaded(loaded)),
+            Patch.LOAD_WEIGHTS: self._after(
+                lambda model, _: check(observers.weights_loaded, model)
+            ),
+            **training_hooks.clipping_patch(self._observed_when_checked(observers.before_clipping)),
+        }
+
+    def _after(self, action: Callable[[Any, Any], object]) -> Wrap:
+        def hook(owner: Any, result: Any) -> None:
+            if self._is_active():
+                action(owner, result)
+
+        return after_each_call(hook)
+
+    def _observed_when_checked(self, action: Callable[..., None]) -> Callable[..., None]:
+        def hook(*args: Any) -> None:
+            is_checked = self._monitor.observers.keeps_copies
+            if is_checked and self._is_active() and not private.in_backward():
+                self._work.check(action, *args)
+
+        return hook
+
+    def _pause(self) -> None:
+        self._recorder.discard()
+
+    def _resume(self) -> None:
+        self._monitor.follow_plan()
+
+    def _enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._monitor.enter_compiled(function, args, kwargs)
+
+    def _backward(self, call: BackwardCall, run: Callable[[], None]) -> None:
+        if self._steps.running:
+            self._steps.forget_ended_steps()
+        self._work.in_users_backward = True
+        try:
+            decision = self._monitor.backward(call, run)
+        finally:
+            self._work.in_users_backward = False
+        self._deliver(decision)
+
+    def _inner_backward(self, call: BackwardCall) -> None:
+        self._monitor.inner_backward(call)
+
+    def _missed_backward(self, call: BackwardCall, run: Callable[[], None]) -> None:
+        tensors = [root for root in call.roots if isinstance(root, Tensor)]
+        self._note_missed(lambda: Graph.behind(tensors).leaves)
+        if self._is_active() and any(isinstance(root, GradientEdge) for root in call.roots):
+            self._monitor.start_afresh()
+            self._monitor.mark_unchecked("a backward that starts from an edge of the graph")
+        run()
+
+    def _note_missed(self, trained: Callable[[], list[Tensor]]) -> None:
+        """Mark a backward or a step as unchecked, if it is the user's and out of our reach."""
+        work, inventory = self._work, self._monitor.inventory
+        if not work.is_on() or (work.is_running and private.in_backward()):
+            return  # the second is autograd's own thread, in an audit of ours
+        if work.is_users_thread():
+            if not work.is_running and private.is_capturing():
+                self._monitor.met_cuda_graph()
+            return
+        ours = [parameter for parameter in map(inventory.get, trained()) if parameter is not None]
+        if ours or inventory.open_ended:
+            self._monitor.mark_unchecked(_IN_ANOTHER_THREAD)
+            for parameter in ours:
+                parameter.observed.clear()  # or the copies would accuse
+
+    def _step_begins(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_active():
+            self._steps.step_begins(optimizer)
+        elif self._monitor.action is not None and self._work.is_on():
+            self._refuse_missed_step(optimizer)
+
+    def _refuse_missed_step(self, optimizer: Optimizer) -> None:
+        inventory = self._monitor.inventory
+        is_ours = inventory.open_ended or any(map(inventory.get, parameters_of(optimizer)))
+        if is_ours and not self._work.is_users_thread():
+            raise UsageError("a guard cannot judge a step in another thread than it began in")
+        if is_ours and private.is_capturing():
+            raise UsageError("a guard cannot judge the steps that a CUDA graph replays; use watch")
+
+    def _step_ends(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_active():
+            self._steps.step_ends(optimizer)
+        else:
+            self._note_missed(lambda: parameters_of(optimizer))
+
+    def _around_unscale(self, original: Callable[..., None]) -> Callable[..., None]:
+        observers = self._monitor.observers
+
+        @wraps(original)
+        def unscale_(scaler: Any, optimizer: Optimizer) -> None:
+            is_observed = scaler.is_enabled() and self._is_active()
+            if is_observed:
+                self._work.check(observers.before_unscaling, optimizer)
+            original(scaler, optimizer)
+            if is_observed:
+                self._work.check(observers.after_unscaling, optimizer)
+
+        return uncompiled(unscale_)
+
+    def _around_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not scaler.is_enabled() or not self._is_active():
+                return original(scaler, optimizer, *args, **kwargs)
+            counts = {each: each.steps for each in self._monitor.optimizers.watched}
+            result = original(scaler, optimizer, *args, **kwargs)
+            if all(each.steps == count for each, count in counts.items()):
+                self._scaler_skipped(scaler, optimizer)
+            return result
+
+        return step
+
+    def _scaler_skipped(self, scaler: Any, optimizer: Optimizer) -> None:
+        """Count a skipped step, unless a wrapper has only held it back for accumulation."""
+        monitor = self._monitor
+
+        def skipped() -> list[WatchedOptimizer]:
+            return monitor.optimizers.behind(optimizer) if found_overflow(scaler, optimizer) else []
+
+        overflowed = self._work.check(skipped) or []
+        decisions = [monitor.whole_step(each, Outcome.SKIPPED) for each in overflowed]
+        if overflowed:
+            monitor.follow_plan()
+        self._deliver(next((each for each in decisions if each.kind == "stop"), APPLY))
+
+
+def _mark_scale(scaler: Any, scaled: Any) -> None:
+    mark_loss_scale(scaler, flat_tensors(scaled))
