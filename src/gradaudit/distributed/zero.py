@@ -103,7 +103,7 @@ class ZeroSteps(ExitStack):
             try:
                 result = original(zero, *args, **kwargs)
                 # Only now has every partition been seen.
-                outcome = Outcome.SKIPPED if deepspeed.has_overflowed(zero) else Outcome.APPLIED
+                outcome = Outcome.OVERFLOWED if deepspeed.has_overflowed(zero) else Outcome.APPLIED
                 decision = monitor.whole_step(optimizer, outcome)
             finally:
                 self.partitions = {}

@@ -258,7 +258,7 @@ class _Rerun:
         given: dict[int, Tensor] = {}
 
         def argument(item: Any) -> Any:
-            """Return a weight as it is, and a copy of any other tensor, which the code may change."""
+            """Return a weight as it is, and a copy of any other tensor, as it may be written."""
             if not isinstance(item, Tensor):
                 return item
             tensor = self._stand_ins.get(id(item), item)

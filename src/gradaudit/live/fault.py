@@ -21,11 +21,11 @@ class Fault:
     rule: str
     severity: Severity
     summary: str  # {weights} becomes their number
-    parameters: Masks
-    origin: Origin | None = None
-    label: str = ""
-    advice: str = ""
-    evidence: str = ""
+    parameters: Masks  # each with a mask, or with None for the whole tensor
+    origin: Origin | None = None  # the line to show
+    label: str = ""  # the words under that line
+    advice: str = ""  # how to fix it
+    evidence: str = ""  # what was measured
     mark: Mark | None = None  # the ``intended`` block that it happened in
     step: int | None = None  # if it is not the record's
     magnitudes: dict[Tracked, Tensor] = field(default_factory=dict)

@@ -183,7 +183,7 @@ class Hooks(BackwardHook):
             return monitor.optimizers.behind(optimizer) if found_overflow(scaler, optimizer) else []
 
         overflowed = self._work.check(skipped) or []
-        decisions = [monitor.whole_step(each, Outcome.SKIPPED) for each in overflowed]
+        decisions = [monitor.whole_step(each, Outcome.OVERFLOWED) for each in overflowed]
         if overflowed:
             monitor.follow_plan()
         self._deliver(next((each for each in decisions if each.kind == "stop"), APPLY))

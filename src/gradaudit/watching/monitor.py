@@ -380,7 +380,7 @@ class Monitor:
         if self._running is not None:
             raise UsageError(_STEPS_INSIDE_BACKWARD)
         if record.outcome is not Outcome.APPLIED:
-            return APPLY if record.outcome is Outcome.SKIPPED else Decision("skip")
+            return APPLY if record.outcome is Outcome.OVERFLOWED else Decision("skip")
         with private.unobserved():
             if record.found_inf is not None and record.found_inf:
                 return APPLY  # a fused optimizer skips an overflow by itself
@@ -414,7 +414,7 @@ class Monitor:
         self.optimizers.count_step(optimizer)
         if not optimizer.is_by_hand:
             found_inf = record.found_inf
-            overflowed = outcome is Outcome.SKIPPED if found_inf is None else found_inf
+            overflowed = outcome is Outcome.OVERFLOWED if found_inf is None else found_inf
             self._fates.note_step(record.applied, overflowed)
             optimizer.first_origin = optimizer.first_origin or record.origin
             for parameter in optimizer.parameters:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 class Outcome(Enum):
     APPLIED = auto()
-    SKIPPED = auto()  # by a gradient scaler
+    OVERFLOWED = auto()  # so a gradient scaler skips it
     REFUSED = auto()  # by a guard
     RAISED = auto()  # an exception has ended the step, perhaps halfway
 
@@ -29,7 +29,7 @@ class UpdateSample:
 
     weight: Tensor
     gradient: Tensor
-    settings: dict[str, Any]  # of its group
+    settings: dict[str, Any]  # its group's ``lr`` and the like, as they were at this step
     stock_class: type | None  # whose rule updates it, if that is one of torch's own
     state: dict[str, Any] | None  # only on a step that is to be repeated
     new_weight: Tensor | None = None
@@ -56,7 +56,7 @@ class StepRecord:
     is_the_end: bool = False  # of the whole run
     found_inf: Tensor | None = None  # a fused optimizer skips by itself if this is not zero
     unscales_itself: bool = False
-    # On a checked step:
+    # On a checked step, each parameter that has a gradient has a sample.
     samples: Mapping[Tracked, UpdateSample] = field(default_factory=dict)
     in_no_optimizer: Sequence[Tracked] = ()  # parameters of the models that have a gradient
 

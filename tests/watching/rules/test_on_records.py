@@ -49,7 +49,7 @@ def test_an_ordinary_step_asks_few_rules_unless_an_event_calls_for_one(given):
         record = given.record(given.backward(), *events, **fields)
         return {type(rule) for rule in Rules(given.context).for_record(record, "before_step")}
 
-    assert asked(is_checked=False) == asked(outcome=Outcome.SKIPPED) == {NonFinite}
+    assert asked(is_checked=False) == asked(outcome=Outcome.OVERFLOWED) == {NonFinite}
     assert asked(events.WeightsEdited(given.masks), is_checked=False) == {NonFinite, WeightsChanged}
     assert RepeatedUpdate in asked() - asked(is_by_hand=True)
     assert asked(is_partitioned=True) == {NonFinite, UnevenMean}
@@ -58,8 +58,8 @@ def test_an_ordinary_step_asks_few_rules_unless_an_event_calls_for_one(given):
 def test_non_finite(given):
     spoiled = given.backward(loss=Finiteness([torch.tensor(float("nan"))]))
     assert given.faults(NonFinite, given.record(spoiled)) == {("non-finite", "error")}
-    assert not given.faults(NonFinite, given.record(spoiled, outcome=Outcome.SKIPPED))
-    skips = [given.record(spoiled, step=n, outcome=Outcome.SKIPPED) for n in range(100)]
+    assert not given.faults(NonFinite, given.record(spoiled, outcome=Outcome.OVERFLOWED))
+    skips = [given.record(spoiled, step=n, outcome=Outcome.OVERFLOWED) for n in range(100)]
     assert any(isinstance(result, AuditRequest) for result in given.results(NonFinite, *skips[:8]))
     assert given.faults(NonFinite, *skips) == {("non-finite", "error")}
 

@@ -178,7 +178,7 @@ class Observers(TensorListener):
         assert record is not None
         if update is not None:
             changes = self._before_update(optimizer, record, update, is_audited)
-        elif record.outcome is Outcome.SKIPPED and self.keeps_copies:
+        elif record.outcome is Outcome.OVERFLOWED and self.keeps_copies:
             self._report_weight_and_state_edits(optimizer)
         if record.is_checked and not optimizer.is_by_hand:
             optimizer.events.extend(self.logged_sums.left_out(optimizer))
@@ -319,7 +319,7 @@ class Observers(TensorListener):
         assert stepping is not None
         if (found_inf := getattr(stepping, "found_inf", None)) is not None:
             if record.is_checked and outcome is Outcome.APPLIED and found_inf:
-                outcome = Outcome.SKIPPED
+                outcome = Outcome.OVERFLOWED
             changes = {"found_inf": found_inf, "outcome": outcome}
         if getattr(stepping, "grad_scale", None) is not None:
             changes["unscales_itself"] = True

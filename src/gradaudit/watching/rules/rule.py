@@ -22,7 +22,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Covered:
-    """This check ran on the step. The report counts such steps."""
+    """Yield it if the report should count this step under "checks that ran"."""
 
     check: str
 
@@ -48,7 +48,7 @@ class Rule:
     widen that.
     """
 
-    covers: ClassVar[str]  # the subject of the unchecked item, if the rule raises
+    covers: ClassVar[str]  # what is "not checked" if the rule raises
     reads_every_step: ClassVar[bool] = False
     also_reads_steps_with: ClassVar[tuple[type, ...]] = ()  # these kinds of event
     judges_updates_by_hand: ClassVar[bool] = False
