@@ -143,6 +143,7 @@ def test_the_last_steps_logits_are_not_kept_for_having_been_read():
         assert train(gradaudit.watch).report.verdict == "consistent"
 
 
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_a_skipped_step_of_an_optimizer_with_its_own_rule_needs_no_second_model():
     class Decay(torch.optim.Optimizer):
         @torch.no_grad()

@@ -10,7 +10,11 @@ from tests import standin
 from tests.fixtures.loops import assert_honest, network, sgd
 from tests.support import assert_clean, is_marked, only_error
 
-pytestmark = pytest.mark.accelerator("cuda")
+pytestmark = [
+    pytest.mark.accelerator("cuda"),
+    # torch says this of any weight that is used on two streams.
+    pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream does not match"),
+]
 
 
 @contextmanager

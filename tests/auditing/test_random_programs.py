@@ -66,6 +66,6 @@ def test_honest_programs_pass_and_a_tenth_of_a_percent_fails(steps, seed):
     wrapped = seed % len(steps)
     for dtype in (torch.float32, torch.bfloat16):
         assert_clean(gradaudit.audit(*program(steps, seed, wrapped, 1.0, dtype)))
-    with torch.backends.cudnn.flags(enabled=False):  # its TF32 rounds by 0.1% too
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):  # TF32 rounds by 0.1% too
         faulty = gradaudit.audit(*program(steps, seed, wrapped, 1.001))
     assert is_marked(only_error(faulty, "wrong-backward"))

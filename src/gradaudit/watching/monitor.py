@@ -379,14 +379,17 @@ class Monitor:
         assert record is not None
         if self._running is not None:
             raise UsageError(_STEPS_INSIDE_BACKWARD)
-        if record.outcome is not Outcome.APPLIED:
-            return APPLY if record.outcome is Outcome.OVERFLOWED else Decision("skip")
+        if record.outcome is Outcome.REFUSED:
+            return Decision("skip")
+        if record.outcome is Outcome.OVERFLOWED and record.found_inf is None:
+            return APPLY  # the scaler has not called the optimizer
         with private.unobserved():
-            if record.found_inf is not None and record.found_inf:
-                return APPLY  # a fused optimizer skips an overflow by itself
             verdict = verdict._replace(has_other_error=self.log.has_unanswered_error)
-            self.log.has_unanswered_error = False
             decision = self.peers.vote(decide(verdict, self.action, optimizer.refused_in_a_row))
+            # A fused optimizer skips an overflow by itself. To ask it means a wait for the device.
+            if decision.kind != "apply" and record.found_inf:
+                return APPLY
+            self.log.has_unanswered_error = False
             if decision.kind != "apply":
                 self._refuse(optimizer, record, decision)
         return decision

@@ -147,10 +147,10 @@ class SpillableTensor(_Fetched):
     __slots__ = ("_dtype", "_keeper", "_parked", "device", "nbytes", "windows")
 
     def __init__(self, tensor: Tensor, keeper: Keeper) -> None:
+        self._keeper, self._tensor = keeper, None  # for __del__, if the next line raises
         super().__init__(tensor, Geometry(tensor.shape, tensor.stride(), 0))
         self.device, self.nbytes, self._dtype = tensor.device, tensor.nbytes, tensor.dtype
         self.windows: list[weakref.ref[Window]] = []  # those that hold on to its memory
-        self._keeper = keeper
         self._parked: Parked | None = None
 
     def spill(self, was_borrowed: bool = False) -> None:
