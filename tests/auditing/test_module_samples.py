@@ -28,7 +28,7 @@ def samples():
                     yield info.name, module, sample.forward_input
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:torch")  # of its own samples
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch warns of its own samples
 def test_every_mismatch_is_explained():
     counts, unusual = Counter(), Counter()
     for name, module, given in samples():

@@ -142,7 +142,11 @@ def beside_a_task(term, w):
 @pytest.mark.parametrize("loss", ["cross_entropy", "binary_with_logits", "logistic_by_hand"])
 def test_a_head_that_has_fitted_its_data_is_no_silent_term(loss, margin):
     truth, head = 2 * torch.eye(3) - 1, (margin * torch.eye(3)).requires_grad_()
-    assert_no_finding(beside_a_task(lambda: LOSSES[loss](truth @ head, truth), head))
+    report = beside_a_task(lambda: LOSSES[loss](truth @ head, truth), head)
+    if head.is_mps and report.unchecked:  # without float64, a saturated kernel is hard to measure
+        assert not report.findings and all("ill-conditioned" in item for item in report.unchecked)
+    else:
+        assert_no_finding(report)
 
 
 SILENT = {

@@ -122,6 +122,7 @@ def test_a_guard_lets_it_train_bit_for_bit(build):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_an_edit_beside_opacus_is_an_error_and_no_step_of_it_passes():
     model, optimizer, train = libraries.private_training(steps=6)
 

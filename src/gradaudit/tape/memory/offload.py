@@ -25,6 +25,7 @@ _COPY, _CONVERT = torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default
 _LEAST_SHARE_FOR_RESULTS = 1 / 4
 # A result below this share of the free memory is not worth a transfer.
 _SMALLEST_OFFLOADED_SHARE = 1 / 256
+_SLICES = 8  # so that a few operands and their result take less room than one whole tensor
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -171,9 +172,12 @@ def _run(func: Any, arguments: Arguments, workspace: Workspace | None) -> Any:
         if is_last or workspace is None:
             break
         workspace.make_way()
-    if DeviceKernelsOnly.entered or not all(map(is_plain, tensors)):
+    can_be_sliced = traits.pointwise and not written
+    if (DeviceKernelsOnly.entered and not can_be_sliced) or not all(map(is_plain, tensors)):
         raise torch.OutOfMemoryError(shortage)
     try:
+        if DeviceKernelsOnly.entered:
+            return _in_slices(func, arguments, tensors, device)
         return _on_host(func, arguments, tensors, written, device)
     except (RuntimeError, ValueError, TypeError) as error:  # that says nothing of the device
         raise torch.OutOfMemoryError(shortage) from error
@@ -227,6 +231,22 @@ def _on_host(
     return _on_copies(
         func, (args, kwargs), copies, written, lambda result: OffloadedTensor.of(result, device)
     )
+
+
+def _in_slices(
+    func: Any, arguments: Arguments, tensors: list[Tensor], device: torch.device
+) -> OffloadedTensor:
+    """Run an elementwise kernel of the device on one slice at a time, and join the results."""
+    _require_room_on_host(max(map(_span_in_bytes, tensors)))
+    operands = {id(tensor): tensor for tensor in tensors if tensor.dim()}
+    on_host = [t.host if isinstance(t, OffloadedTensor) else t.cpu() for t in operands.values()]
+    whole = torch.broadcast_tensors(*on_host)
+    longest = max(range(whole[0].dim()), key=whole[0].size)
+    results = []
+    for slices in zip(*(tensor.chunk(_SLICES, longest) for tensor in whole), strict=True):
+        copies = {key: part.to(device) for key, part in zip(operands, slices, strict=True)}
+        results.append(_on_copies(func, arguments, copies, [], Tensor.cpu))
+    return OffloadedTensor.of(torch.cat(results, longest), device)
 
 
 def _on_copies(
