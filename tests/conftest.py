@@ -20,6 +20,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for the fixture ``repeatable``
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 torch.set_num_threads(1)
+# A warning that torch gives once would fail whichever test a worker happens to run first.
+torch.set_warn_always(True)
 pytest.register_assert_rewrite("tests.support", "tests.fixtures.training", "tests.fixtures.loops")
 WHY_NO_STANDIN = pytest.StashKey[str]()
 # How the stand-in refuses what it lacks, and how torch does for a backend without kernels.
