@@ -24,6 +24,18 @@ def test_the_extra_waits_on_a_llama(mode):
     assert deep == shallow
 
 
+@pytest.mark.slow
+@pytest.mark.default_device_is_the_host
+@pytest.mark.needs_room
+@pytest.mark.parametrize("job", ["float16-fused", "bfloat16-fused"])
+def test_a_deep_model_with_rounding_in_many_layers_waits_no_more_often(job):
+    """A round of questions may be added, but not a wait for each layer that is in doubt."""
+    train = waits.JOBS[job]
+    train(1, "watch", 1, {})
+    (shallow, _), (deep, _) = (train(depth, "watch", 1, {}) for depth in (12, 48))
+    assert max(deep) <= max(shallow) + 5
+
+
 @pytest.mark.default_device_is_the_host
 @pytest.mark.needs_room
 def test_the_waits_of_an_audit():

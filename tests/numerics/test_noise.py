@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from gradaudit.numerics.noise import Difference
+from gradaudit.numerics.noise import Difference, is_significant
 from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.reductions import dot, norm
+from gradaudit.numerics.reductions import dot, norm, norm_on_device
 
 
 def with_noise(difference, noise):
@@ -52,3 +52,32 @@ def test_draws_are_seeded_and_leave_the_generator_alone():
     )
     assert draw(like, 1, away_from_zero=True).abs().min() >= 0.5
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (40, 40)])
+@pytest.mark.parametrize("size, expected", [(0.0, False), (1000.0, True)])
+def test_the_question_without_a_wait_has_the_same_answer(shape, size, expected):
+    samples = with_noise(torch.full(shape, size), 1.0)
+    assert bool(is_significant(samples)) is expected
+    assert (Difference.judge(samples).significant is not None) is expected
+
+
+@pytest.mark.parametrize("numbers", [[], [0.0, 0.0], [1.0, torch.inf], [1.0, torch.nan]])
+def test_a_difference_without_a_scale_is_not_significant(numbers):
+    samples = [torch.tensor(numbers)] * 4
+    assert not is_significant(samples)
+    assert Difference.judge(samples) == Difference(0.0, 0.0, None)
+
+
+def test_a_difference_without_any_noise_is_significant():
+    assert is_significant([torch.tensor([0.0, 1e-20])] * 4)
+
+
+@pytest.mark.parametrize(
+    "numbers, expected",
+    [([], 0), ([0.0], 0), ([3e-30, 4e-30], 5e-30), ([3e30, 4e30], 5e30), ([torch.inf], torch.inf)],
+)
+def test_both_norms_survive_underflow_and_overflow(numbers, expected):
+    tensor = torch.tensor(numbers)
+    assert norm(tensor) == pytest.approx(expected, rel=1e-6, abs=0)
+    assert float(norm_on_device(tensor)) == pytest.approx(expected, rel=1e-6, abs=0)

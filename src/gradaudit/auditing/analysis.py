@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +15,10 @@ from gradaudit.auditing.operator_trial import Trial
 from gradaudit.auditing.rederive import Rederivation, rederive
 from gradaudit.auditing.terms import Term, split
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.noise import Difference
-from gradaudit.numerics.reductions import norm
+from gradaudit.numerics.noise import Difference, is_significant
+from gradaudit.numerics.reductions import norm_on_device
 from gradaudit.report.unchecked import Unchecked
+from gradaudit.tape.flags import Inquiries, Inquiry
 from gradaudit.tape.graph import (
     FunctionCall,
     Kind,
@@ -96,11 +97,16 @@ class Analysis:
 
     @cached_property
     def disputes(self) -> Disputes:
+        suspects = [
+            value
+            for value in self.rederivation.suspects
+            if value.op is None or value.op.kind is not Kind.ENTER
+        ]
         disputes = Disputes()
-        for value in self.rederivation.suspects:
-            if value.op is None or value.op.kind is not Kind.ENTER:
-                with self.unchecked.guard(gradient_of(value)):
-                    self._classify(value, disputes)
+        inquiries = Inquiries(self.tape.store.budget.most_elements_in_doubt())
+        for value in suspects:
+            inquiries.start(self._classify(value, disputes))
+        inquiries.finish()
         return disputes
 
     @cached_property
@@ -143,16 +149,23 @@ class Analysis:
             return self.loss is not None
         return why_not_called_again(call, self.tape) is None
 
-    def _classify(self, value: Value, disputes: Disputes) -> None:
-        found = self.rederivation
-        in_float32 = norm(found.residual(value, Point()))
-        as_recorded = norm(found.residual(value, AsRecorded()))
-        if as_recorded <= thresholds.EXPLAINED_SHARE * in_float32:
-            disputes.from_precision.append(value)
-            return
-        difference = Difference.judge([found.residual(value, point) for point in points()])
-        if difference.significant is not None:
-            disputes.wrong[value] = difference
+    def _classify(self, value: Value, disputes: Disputes) -> Inquiry[None]:
+        residual = partial(self.rederivation.residual, value)
+
+        def at_each_point() -> list[Tensor]:
+            """Compute the residuals anew, since they are too large to keep for every suspect."""
+            return [residual(point) for point in points()]
+
+        try:
+            explained = thresholds.EXPLAINED_SHARE * norm_on_device(residual(Point()))
+            if (yield norm_on_device(residual(AsRecorded())) <= explained):
+                disputes.from_precision.append(value)
+            elif (yield is_significant(at_each_point())):
+                difference = Difference.judge(at_each_point())
+                if difference.significant is not None:  # a device need not repeat itself
+                    disputes.wrong[value] = difference
+        except Exception as error:
+            self.unchecked.mark_failure(gradient_of(value), error)
 
 
 def gradient_through(name: str, origin: Origin | None) -> str:

@@ -21,11 +21,12 @@ from gradaudit.auditing.shake import (
     shaken_replay,
 )
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.noise import Difference, eps
+from gradaudit.numerics.joined_copies import read_numbers
+from gradaudit.numerics.noise import eps, is_significant
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.reductions import dot, rms
+from gradaudit.numerics.reductions import dot, rms, rms_on_device
 from gradaudit.numerics.tensors import computable, dense, is_large_on_host, is_plain
-from gradaudit.tape.flags import Flag, Inquiry, answered_now, bits_differ
+from gradaudit.tape.flags import Flag, Inquiries, Inquiry, answered_now, bits_differ
 from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors, lies_within
 from gradaudit.tape.operators import REARRANGEMENTS
 from gradaudit.tape.replay.backward import zeros
@@ -234,20 +235,25 @@ class _OwnGradientTest:
         """
         jittered = map(GradientJitter, range(0 if counts_rounding else thresholds.NOISE_SAMPLES))
         passes = [self._backward(point) for point in (Point(), *jittered)]
-        predicted = 0.0
+        changes: list[Tensor] = []
+
+        def move(weight: Value, exact: Tensor, counts: Flag) -> Inquiry[None]:
+            if (yield counts):
+                # Weights that start near zero get a hard push, or 16 bits would absorb it honestly.
+                least = thresholds.HARD_PUSH * thresholds.SMALLEST_WEIGHT_SCALE
+                size = rms_on_device(dense(contents(weight))).clamp(min=least)
+                self._moves[weight] = thresholds.SHAKE_SHARE * size * exact.sgn()
+                changes.append(dot(exact, self._moves[weight]).sum())
+
+        inquiries = Inquiries(self._analysis.tape.store.budget.most_elements_in_doubt())
         for results in zip(*passes, strict=True):
             weight, exact = results[0]
-            if weight.name is None or exact is None:
-                continue
-            samples = [zeros(weight, Point()) if g is None else g for _, g in results]
-            if not counts_rounding and Difference.judge(samples).significant is None:
-                continue
-            # Weights that start near zero get a hard push, or 16 bits would absorb it honestly.
-            least = thresholds.HARD_PUSH * thresholds.SMALLEST_WEIGHT_SCALE
-            distance = thresholds.SHAKE_SHARE * max(rms(dense(contents(weight))), least)
-            self._moves[weight] = distance * exact.sgn()
-            predicted += float(dot(exact, self._moves[weight]).sum())
-        return predicted
+            if weight.name is not None and exact is not None:
+                samples = [zeros(weight, Point()) if g is None else g for _, g in results]
+                counts = counts_rounding or is_significant(samples)
+                inquiries.start(move(weight, exact, counts), exact.numel())
+        inquiries.finish()
+        return sum(read_numbers(changes))
 
     def stays_frozen(self, share: float = 1.0) -> bool:
         """Push both ways by a share of the move. If the value stays, that becomes the move."""

@@ -200,6 +200,7 @@ def _probe(
     changes = changes_of(op, operands, inputs)
 
     def surviving(pushes: list[Tensor | None], factor: float) -> Tensor:
+        """Take the elements that this push frees out of the mask, and return the mask."""
         pushed = [
             x if push is None else (computable(x) + factor * push).to(x.dtype)
             for x, push in zip(start, pushes, strict=True)
@@ -224,12 +225,12 @@ def _probe(
         cleared = [torch.zeros_like(x) if n in operands else x for n, x in enumerate(start)]
         erased = mask & (output_with(op, operands, cleared) == recorded)
     hard = [_at_least_typical(change) for change in changes]
-    factors, is_firm = (thresholds.HARD_PUSH, -thresholds.HARD_PUSH), True
+    factors = (thresholds.HARD_PUSH, -thresholds.HARD_PUSH)
     for pushes, factor in product((hard, list(map(_magnitude, hard))), factors):
-        is_firm = is_firm and (yield surviving(pushes, factor))
+        surviving(pushes, factor)
     if erased is not None and (yield erased.count_nonzero() > mask.count_nonzero()):
         return Stuck(op, operands, erased, predicted, widespread=False)
-    return Stuck(op, operands, mask, predicted, widespread) if is_firm else None
+    return Stuck(op, operands, mask, predicted, widespread) if (yield mask) else None
 
 
 def _are_chance(op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor) -> bool:

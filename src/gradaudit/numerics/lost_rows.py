@@ -1,25 +1,23 @@
 """Rows of a gradient that low precision has lost much of."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from gradaudit.numerics import thresholds
-from gradaudit.numerics.reductions import norm, rows
+from gradaudit.numerics.reductions import norm_on_device, rows
 
 
 def lost_rows(error: Tensor, true: Tensor) -> Tensor:
     """A flag for each row: whether the error is a large share of it."""
     size = _row_norms(true)
-    typical = norm(size) / math.sqrt(max(int(size.count_nonzero()), 1))
+    typical = norm_on_device(size) / size.count_nonzero().clamp(min=1).sqrt()
     large_error = _row_norms(error) > thresholds.LOST_SHARE * size
     return large_error & (size > thresholds.SMALLEST_ROW_SHARE * typical)
 
 
-def could_be_lost(error: Tensor, observed: Tensor | None) -> bool:
-    """The part of ``lost_elements`` that needs no noise floor."""
-    return bool(lost_rows(error, _true_gradient(error, observed)).any())
+def could_be_lost(error: Tensor, observed: Tensor | None) -> Tensor:
+    """The part of ``lost_elements`` that needs no noise floor, as a flag for each row."""
+    return lost_rows(error, _true_gradient(error, observed))
 
 
 def lost_elements(samples: list[Tensor], observed: Tensor | None) -> Tensor | None:

@@ -43,31 +43,46 @@ class Difference:
     @staticmethod
     def judge(samples: Sequence[Tensor]) -> "Difference":
         """``samples`` holds the difference at each of ``points()``."""
-        exact, *jittered = samples
-        magnitude = exact.abs()
-        scale = float(magnitude.max()) if exact.numel() else 0.0
-        if not 0 < scale < math.inf:
+        spread = _Spread(samples) if samples[0].numel() else None
+        if spread is None or not 0 < (scale := float(spread.scale)) < math.inf:
             return Difference(0.0, 0.0, None)
+        size, noise = scale * float(spread.size), scale * float(spread.noise)
+        if not spread.is_significant:
+            return Difference(size, noise, None)
+        margin = thresholds.TENSOR_MARGIN if spread.counts_as_a_whole else _ELEMENT_MARGIN
+        mask, support = spread.magnitude > margin * spread.floor, spread.magnitude > 0
+        if not mask.any() or mask.count_nonzero() > support.count_nonzero() / 2:
+            mask = support
+        return Difference(size, noise, mask)
+
+
+def is_significant(samples: Sequence[Tensor]) -> Tensor | bool:
+    """Ask only whether ``Difference.judge`` would find anything, without waiting for the device."""
+    return _Spread(samples).is_significant if samples[0].numel() else False
+
+
+class _Spread:
+    """A difference and its noise, in units of its largest element. Nothing here is read.
+
+    If that ``scale`` is 0 or not finite, all else is 0 or NaN, and nothing is significant.
+    """
+
+    def __init__(self, samples: Sequence[Tensor]) -> None:
+        exact, *jittered = samples
+        self.magnitude = magnitude = exact.abs()
+        self.scale = scale = magnitude.max()
         magnitude /= scale
         variance = torch.zeros_like(magnitude)
         for sample in jittered:
             variance += (sample - exact).abs().div_(scale).square_()
         variance /= len(jittered)
-        size, noise = float(magnitude.norm()), math.sqrt(variance.sum())
+        self.size, self.noise = magnitude.norm(), variance.sum().sqrt()
         # Three samples say little of one element, so each borrows from its row and column.
-        table, overall = rows(variance), float(variance.mean())
-        if overall > 0:
-            pooled = table.mean(1, keepdim=True) / overall * table.mean(0, keepdim=True)
-            torch.maximum(table, pooled.clamp_(min=overall), out=table)
-        floor = table.sqrt_().reshape(magnitude.shape)
-        mask = magnitude > _ELEMENT_MARGIN * floor
-        overall_counts = (
-            exact.numel() >= _FEWEST_FOR_TENSOR_TEST and size > thresholds.TENSOR_MARGIN * noise
-        )
-        if overall_counts or mask.any():
-            mask = magnitude > thresholds.TENSOR_MARGIN * floor if overall_counts else mask
-            support = magnitude > 0
-            if not mask.any() or mask.count_nonzero() > support.count_nonzero() / 2:
-                mask = support
-            return Difference(size * scale, noise * scale, mask)
-        return Difference(size * scale, noise * scale, None)
+        table, overall = rows(variance), variance.mean()
+        pooled = table.mean(1, keepdim=True) / overall * table.mean(0, keepdim=True)
+        pooled.clamp_(min=overall).masked_fill_(~(overall > 0), 0.0)
+        self.floor = torch.maximum(table, pooled, out=table).sqrt_().reshape(magnitude.shape)
+        averages_out = exact.numel() >= _FEWEST_FOR_TENSOR_TEST
+        self.counts_as_a_whole = (self.size > thresholds.TENSOR_MARGIN * self.noise) & averages_out
+        has_outlier = (magnitude > _ELEMENT_MARGIN * self.floor).any()
+        self.is_significant = self.counts_as_a_whole | has_outlier

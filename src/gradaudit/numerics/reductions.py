@@ -19,17 +19,29 @@ def finite(tensor: Tensor) -> Tensor:
 
 def norm(tensor: Tensor | None) -> float:
     """The 2-norm, safe from underflow and overflow."""
-    if tensor is None or not tensor.numel():
-        return 0.0
+    return 0.0 if tensor is None else math.prod(map(float, _factors_of_norm(tensor)))
+
+
+def norm_on_device(tensor: Tensor) -> Tensor:
+    """The same norm as a tensor, so that the host need not wait for it."""
+    return torch.mul(*_factors_of_norm(tensor))
+
+
+def _factors_of_norm(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the largest magnitude, and the norm in units of that."""
     magnitude = Precision.SINGLE.cast(dense(tensor)).abs()
-    largest = float(magnitude.max())
-    return largest * float((magnitude / largest).norm()) if 0 < largest < math.inf else largest
+    largest = magnitude.max() if tensor.numel() else magnitude.sum()
+    return largest, (magnitude / largest).norm().nan_to_num(1.0)  # NaN if that is 0 or not finite
 
 
 def rms(tensor: Tensor) -> float:
     """The root mean square; 0 if it is not finite."""
-    size = float(torch.linalg.vector_norm(Precision.SINGLE.cast(tensor)))
-    return size / math.sqrt(max(tensor.numel(), 1)) if math.isfinite(size) else 0.0
+    return float(rms_on_device(tensor))
+
+
+def rms_on_device(tensor: Tensor) -> Tensor:
+    size: Tensor = torch.linalg.vector_norm(Precision.SINGLE.cast(tensor))
+    return size.nan_to_num(0, 0, 0) / math.sqrt(max(tensor.numel(), 1))
 
 
 def moved_by_a_share(

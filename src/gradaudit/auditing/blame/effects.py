@@ -16,6 +16,7 @@ from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.lost_rows import could_be_lost, lost_elements
 from gradaudit.numerics.noise import Difference
 from gradaudit.numerics.reductions import finite, norm
+from gradaudit.tape.flags import either, read_now
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Value
 from gradaudit.tape.replay.backward import zeros
 from gradaudit.tape.replay.jitter import points
@@ -52,11 +53,12 @@ class _Tracer:
 
     def loses_much(self, cause: Cause) -> bool:
         """Most local losses of precision come to nothing at the weights, so spare their floors."""
-        return any(
+        flags = (
             could_be_lost(samples[0], self._tape.weights[name].observed_grad)
             for name, samples in self._effects(cause, [Point()])
             if samples
         )
+        return read_now(either(flags))
 
     def trace(self, causes: list[Cause], at_points: list[Point]) -> dict[Cause, AffectedWeights]:
         streams = [self._effects(cause, at_points) for cause in causes]

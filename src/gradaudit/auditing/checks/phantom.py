@@ -43,7 +43,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot, mostly
 from gradaudit.numerics.tensors import computable
-from gradaudit.tape.flags import Inquiries, Inquiry
+from gradaudit.tape.flags import Flag, Inquiries, Inquiry, either, read_now
 from gradaudit.tape.graph import Kind, Op, Value, ancestors
 from gradaudit.tape.memory.store import LoadedOnUse
 from gradaudit.tape.replay.forward import contents
@@ -222,13 +222,14 @@ def _is_lost_beside(healthy: Tensor, phantom: Tensor, stuck: Stuck, analysis: An
     # Other signs too, since the honest sum is near zero at some weights by chance.
     seeds = [phantom, healthy, *(healthy * draw(healthy, n, away_from_zero=True) for n in (1, 2))]
     passes = [analysis.backward_pass(Point(), {stuck.value: seed}).weights(ops) for seed in seeds]
-    for (_, faint), *others in zip(*passes, strict=True):
-        scale = [gradient.abs() for _, gradient in others if gradient is not None]
-        if faint is None:
-            continue
-        if not scale or (faint.abs() > share * torch.stack(scale).amax(0)).any():
-            return False
-    return True
+
+    def stands_out() -> Iterator[Flag]:
+        for (_, faint), *others in zip(*passes, strict=True):
+            scale = [gradient.abs() for _, gradient in others if gradient is not None]
+            if faint is not None:
+                yield not scale or faint.abs() > share * torch.stack(scale).amax(0)
+
+    return not read_now(either(stands_out()))
 
 
 def _float32_keeps_it(stuck: Stuck) -> bool:

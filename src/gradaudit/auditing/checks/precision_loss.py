@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.lost_rows import lost_rows
+from gradaudit.tape.flags import select
 from gradaudit.tape.graph import Kind, Value
 from gradaudit.tape.operators import GATHERS
 from gradaudit.tape.replay.backward import grad_sources, up_to_observed_grads
@@ -14,9 +17,12 @@ from gradaudit.tape.replay.point import Point
 
 def check_precision_loss(analysis: Analysis) -> Iterator[Cause]:
     found = analysis.rederivation
-    for value in analysis.disputes.from_precision:
-        if lost_rows(found.residual(value, Point()), found.expected(value, Point())).any():
-            yield _cause(value, found)
+
+    def lost(value: Value) -> Tensor:
+        return lost_rows(found.residual(value, Point()), found.expected(value, Point()))
+
+    for value in select(analysis.disputes.from_precision, lost):
+        yield _cause(value, found)
 
 
 def _cause(value: Value, found: Rederivation) -> Cause:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.reductions import norm
+from gradaudit.numerics.reductions import norm_on_device
 from gradaudit.numerics.tensors import dense, like_layout
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.tape.graph import Kind, Op, Value, identity
@@ -89,9 +89,13 @@ def _pointwise_jvp(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tens
 
 def _jvp_by_differences(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
     """Central differences in the widest precision, with a step that suits the inputs' size."""
-    moving = [(x, d) for x, d in zip(inputs, changes, strict=True) if d is not None]
-    largest_share = max(norm(d) / (norm(x) or 1.0) for x, d in moving)
-    step = thresholds.JVP_STEP / (largest_share or 1.0)
+    device = op.outputs[0].device
+    shares = [
+        (norm_on_device(d) / _or_one(norm_on_device(x))).to(device)
+        for x, d in zip(inputs, changes, strict=True)
+        if d is not None
+    ]
+    step = thresholds.JVP_STEP / _or_one(torch.stack(shares).max())
     ends = []
     for signed_step in (step, -step):
         moved = [
@@ -100,6 +104,10 @@ def _jvp_by_differences(op: Op, inputs: Sequence[Tensor], changes: Gradients) ->
         ]
         ends.append(run(op, moved, Precision.DOUBLE)[0])
     return ((ends[0] - ends[1]) / (2 * step)).to(Precision.SINGLE.dtype(op.outputs[0].dtype))
+
+
+def _or_one(size: Tensor) -> Tensor:
+    return size.masked_fill(size == 0, 1.0)
 
 
 def _jvp_by_double_backward(op: Op, inputs: Sequence[Tensor], changes: Gradients) -> Tensor:
