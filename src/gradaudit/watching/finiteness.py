@@ -14,12 +14,12 @@ from gradaudit.torch_api.distributed import finished_inner
 
 
 class Finiteness:
-    """A question that has been put. ``spoiled`` waits for the answer unless it ``is_known``."""
+    """A question that has been put. ``non_finite`` waits for the answer unless it ``is_known``."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._non_finite: list[int] = []
         self._magnitudes: list[tuple[list[int], Tensor]] = []
-        self._arrival = Arrival()
+        self._arrival: Arrival | None = None  # once the answer has been sent to the host
         on_devices: dict[torch.device, dict[int, Tensor]] = {}
         for position, tensor in enumerate(map(numbers_of, tensors)):
             if reads_are_free(tensor):
@@ -36,7 +36,8 @@ class Finiteness:
     def non_finite(self) -> list[int]:
         """Return the positions of the tensors that hold a NaN or an infinity."""
         while self._magnitudes:
-            self._arrival.wait()
+            if self._arrival is not None:
+                self._arrival.wait()
             positions, magnitudes = self._magnitudes.pop()
             sizes = zip(positions, magnitudes.tolist(), strict=True)
             self._non_finite += [position for position, size in sizes if not math.isfinite(size)]

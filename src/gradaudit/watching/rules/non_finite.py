@@ -63,6 +63,41 @@ class _Step:
         return self.outcome is not Outcome.APPLIED or bool(self.found_inf)
 
 
+class _Unanswered:
+    """The steps whose answers are still on a device, or on their way from it. Oldest first."""
+
+    def __init__(self) -> None:
+        self._sent: list[_Step] = []
+        self._unsent: list[_Step] = []
+        self._arrival = Arrival()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._sent or self._unsent)
+
+    def add(self, step: _Step, waits: bool) -> list[_Step]:
+        """Add a step, and return those that are answered by now. With ``waits``, all are."""
+        if step.is_known and self.is_empty:
+            return [step]
+        self._unsent.append(step)
+        if waits or step.is_known:
+            return self.wait_for_all()
+        if self._sent and self._arrival.has_happened():
+            answered, self._sent = self._sent, []
+            return answered
+        if not self._sent and len(self._unsent) >= _STEPS_SENT_AT_ONCE:
+            self._sent, self._unsent = self._unsent, []
+            self._arrival = _send_together(self._sent)
+        return []
+
+    def wait_for_all(self) -> list[_Step]:
+        sent, unsent, self._sent, self._unsent = self._sent, self._unsent, [], []
+        _send_together(unsent).wait()
+        if sent:
+            self._arrival.wait()
+        return sent + unsent
+
+
 class NonFinite(Rule):
     covers = "NaN and infinity"
     reads_every_step = True
@@ -72,23 +107,23 @@ class NonFinite(Rule):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._step: _Step | None = None
-        self._unsent: list[_Step] = []
-        self._sent: list[_Step] = []  # older ones, whose answers are on their way
-        self._arrival = Arrival()
-        self._cause: Fault | None = (
-            None  # while the weights stay non-finite, all else follows from it
-        )
+        self._unanswered = _Unanswered()
+        # While the weights stay non-finite, all else follows from this.
+        self._cause: Fault | None = None
         self._masked: set[int] | None = None  # parameters that began with infinities
         self._skipped_in_a_row = 0
         self._skips_for_ever = False
         self._source_of_skips: tuple[Origin | None, str] | None = None
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
-        step = self._step = self._ask(record, self._weights_will_tell(record))
-        is_known = step.gradients is not None and self._reads_now(record, step)
-        if not is_known or self._unsent or self._sent:
+        weights_will_tell = not self.context.stops_bad_steps and self._one_pass_is_enough(record)
+        step = self._step = self._ask(record, spares_gradients=weights_will_tell)
+        if step.gradients is None or not self._unanswered.is_empty:
             return
-        _send_together([step]).wait()
+        if not step.is_known:
+            if not (record.is_checked or self.context.stops_bad_steps):
+                return
+            _send_together([step]).wait()
         if not step.was_skipped:
             yield from self._in_loss_or_gradients(step, is_present=True)
 
@@ -103,19 +138,14 @@ class NonFinite(Rule):
             step.gradients = Finiteness(
                 _gradients(step.stepped) if step.weights.non_finite() else []
             )
-        self._unsent.append(step)
         yield Covered("non-finite")
-        if self._reads_now(record, step):
-            yield from self._read_all()
-        elif self._sent and self._arrival.has_happened():
-            yield from self._read_sent()
-        elif not self._sent and len(self._unsent) >= _STEPS_SENT_AT_ONCE:
-            self._send()
+        waits = record.is_checked or self.context.stops_bad_steps
+        yield from self._judge(self._unanswered.add(step, waits))
         if self._skipped_in_a_row in _SKIPS_AT_WHICH_TO_AUDIT:
             yield AuditRequest()
 
     def at_end(self, record: StepRecord) -> Iterator[Result]:
-        yield from self._read_all()
+        yield from self._judge(self._unanswered.wait_for_all())
         if self._skipped_in_a_row >= _SKIPS_AT_WHICH_TO_AUDIT[0] and not self._skips_for_ever:
             item = "the end of the run: a gradient scaler skipped all of its last steps"
             yield UncheckedItem(item, step=record.step - self._skipped_in_a_row)
@@ -128,12 +158,6 @@ class NonFinite(Rule):
         trained = [parameter for parameter in record.parameters if parameter.ever_stepped]
         if non_finite := [trained[n] for n in Finiteness(self._weights(trained)).non_finite()]:
             yield Fault("non-finite", Severity.ERROR, _WEIGHTS, _masks(non_finite, _weight))
-
-    def _reads_now(self, record: StepRecord, step: _Step) -> bool:
-        return record.is_checked or step.is_known or self.context.stops_bad_steps
-
-    def _weights_will_tell(self, record: StepRecord) -> bool:
-        return not self.context.stops_bad_steps and self._one_pass_is_enough(record)
 
     def _one_pass_is_enough(self, record: StepRecord) -> bool:
         """Return whether the gradients and the weights need not both be read.
@@ -165,19 +189,7 @@ class NonFinite(Rule):
             for p in parameters
         ]
 
-    def _send(self) -> None:
-        self._sent, self._unsent = self._unsent, []
-        self._arrival = _send_together(self._sent)
-
-    def _read_all(self) -> Iterator[Fault]:
-        yield from self._read_sent()
-        self._send()
-        yield from self._read_sent()
-
-    def _read_sent(self) -> Iterator[Fault]:
-        steps, self._sent = self._sent, []
-        if steps:
-            self._arrival.wait()
+    def _judge(self, steps: list[_Step]) -> Iterator[Fault]:
         for step in steps:
             if step.outcome is Outcome.REFUSED:
                 continue
