@@ -1,5 +1,6 @@
 """A watch under what can happen to a run: errors that are caught, signals, CUDA graphs."""
 
+import linecache
 import signal
 import sys
 from contextlib import nullcontext
@@ -60,6 +61,18 @@ def test_a_closed_stderr_stops_nothing(monkeypatch, tmp_path):
         (mse(model) + model[0].bias.detach().sum()).backward()
         optimizer.step()
     assert run.report.verdict == "mismatch" and run.report.coverage.steps == 1
+
+
+def test_a_warning_points_at_the_users_line():
+    model = network()
+    with (
+        pytest.warns(gradaudit.GradientWarning) as caught,
+        watched(model, optimizer := sgd(model), on_finding="warn"),
+    ):
+        (mse(model) + model[0].bias.detach().sum()).backward()
+        optimizer.step()
+    assert caught[0].filename == __file__
+    assert "backward()" in linecache.getline(__file__, caught[0].lineno)
 
 
 def test_no_signal_handler_is_installed(tmp_path):
@@ -123,6 +136,7 @@ def test_linear_algebra_keeps_its_bits(name):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("use", ["frozen", "evaluated"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors is in prototype stage")
 @pytest.mark.usefixtures("repeatable")
 def test_attention_keeps_its_fast_path(use, padded):
     def build():

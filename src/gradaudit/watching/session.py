@@ -25,6 +25,7 @@ from gradaudit.report.settings import unknown_name
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.trust import TrustedModules
+from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.hooks import Hooks
 from gradaudit.watching.monitor import Monitor
@@ -284,7 +285,8 @@ class Watch:
 
 
 def _warn(text: str) -> None:
-    """Warn through the user's filters and handlers. A full or closed stream does no harm."""
+    """Warn at the user's line, through their filters. A full or closed stream does no harm."""
+    file, line = Origin.here().line() or ("sys", 1)  # as Python names a place beyond the stack
     with redirect_stderr(StringIO()) as shown:
-        warnings.warn(f"gradaudit: {text}", GradientWarning, stacklevel=2)
+        warnings.warn_explicit(f"gradaudit: {text}", GradientWarning, file, line, module=__name__)
     tell(shown.getvalue())
