@@ -15,7 +15,7 @@ import torch
 import torch.backends.cudnn.rnn
 
 from tests.standin import native
-from tests.standin.python_kernels import dropout_mask, unwritten, widened
+from tests.standin.python_kernels import dropout_mask, inside_a_kernel, unwritten, widened
 from tests.standin.quirk_kernels import for_recurrence
 from tests.standin.recurrent_math import GATES, GRU, LSTM, RELU, TANH, Weights, one_direction
 
@@ -170,12 +170,7 @@ def _kernel(name):
 
     def decorate(function):
         def kernel(*args, **kwargs):
-            with (
-                torch._C.DisableTorchFunction(),
-                torch._C._DisableTorchDispatch(),
-                torch._C._DisableAutocast(),
-                torch._C._AutoDispatchBelowADInplaceOrView(),
-            ):
+            with inside_a_kernel(), torch._C._AutoDispatchBelowADInplaceOrView():
                 return function(*args, **kwargs)
 
         KERNELS[name] = kernel

@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,17 @@ class OnHost:
     tensor: torch.Tensor
 
 
+@contextmanager
+def inside_a_kernel():
+    """Modes and autocast see an operator, and never what its kernel does."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
 class Kernels(dict):
     """Kernels for the device, by the name of their operator."""
 
@@ -32,13 +44,7 @@ class Kernels(dict):
 
         def decorate(function):
             def kernel(*args, **kwargs):
-                # Modes and autocast see the operator, and never what its kernel does.
-                with (
-                    torch._C.DisableTorchFunction(),
-                    torch._C._DisableTorchDispatch(),
-                    torch._C._DisableAutocast(),
-                    torch.no_grad(),
-                ):
+                with inside_a_kernel(), torch.no_grad():
                     _check_devices(name, args, host_arguments)
                     native.state.kernels += 1
                     return _call_on_host(function, args, kwargs)

@@ -31,7 +31,7 @@ from gradaudit.cli.program import Program, end_by_signal, is_program
 from gradaudit.cli.script import Script
 from gradaudit.cli.watched import WatchedJob
 from gradaudit.report.errors import UsageError
-from gradaudit.report.report import Origin, Report
+from gradaudit.report.report import Report, ReportOrigin
 from gradaudit.report.rules import RULES
 from gradaudit.report.settings import unknown_name
 from gradaudit.report.sizes import parse_size
@@ -102,7 +102,7 @@ def check(
         from gradaudit.auditing.audit_loss import audit
 
         report = audit(loss_fn, params, trust=trust or None, max_memory=limit)
-        report.origin = Origin.here({"loss": target})
+        report.origin = ReportOrigin.here({"loss": target})
         outputs.deliver(report, script)
     raise typer.Exit(exit_status(report, strict))
 

@@ -14,7 +14,7 @@ from gradaudit.diffing.tokens import Tokens, special_tokens
 from gradaudit.report.acceptance import Acceptance, AcceptEntries
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Severity
-from gradaudit.report.report import Coverage, Origin, Report
+from gradaudit.report.report import Coverage, Report, ReportOrigin
 
 
 @unwatched()
@@ -43,7 +43,7 @@ def compare(before: Source, after: Source, tokens: Tokens, accept: AcceptEntries
         match_names(old, new)
     _require_related(old, new)
     inputs = {"before": _described(before), "after": _described(after), **tokens.sources}
-    report = Report(coverage=Coverage("idle embedding rows"), origin=Origin.here(inputs))
+    report = Report(coverage=Coverage("idle embedding rows"), origin=ReportOrigin.here(inputs))
     report.coverage.notes += dict.fromkeys([*old.notes, *new.notes, *tokens.notes])
     names = dict.fromkeys([*new.tensors, *old.tensors])
     measured = [Measurement(name, old.tensors.get(name), new.tensors.get(name)) for name in names]

@@ -142,10 +142,8 @@ class Ranks(Peers):
         optimizers, inventory = self._monitor.optimizers, self._monitor.inventory
         if optimizers.holding([parameter.key for parameter in reached]):
             return None
-        names, leaves = (
-            set(map(inventory.name_of_gathered, graph.leaves)),
-            set(map(id, graph.leaves)),
-        )
+        names = set(map(inventory.name_of_gathered, graph.leaves))
+        leaves = set(map(id, graph.leaves))
         keys = frozenset(
             p.key
             for optimizer in optimizers.watched

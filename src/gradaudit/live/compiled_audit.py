@@ -229,7 +229,7 @@ class _Rerun:
         leaves = {n: same_kind_of_copy(t) if n in copied else t for n, t in originals.items()}
         self._stand_ins = {id(originals[name]): leaf for name, leaf in leaves.items()}
         with ExitStack() as stack:
-            stack.enter_context(self._call.same_draws())
+            stack.enter_context(self._call.random_state.revisited())
             stack.enter_context(compiler.without_ddp())
             for model in self._models:
                 stack.enter_context(substituted(model, self._tensors_for(model)))

@@ -1,7 +1,7 @@
 """One call of compiled code: what it needs to run again, and the values and gradients it gave."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,7 @@ class CompiledCall:
         self._sent: dict[Edge | int, list[StoredTensor]] = {}
         self._copies: dict[int, Tensor] = {}
         self.arguments = private.tree_map(self._copied, (args, kwargs))
-        self._devices = devices_in_use(self._copies.values())
-        self._random = GlobalRandomState(self._devices)
+        self.random_state = GlobalRandomState(devices_in_use(self._copies.values()))
 
     def returned(self, result: Any, sequences: range) -> None:
         """Keep the outputs as they are now: the caller may go on to change them in place."""
@@ -54,16 +53,6 @@ class CompiledCall:
         stored = self._sent.get(id(target) if isinstance(target, Tensor) else target, [])
         parts = [Precision.SINGLE.cast(part.load()) for part in stored]
         return sum(parts[1:], parts[0]) if parts else None
-
-    @contextmanager
-    def same_draws(self) -> Iterator[None]:
-        """Set the generators as the call found them, and put them back afterwards."""
-        now = GlobalRandomState(self._devices)
-        try:
-            self._random.restore()
-            yield
-        finally:
-            now.restore()
 
     def observe_backward(self, stack: ExitStack, safely: Callable[..., object]) -> None:
         def keep_gradients(

@@ -36,12 +36,15 @@ class RandomState:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Draw the same numbers again, and leave the generators as they are now."""
-        now = RandomState(self._devices, (generator for generator, _ in self._generators))
-        self.restore()
+        now = self._as_it_is_now()
         try:
+            self.restore()
             yield
         finally:
             now.restore()
+
+    def _as_it_is_now(self) -> "RandomState":
+        return RandomState(self._devices, (generator for generator, _ in self._generators))
 
 
 class GlobalRandomState(RandomState):
@@ -53,7 +56,11 @@ class GlobalRandomState(RandomState):
         super().__init__(devices)
         self._python = random.getstate()
         self._numpy = numpy.random.get_state()  # noqa: NPY002
-        self._restorers = [_restorer(generator) for generator in others]
+        self._others = list(others)
+        self._restorers = [_restorer(generator) for generator in self._others]
+
+    def _as_it_is_now(self) -> RandomState:
+        return GlobalRandomState(self._devices, self._others)
 
     def restore(self) -> None:
         super().restore()

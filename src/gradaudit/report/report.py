@@ -75,7 +75,7 @@ class Run:
 
 
 @dataclass
-class Origin:
+class ReportOrigin:
     """Which script made a report, on which day, and from what. A watch has a ``Run`` instead."""
 
     script: str = ""
@@ -83,11 +83,11 @@ class Origin:
     inputs: dict[str, str] = field(default_factory=dict)  # each file, by its role
 
     @staticmethod
-    def here(inputs: dict[str, str] | None = None) -> "Origin":
+    def here(inputs: dict[str, str] | None = None) -> "ReportOrigin":
         # Reports get shared, so the script's folder and arguments stay out.
         script = Path(*map(str, sys.argv[:1]))
         name = script.parent.name if script.name == "__main__.py" else script.name
-        return Origin(name, date.today().isoformat(), inputs or {})
+        return ReportOrigin(name, date.today().isoformat(), inputs or {})
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Report:
     movement: list[Movement] = field(default_factory=list)
     run: Run | None = None
     refused: list[Refusal] = field(default_factory=list)
-    origin: Origin | None = field(default_factory=Origin.here, compare=False)
+    origin: ReportOrigin | None = field(default_factory=ReportOrigin.here, compare=False)
 
     @property
     def verdict(self) -> Verdict:

@@ -69,9 +69,8 @@ class GradientObserver:
             self.report_changes(optimizer.parameters, more_will_come=True)
         nonzero = set()
         if self.keeps_copies:
-            self.accept(
-                self._optimizers.by_hand.parameters
-            )  # an update by hand may change them freely
+            # An update by hand may change its gradients freely.
+            self.accept(self._optimizers.by_hand.parameters)
             nonzero = set(_with_nonzero_gradient(parameters))
         for parameter in parameters:
             history = _history(parameter)

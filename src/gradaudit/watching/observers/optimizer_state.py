@@ -28,10 +28,8 @@ class StateObserver:
 
     def forget_what_changed(self, optimizer: WatchedOptimizer) -> None:
         """Stop checking the entries that a wrapper has changed, since it may keep its own there."""
-        known, present = (
-            self._checksums.get(optimizer, {}),
-            _checksums(optimizer, optimizer.parameters),
-        )
+        known = self._checksums.get(optimizer, {})
+        present = _checksums(optimizer, optimizer.parameters)
         for parameter in optimizer.parameters:
             old, new = known.get(parameter.key, {}), present[parameter.key]
             known[parameter.key] = {k: old[k] for k in old if k in new and old[k].equal(new[k])}

@@ -40,9 +40,8 @@ class DiscardedBatch(Rule):
         if any(backward.details is not None for backward in backwards):
             for backward in filter(fates.was_cleared, backwards):
                 if (was_read := fates.was_read(backward)) is not None:
-                    self._is_read[backward.site] = was_read or self._is_read.get(
-                        backward.site, False
-                    )
+                    was_read_before = self._is_read.get(backward.site, False)
+                    self._is_read[backward.site] = was_read or was_read_before
             self._counts.append(len(self._thrown_away(record)))
             del self._counts[: -thresholds.STEPS_THAT_MAKE_A_HABIT]
         return ()
