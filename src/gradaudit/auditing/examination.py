@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.between_ranks import BetweenRanks
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.findings import findings_for
-from gradaudit.auditing.checks.breaks import check_breaks
+from gradaudit.auditing.checks.breaks import check_breaks, place_of_break
 from gradaudit.auditing.checks.functions import check_functions
 from gradaudit.auditing.checks.gradients import check_gradients
 from gradaudit.auditing.checks.non_finite import check_non_finite
@@ -25,6 +25,7 @@ from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.failures import TAPE_LEVEL, logger
 from gradaudit.report.finding import Finding
 from gradaudit.tape.dump import dump
+from gradaudit.tape.graph import Op
 
 Check = Callable[[Analysis], Iterator[Cause]]
 """Reads the analysis, yields what it finds, and marks in ``analysis.unchecked`` what it skips."""
@@ -55,6 +56,14 @@ class Examination:
     @property
     def unchecked(self) -> list[str]:
         return list(self.analysis.unchecked.items)
+
+    @cached_property
+    def breaks_by_line(self) -> dict[tuple[str, int] | None, list[Op]]:
+        """The operations that withhold gradient, by the line that a finding would name."""
+        breaks: dict[tuple[str, int] | None, list[Op]] = {}
+        for op in self.analysis.rederivation.breaks:
+            breaks.setdefault(place_of_break(op)[0].line(), []).append(op)
+        return breaks
 
 
 def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:

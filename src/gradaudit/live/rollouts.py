@@ -8,7 +8,6 @@ moved. So such a finding waits for the next audit.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradaudit.auditing.checks.breaks import place_of_break
 from gradaudit.auditing.examination import Examination
 from gradaudit.report.finding import Finding
 from gradaudit.tape.graph import Kind, Op, Tape, Value
@@ -91,8 +90,7 @@ def _line_of(finding: Finding) -> Line:
 def breaks_behind(finding: Finding, examination: Examination) -> list[Op]:
     if finding.rule != "detached" or finding.location is None or finding.reason is not None:
         return []
-    breaks = examination.analysis.rederivation.breaks
-    return [op for op in breaks if place_of_break(op)[0].line() == _line_of(finding)]
+    return examination.breaks_by_line.get(_line_of(finding), [])
 
 
 def start_of_graph(tape: Tape) -> int:
