@@ -170,7 +170,8 @@ def test_a_subclass_that_moves_weights_beside_its_inherited_step(model, before):
 
 def test_a_missing_zero_grad(model, optimizer, monkeypatch):
     monkeypatch.setattr(optimizer, "zero_grad", lambda: None)
-    assert only_error(watch_training(model, optimizer), "gradient-changed").step == 1
+    finding = only_error(watch_training(model, optimizer), "gradient-changed")
+    assert finding.step == 1 and ".backward()" in finding.location.source
 
 
 @pytest.mark.parametrize("as_hook", [False, True])

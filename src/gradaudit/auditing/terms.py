@@ -12,7 +12,7 @@ from gradaudit.numerics import thresholds
 from gradaudit.tape.collectives import Collective
 from gradaudit.tape.graph import FunctionCall, Kind, Op, Slot, Tape, Value, ancestors
 from gradaudit.tape.operators import traits_of
-from gradaudit.tape.origin import Origin
+from gradaudit.tape.origin import Origin, cell_of
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents
 from gradaudit.tape.replay.point import Point
@@ -98,7 +98,7 @@ def sum_of_magnitudes(part: Value) -> float:
 
 def _name(origin: Origin, taken: Collection[Term]) -> str:
     line = origin.line()
-    name = f"{PurePath(line[0]).name}:{line[1]}" if line else "term"
+    name = f"{cell_of(line[0]) or PurePath(line[0]).name}:{line[1]}" if line else "term"
     twins = sum(term.name.partition(" #")[0] == name for term in taken)
     return f"{name} #{twins + 1}" if twins else name
 

@@ -11,6 +11,7 @@ from gradaudit.report.entries import Entry, entries_of
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.new_entries import entry_for, is_covered, why_refused
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Report
 from gradaudit.report.settings import read_settings
 from gradaudit.report.settings_edit import add_entries
@@ -46,9 +47,9 @@ def accept(
         else:
             lines.append(f"nothing to add: {wording.tally(report)}")
         lines += [f"not checked, which no entry changes: {item}" for item in report.unchecked]
-        print(*map(wording.printable, lines), sep="\n")
+        print(*map(printable, lines), sep="\n")
     for line in refusals:
-        print(wording.printable(line), file=sys.stderr)
+        print(printable(line), file=sys.stderr)
     raise typer.Exit(1 if refusals else 0)
 
 

@@ -16,13 +16,13 @@ from gradaudit.report.finding import Severity
 from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.new_entries import is_worth_accepting
 from gradaudit.report.output_files import OutputFile, require_replaceable
+from gradaudit.report.printable import printable
 from gradaudit.report.project_files import repository_root
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.settings import settings_path
 from gradaudit.report.standard_error import tell
 from gradaudit.views.sarif import sarif
 from gradaudit.views.terminal import show
-from gradaudit.views.wording import printable
 from gradaudit.watching.run_header import launched_rank
 
 JsonOption = Annotated[

@@ -15,6 +15,7 @@ from gradaudit.cli.pool_worker import PoolWorker
 from gradaudit.cli.process_end import ProcessEnd
 from gradaudit.cli.script import Script
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.printable import printable
 from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.standard_error import tell
 from gradaudit.report.unchecked import Unchecked
@@ -104,7 +105,7 @@ class ProcessWatch:
             line = f"the guard has found an error at {when}, and stops the training"
         else:
             line = f"{finding.severity}[{finding.rule}] at {when}: {finding.message}"
-        tell(wording.printable(f"gradaudit: {line}") + "\n")
+        tell(printable(f"gradaudit: {line}") + "\n")
 
     def _save_without_watch(self) -> None:
         self._files.has_trained = True  # for all we know

@@ -24,12 +24,12 @@ from gradaudit.cli.unfollowed import Unfollowed
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.errors import UsageError
 from gradaudit.report.output_files import OutputFile
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Report
 from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.storage import is_stream
 from gradaudit.views import terminal
-from gradaudit.views.wording import printable
 from gradaudit.watching.options import parse_action, require_valid_every
 from gradaudit.watching.run_header import launched_rank, new_run
 

@@ -7,9 +7,9 @@ from typing import Any
 from gradaudit.integrations.metrics import Metrics, MetricsWriter
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_from_signal_handler
+from gradaudit.report.printable import printable
 from gradaudit.report.report import InconsistentGradientError, Report
 from gradaudit.report.standard_error import tell
-from gradaudit.views.wording import printable
 from gradaudit.watching.options import Action, parse_action
 from gradaudit.watching.session import Watch, guard, watch
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from torch import Tensor
 
 from gradaudit.lab.results import extra
-from gradaudit.views.wording import printable
+from gradaudit.report.printable import printable
 
 _FRAME_SECONDS = 0.1
 

@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from gradaudit.report.errors import UsageError
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Report
 from gradaudit.views.terminal import show
-from gradaudit.views.wording import printable
 
 T = TypeVar("T")
 _MARKS = {True: ("yes", "green"), False: ("NO", "bold red"), None: ("not run", "yellow")}

@@ -28,9 +28,10 @@ class Location:
     # The same line has other module names in other processes, and none in older reports.
     module: str = field(default="", compare=False)
     qualname: str = field(default="", compare=False)
+    cell: str = field(default="", compare=False)  # a notebook's name for the file, as "In[3]"
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.cell or self.file}:{self.line}"
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ _PLUMBING = {
     "functools",
     "runpy",
     "importlib",
+    "IPython",
     "multiprocessing",
     "_pytest",
     "pluggy",
@@ -37,7 +38,7 @@ _PLUMBING = {
 }
 
 
-_audit_boundaries: set[str] = set()
+_audit_boundaries = {"IPython.core.interactiveshell"}  # it runs a notebook's cells
 _user_packages: set[str] = set()
 
 
@@ -107,7 +108,7 @@ class Origin:
     def at_line(self) -> str:
         """The words " at file:line" for a sentence, or nothing if no line is the user's."""
         line = self.line()
-        return f" at {line[0]}:{line[1]}" if line else ""
+        return f" at {cell_of(line[0]) or line[0]}:{line[1]}" if line else ""
 
     def instruction(self) -> tuple[str, int, int] | None:
         """A cheap key for the calling expression."""
@@ -256,6 +257,12 @@ def _locate(frame: Frame) -> Location:
         start, stop = (len(source.encode()[:n].decode(errors="ignore")) for n in columns)
         columns = (start, stop)
     code, module = frame.code, str(frame.module)
-    return Location(
-        code.co_filename, line, code.co_name, source, columns, module, function_name(code)
-    )
+    file, qualname = code.co_filename, function_name(code)
+    return Location(file, line, code.co_name, source, columns, module, qualname, cell_of(file))
+
+
+def cell_of(file: str) -> str:
+    """Return the name under which a notebook shows this file, or "" if it is no cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label_and_name = shell and shell.compile.format_code_name(file)
+    return label_and_name[1] if label_and_name else ""

@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import jinja2
 
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.rules import RULES
 from gradaudit.views import charts, wording
@@ -48,7 +49,7 @@ def notebook_frame(report: Report) -> str:
 
 def _visible(value: object) -> object:
     """Control characters show as escapes, so that no name can hide or reverse its neighbours."""
-    return value if hasattr(value, "__html__") else wording.printable(str(value))
+    return value if hasattr(value, "__html__") else printable(str(value))
 
 
 @cache

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from gradaudit.report.finding import Finding, Location, Severity
 from gradaudit.report.home_folder import with_tilde
+from gradaudit.report.printable import printable
 from gradaudit.report.project_files import file_in_project, own_file
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.rules import RULES, RuleText
@@ -171,7 +172,7 @@ def _without_root(text: str, root: Path) -> str:
 
 def _message(*paragraphs: str) -> Json:
     """Even in plain text, SARIF reads ``{0}`` as a placeholder and ``[a](b)`` as a link."""
-    text = "\n".join(map(wording.printable, paragraphs))
+    text = "\n".join(map(printable, paragraphs))
     if "](" in text:
         text = re.sub(r"[\[\]\\]", r"\\\g<0>", text)
     return {"text": text.replace("{", "{{").replace("}", "}}")}

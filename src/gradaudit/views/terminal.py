@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.text import Text
 
 from gradaudit.report.finding import Finding, Location, Severity
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Report, Verdict
 from gradaudit.views import wording
-from gradaudit.views.wording import printable
 
 _COLOURS = {
     Severity.ERROR: "bold red",

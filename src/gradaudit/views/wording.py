@@ -1,6 +1,5 @@
 """Phrases that every view of a report shares."""
 
-import re
 import shlex
 from collections import Counter
 from contextlib import suppress
@@ -13,16 +12,10 @@ from gradaudit.report.home_folder import with_tilde
 from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run
 
 _MOST_BOXES_SHOWN = 3
-_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Prepare text for any view: hide the home folder, and escape what could steer a terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), with_tilde(text))
 
 
 def place(location: Location) -> str:
-    path = Path(location.file)
+    path = Path(location.cell or location.file)
     if "site-packages" in path.parts:
         path = Path(*path.parts[path.parts.index("site-packages") + 1 :])
     else:

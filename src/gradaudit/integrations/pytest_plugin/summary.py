@@ -12,9 +12,9 @@ from gradaudit.report.finding import Severity
 from gradaudit.report.merging import absorb
 from gradaudit.report.new_entries import is_worth_accepting
 from gradaudit.report.output_files import OutputFile, require_replaceable
+from gradaudit.report.printable import printable
 from gradaudit.report.report import Coverage, Report, Verdict
 from gradaudit.report.unmatched import keep_shared_notes
-from gradaudit.views.wording import printable
 
 _NOTHING_AUDITED = "everything: no test has called backward()"
 _CUT_SHORT = "the remaining tests: the session was cut short"

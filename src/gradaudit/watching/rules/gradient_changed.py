@@ -34,7 +34,12 @@ class GradientChanged(Rule):
         if was_observed and record.optimizer is not None:
             yield Covered("gradient-changed")
         for kept in record.all(events.GradientKept):
-            yield Fault("gradient-changed", Severity.ERROR, _KEPT, kept.parameters)
+            adding = (b for b in record.applied if not b.reached.isdisjoint(kept.reached))
+            origin = next((backward.origin for backward in adding), record.origin)
+            label, advice = "this adds to a used gradient", "call zero_grad() after each step"
+            yield Fault(
+                "gradient-changed", Severity.ERROR, _KEPT, kept.parameters, origin, label, advice
+            )
         for left in record.all(events.GradientLeftOver):
             advice = "call zero_grad() just before this optimizer's own backward"
             yield left.as_fault("gradient-changed", _LEFT_OVER, "this backward left them", advice)
