@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
+from gradaudit.watching.scheduler import Plan, StepSampler
 from tests.fixtures.late_terms import assert_same_weights, train
 from tests.support import assert_clean, only_error
 
 
-def softplus(calls, slope=lambda: 1.0, side_effect=lambda: None):
+def softplus(calls, slope=lambda upstream: 1.0, side_effect=lambda: None):
     class Softplus(torch.autograd.Function):
         @staticmethod
         def forward(ctx, inputs):
@@ -21,7 +22,8 @@ def softplus(calls, slope=lambda: 1.0, side_effect=lambda: None):
 
         @staticmethod
         def backward(ctx, upstream):
-            return upstream.mul_(slope() * ctx.saved_tensors[0].sigmoid())  # as fused kernels do
+            slopes = slope(upstream) * ctx.saved_tensors[0].sigmoid()
+            return upstream.mul_(slopes)  # as fused kernels do
 
     return Softplus.apply
 
@@ -46,6 +48,11 @@ def no_time_to_repeat(monkeypatch):
     monkeypatch.setattr("gradaudit.auditing.kernels.KERNEL_GRACE_SECONDS", 0.0)
 
 
+@pytest.fixture
+def every_step_is_sampled(monkeypatch):
+    monkeypatch.setattr(StepSampler, "choose", lambda *_: Plan(check=True, audit=True))
+
+
 @pytest.mark.parametrize("action", ["watch", "stop", "drop"])
 def test_an_honest_kernel_is_consistent_and_changes_no_bit(action):
     def run(action):
@@ -59,16 +66,16 @@ def test_an_honest_kernel_is_consistent_and_changes_no_bit(action):
     assert state == expected_state and not trained.report.refused
 
 
-@pytest.mark.usefixtures("no_time_to_repeat")
+@pytest.mark.usefixtures("no_time_to_repeat", "every_step_is_sampled")
 def test_it_is_measured_once_for_all_layers_and_batch_sizes():
     once, often = [], []
     train(loss_with(softplus(once)), 1, "watch", stack)
-    report = train(loss_with(softplus(often)), 6, "watch", stack, every=1).report
+    report = train(loss_with(softplus(often)), 6, "watch", stack).report
     assert len(once) - 3 == len(often) - 18 > 0
     assert (report.coverage.checks["kernels"], report.coverage.checks["audit"]) == (1, 6)
 
 
-@pytest.mark.usefixtures("no_time_to_repeat")
+@pytest.mark.usefixtures("no_time_to_repeat", "every_step_is_sampled")
 def test_another_kind_of_input_is_measured_too():
     activation = softplus([])
 
@@ -76,19 +83,36 @@ def test_another_kind_of_input_is_measured_too():
         return activation(model[0](torch.randn(4, 8)).to(dtypes[step])).square().mean()
 
     dtypes = [torch.float32, torch.float32, torch.float64]
-    report = train(loss, 3, "watch", lambda: stack()[:1], every=1).report
+    report = train(loss, 3, "watch", lambda: stack()[:1]).report
     assert report.coverage.checks["kernels"] == 2
 
 
+@pytest.mark.usefixtures("no_time_to_repeat")
+@pytest.mark.parametrize("action", ["watch", "drop"])
+@pytest.mark.parametrize("short_layer", [0, 1, 2])
+def test_with_every_1_no_call_stands_for_another(action, short_layer):
+    """The backward is wrong in one call of one step, which differs from the others only in size."""
+    activation = softplus([], slope=lambda upstream: 1.5 if len(upstream) < 4 else 1.0)
+
+    def loss(model, step):
+        rows = [3 if (step, place) == (2, short_layer) else 4 for place in range(3)]
+        outputs = (layer(torch.randn(n, 8)) for layer, n in zip(model, rows, strict=True))
+        return sum(activation(output).square().mean() for output in outputs)
+
+    report = train(loss, 4, action, stack, every=1).report
+    assert only_error(report, "wrong-backward").step == 2
+
+
+@pytest.mark.usefixtures("every_step_is_sampled")
 def test_a_kernel_that_goes_wrong_is_met_by_a_later_audit():
     slopes = []
-    activation = softplus([], slope=lambda: slopes[-1])
+    activation = softplus([], slope=lambda _: slopes[-1])
 
     def loss(model, step):
         slopes.append(1.0 if step < 2 else 1.5)
         return loss_with(activation)(model, step)
 
-    report = train(loss, 4, "watch", stack, every=1).report
+    report = train(loss, 4, "watch", stack).report
     assert only_error(report, "wrong-backward").step == 2
 
 

@@ -28,8 +28,11 @@ Forward = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Kernels:
-    def __init__(self) -> None:
+    """With ``reuses_results``, a call that was found right stands for later ones of its kind."""
+
+    def __init__(self, reuses_results: bool = True) -> None:
         self.measurements = 0
+        self._most_kept = _MOST_KERNELS_KEPT if reuses_results else 0
         self._found_right: dict[Hashable, None] = {}  # the stalest first
         self._start, self._seconds = time.monotonic(), 0.0
 
@@ -61,7 +64,7 @@ class Kernels:
             self._seconds += time.monotonic() - start
             self.measurements += 1
         is_right = cause is None and unchecked.marks == marks
-        if is_right and is_typical and len(self._found_right) < _MOST_KERNELS_KEPT:
+        if is_right and is_typical and len(self._found_right) < self._most_kept:
             self._found_right[rerun.kind] = None
         return cause
 

@@ -1,5 +1,8 @@
 """A classifier trains, a glider crosses its weights, the audit catches it, a guard stops it."""
 
+from contextlib import redirect_stderr
+from io import StringIO
+
 import torch
 import torch.nn.functional as F
 from rich.console import Console
@@ -98,7 +101,8 @@ def run_demo(console: Console) -> tuple[Report, bool]:
 def _show_guard(console: Console) -> bool:
     console.print('\nThe same loop under gradaudit.guard(action="drop"):\n', style="bold")
     guarded, baseline = _Training(), _Training(with_term=False)
-    refused = guarded.run("drop").refused
+    with redirect_stderr(StringIO()):  # the refusals are summed up below
+        refused = guarded.run("drop").refused
     baseline.run()
     guarded.show(console)
     same = have_same_weights(guarded.model, baseline.model)

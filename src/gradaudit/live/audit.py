@@ -81,8 +81,8 @@ class AuditTask:
 class Auditor:
     """Audits one backward after another, and keeps the findings that a later one must settle."""
 
-    def __init__(self, inventory: Inventory, acceptance: Acceptance) -> None:
-        self.kernels, self.rollouts, self.caches = Kernels(), Rollouts(), CachedGradients()
+    def __init__(self, inventory: Inventory, acceptance: Acceptance, kernels: Kernels) -> None:
+        self.kernels, self.rollouts, self.caches = kernels, Rollouts(), CachedGradients()
         self.acceptance, self._inventory = acceptance, inventory
 
     def audit_backward(self, recording: LiveRecording, task: AuditTask) -> AuditResult:

@@ -2,18 +2,14 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.device_threads import call_stack
-
-_SCALE = "gradaudit.scale"  # a key in the metadata of autograd's node
-_OPS_AFTER_LOSS_SCALING = 4  # a scaler's multiplication is among the last of a loss
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -91,30 +87,6 @@ def steps_taken(optimizer: Optimizer) -> int:
     """As the optimizer itself counts them; 0 if it does not."""
     counts = (state.get("step", 0) for state in optimizer.state.values() if isinstance(state, dict))
     return max(map(int, counts), default=0)
-
-
-def mark_loss_scale(scaler: Any, losses: Iterable[Tensor]) -> None:
-    """Leave a copy of a gradient scaler's factor on the nodes of the losses that it has scaled."""
-    if scaler.is_enabled() and scaler._scale is not None:
-        scale = scaler._scale.clone()
-        for node in filter(None, (loss.grad_fn for loss in losses)):
-            metadata: Any = node.metadata
-            metadata[_SCALE] = scale
-
-
-def loss_scale_in(graph: Graph) -> Tensor | None:
-    """Return the factor that a gradient scaler gave this loss, if one did."""
-    node: Any = graph.nodes[0] if graph.nodes else None
-    for _ in range(_OPS_AFTER_LOSS_SCALING):
-        if node is None or _SCALE in node.metadata:
-            return node and node.metadata[_SCALE]  # type: ignore[no-any-return]
-        node = node.next_functions[0][0] if node.next_functions else None
-    return None
-
-
-def found_overflow(scaler: Any, optimizer: Optimizer) -> bool:
-    """Whether a gradient scaler has seen a NaN or an infinity since its last update."""
-    return any(map(bool, scaler._found_inf_per_device(optimizer).values()))
 
 
 def _is_stock(item: Any) -> bool:

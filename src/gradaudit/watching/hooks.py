@@ -1,11 +1,12 @@
-"""Turns what happens in torch into calls on the monitor. ``step_hooks.py`` does so for ``step``."""
+"""Turns what happens in torch into calls on the monitor.
+
+``step_hooks.py`` does so for an optimizer's ``step``, and ``scaler_hooks.py`` for a scaler.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
@@ -17,19 +18,17 @@ from gradaudit.live.backward_hook import (
     after_each_call,
     uncompiled,
 )
-from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report import intent
 from gradaudit.report.errors import UsageError
 from gradaudit.torch_api import private, training_hooks
 from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.function_hooks import require_function_hook_works
-from gradaudit.torch_api.optimizers import found_overflow, mark_loss_scale, parameters_of
+from gradaudit.torch_api.optimizers import parameters_of
 from gradaudit.torch_api.patches import Patch
 from gradaudit.watching.monitor import Monitor
-from gradaudit.watching.optimizers import WatchedOptimizer
+from gradaudit.watching.scaler_hooks import ScalerHooks
 from gradaudit.watching.step_hooks import StepHooks
-from gradaudit.watching.step_record import Outcome
-from gradaudit.watching.verdict import APPLY, Decision
+from gradaudit.watching.verdict import Decision
 
 _IN_ANOTHER_THREAD = "training in another thread than the one that the watch began in"
 
@@ -57,9 +56,7 @@ class Hooks(BackwardHook):
             Patch.OPTIMIZER_INIT: self._after(lambda new, _: monitor.optimizer_made(new)),
             Patch.BEFORE_ANY_STEP: uncompiled(self._step_begins),
             Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
-            Patch.SCALER_SCALE: self._after(lambda *given: check(_mark_scale, *given)),
-            Patch.SCALER_UNSCALE: self._around_unscale,
-            Patch.SCALER_STEP: self._around_scaler_step,
+            **ScalerHooks(monitor, self._deliver).patches(),
             Patch.SAVE_STATE: self._after(lambda saved, _: check(observers.state_saved, saved)),
             Patch.LOAD_STATE: self._after(lambda loaded, _: monitor.state_loaded(loaded)),
             Patch.LOAD_WEIGHTS: self._after(
@@ -147,47 +144,3 @@ class Hooks(BackwardHook):
             self._steps.step_ends(optimizer)
         else:
             self._note_missed(lambda: parameters_of(optimizer))
-
-    def _around_unscale(self, original: Callable[..., None]) -> Callable[..., None]:
-        observers = self._monitor.observers
-
-        @wraps(original)
-        def unscale_(scaler: Any, optimizer: Optimizer) -> None:
-            is_observed = scaler.is_enabled() and self._is_active()
-            if is_observed:
-                self._work.check(observers.before_unscaling, optimizer)
-            original(scaler, optimizer)
-            if is_observed:
-                self._work.check(observers.after_unscaling, optimizer)
-
-        return uncompiled(unscale_)
-
-    def _around_scaler_step(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not scaler.is_enabled() or not self._is_active():
-                return original(scaler, optimizer, *args, **kwargs)
-            counts = {each: each.steps for each in self._monitor.optimizers.watched}
-            result = original(scaler, optimizer, *args, **kwargs)
-            if all(each.steps == count for each, count in counts.items()):
-                self._scaler_skipped(scaler, optimizer)
-            return result
-
-        return step
-
-    def _scaler_skipped(self, scaler: Any, optimizer: Optimizer) -> None:
-        """Count a skipped step, unless a wrapper has only held it back for accumulation."""
-        monitor = self._monitor
-
-        def skipped() -> list[WatchedOptimizer]:
-            return monitor.optimizers.behind(optimizer) if found_overflow(scaler, optimizer) else []
-
-        overflowed = self._work.check(skipped) or []
-        decisions = [monitor.whole_step(each, Outcome.OVERFLOWED) for each in overflowed]
-        if overflowed:
-            monitor.follow_plan()
-        self._deliver(next((each for each in decisions if each.kind == "stop"), APPLY))
-
-
-def _mark_scale(scaler: Any, scaled: Any) -> None:
-    mark_loss_scale(scaler, flat_tensors(scaled))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradaudit.auditing.kernels import Kernels
 from gradaudit.live.audit import Auditor, AuditResult
 from gradaudit.live.backward_hook import BackwardCall
 from gradaudit.live.compiled_call import kind_of_call
@@ -31,7 +32,8 @@ from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.data_parallel import UNSEEN_REPLICAS, has_replicas_in_threads
-from gradaudit.torch_api.optimizers import fires_hooks, loss_scale_in, steps_taken, was_loaded
+from gradaudit.torch_api.optimizers import fires_hooks, steps_taken, was_loaded
+from gradaudit.torch_api.scalers import loss_scale_in
 from gradaudit.watching.backward_audit import BackwardAuditor, Conclusion, RunningBackward
 from gradaudit.watching.events import NOT_AUDITED, Backward, GradientFates, NotChecked
 from gradaudit.watching.finiteness import Finiteness
@@ -83,7 +85,7 @@ class Monitor:
         self.observers = Observers(inventory, optimizers, fates, log, budget, self.work)
         self._rules = Rules(Context(inventory, fates, raises or action is not None))
         self._tripwires = Tripwires(log, action, scheduler, fates)
-        self._auditor = Auditor(inventory, log.acceptance)
+        self._auditor = Auditor(inventory, log.acceptance, Kernels(reuses_results=every != 1))
         self._audits = BackwardAuditor(
             self._auditor, self._tripwires, scheduler, optimizers, inventory, self.work, budget
         )
@@ -526,6 +528,8 @@ class Monitor:
     def error_raised(self) -> None:
         """Audit the next step, since the caller may catch the error and go on."""
         self.scheduler.start_step_again()
+        for optimizer in self.optimizers.watched:
+            optimizer.was_interrupted = True
         for optimizer in self.optimizers.active:
             self.scheduler.request(Reason.RAISED_ERROR, optimizer)
         self.plan_again()

@@ -44,6 +44,7 @@ class WatchedOptimizer:
         self.made_at: Origin | None = None  # if that happened during the watch
         self.first_origin: Origin | None = None  # of a step
         self.lacks_audit = False  # its first steps were to be audited, and none has been
+        self.was_interrupted = False  # by an error of ours, which a scaler has yet to get over
         self.calls_other_steps = False  # an inherited one, or those of optimizers inside it
         self.is_partitioned = False  # its parameters' gradients are not in their ``.grad``
 

@@ -11,6 +11,7 @@ from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import LedgerEntry, Refusal, Report
 from gradaudit.report.unchecked import UncheckedItem
+from gradaudit.watching.refusal_notices import RefusalNotices
 from gradaudit.watching.rules.rule import Covered, Note, Result
 from gradaudit.watching.run_header import NOTHING_AUDITED, scope_of
 from gradaudit.watching.verdict import StepVerdict
@@ -38,6 +39,7 @@ class RunLog(FindingLog):
         self.has_unannounced_error = False  # a repeat counts too
         self.has_unanswered_error = False  # since a guard's last decision
         self.refused: dict[int, Refusal] = {}  # by step
+        self.notices = RefusalNotices()
         self.first_applied: int | None = None  # the first step that no optimizer was kept from
         self._last_refused: int | None = None
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
@@ -89,9 +91,12 @@ class RunLog(FindingLog):
     def refuse(self, refusal: Refusal) -> None:
         """List a refusal. Where optimizers share a step, holding back says more than trimming."""
         earlier = self.refused.get(refusal.step)
+        is_news = earlier is None or (earlier.outcome, refusal.outcome) in _OVERRIDDEN
+        if is_news and refusal.rank == self.rank:  # one rank speaks for all
+            self.notices.add(refusal)
         if earlier is None and len(self.refused) >= _MOST_REFUSALS_LISTED:
             self.note(f"only the first {len(self.refused):,} refused steps are listed")
-        elif earlier is None or (earlier.outcome, refusal.outcome) in _OVERRIDDEN:
+        elif is_news:
             self.refused[refusal.step] = refusal
         if refusal.outcome != "trimmed":
             self._last_refused = refusal.step

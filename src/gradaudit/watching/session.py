@@ -184,6 +184,7 @@ class Watch:
             return
         with stack:
             self._monitor.finish()
+            self._log.notices.tell_now()
             self._save()  # in case this process is killed while it waits for others
             self._run.finished, self._run.exception = True, kind.__name__ if kind else ""
             is_patient = kind is None or self._has_stopped
@@ -258,6 +259,8 @@ class Watch:
                 self._on_finding(finding)
             elif not is_raised or finding.severity is not Severity.ERROR:
                 _warn(str(Report([finding])).rpartition("\n\n")[0])
+        if log.notices.has_untold:
+            log.notices.tell_if_due()
         if must_raise:
             summary = _STOPPED_IN_A_JOB if self._is_in_job else ""
             raise InconsistentGradientError(self.report, summary)

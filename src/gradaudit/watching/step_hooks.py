@@ -32,7 +32,7 @@ from gradaudit.torch_api.optimizers import (
     stock_class,
 )
 from gradaudit.torch_api.patches import StepPatches
-from gradaudit.watching.holding_back import HeldBackUpdate
+from gradaudit.watching.holding_back import HeldBackUpdate, steps_held_back
 from gradaudit.watching.monitor import Monitor
 from gradaudit.watching.observers.observers import Update
 from gradaudit.watching.optimizers import WatchedOptimizer
@@ -57,6 +57,7 @@ class StepCall:
         self._parts: list[WatchedOptimizer] = []
         self._has_begun = self._is_empty = False
         self._held_back: HeldBackUpdate | None = None
+        self._earlier_held_back = steps_held_back(optimizer.get())
         self._samples: list[Tensor] = []  # of the weights, before a closure
 
     def enter(self, arguments: Arguments) -> Arguments:
@@ -71,6 +72,8 @@ class StepCall:
         return self._once_gradients_are_final(arguments, partial(self._begin_part, part))
 
     def leave_part(self, part: WatchedOptimizer) -> None:
+        if self._held_back is not None:
+            self._held_back.show_gradients()
         if self.optimizer.record is not None:
             self._parts.append(part)
             self._monitor.work.check(self._observers.after_part, self.optimizer, part)
@@ -85,7 +88,9 @@ class StepCall:
         if optimizer.record is None:  # the step was empty, or the optimizer has caught our error
             self._observers.drop_weights_and_state(optimizer)
             return
-        if optimizer in self._parts:
+        if self._is_held_back_by_another():
+            optimizer.update_record(outcome=Outcome.REFUSED)
+        elif optimizer in self._parts:
             self._report_weight_edits()
         elif not self._is_stock:
             monitor.observe(self._observers.weights.trust, optimizer, optimizer.title)
@@ -135,6 +140,9 @@ class StepCall:
 
     def _ask_monitor(self, update: Update) -> None:
         try:
+            if self._is_held_back_by_another():  # then the gradients are not the real ones
+                self._monitor.before_step(self.optimizer, None, Outcome.REFUSED)
+                return
             decision = self._monitor.before_step(self.optimizer, update)
             self._deliver(decision)
             if decision.kind == "skip" and self._held_back is None:
@@ -142,6 +150,11 @@ class StepCall:
         except BaseException:
             self.abandon()
             raise
+
+    def _is_held_back_by_another(self) -> bool:
+        """Return whether a guard inside or around this watch has refused the step."""
+        held_back = steps_held_back(self.optimizer.get()) - self._earlier_held_back
+        return held_back > (self._held_back is not None)
 
     def _hold_back(self) -> None:
         optimizer = self.optimizer.get()

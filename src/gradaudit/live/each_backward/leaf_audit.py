@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.auditing.examination import Examination
+from gradaudit.auditing.kernels import Kernels
 from gradaudit.live.audit import IN_PARTS, Auditor, AuditTask
 from gradaudit.live.each_backward.leaf_recording import LeafRecording
 from gradaudit.live.each_backward.prepared_data import are_prepared
@@ -53,7 +54,7 @@ class LeafAuditor:
         self._audited = 0
         self._inventory = Inventory(None, None)
         acceptance.aliases = self._inventory.aliases
-        self._auditor = Auditor(self._inventory, acceptance)
+        self._auditor = Auditor(self._inventory, acceptance, Kernels())
         self._prepared: set[Location | None] = set()
         self._updates = 0  # how often weights have moved between two backward calls
         self._last_weights: list[weakref.ref[Tensor]] = []
