@@ -20,7 +20,7 @@ from gradaudit.numerics.tensors import (
     like_layout,
 )
 from gradaudit.tape import operators
-from gradaudit.tape.flags import Flag, Inquiry, are_alike
+from gradaudit.tape.flags import Flag, Inquiry, are_alike, side_by_side
 from gradaudit.tape.graph import Kind, Op, Value
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
@@ -99,17 +99,17 @@ def stuck_elements(
         return []
     if (together is None and not may_absorb_alone(op)) or op.outputs[0] not in carrying:
         return []
-    found, moving = [], _moving(op, inputs)
-    for operands in (yield from operand_groups(op, inputs)):
-        if not all(is_judged(op.inputs[n]) for n in operands):
-            continue
+    moving, gradient = _moving(op, inputs), carrying[op.outputs[0]]
+
+    def try_alone(operands: list[int]) -> Inquiry[Stuck | None]:
         mask = together
         if operands != moving:
             mask = yield from unmoved(op, [output_with(op, operands, inputs)])
-        if mask is not None:
-            stuck = yield from _probe(op, operands, inputs, mask, carrying[op.outputs[0]])
-            found += [] if stuck is None else [stuck]
-    return found
+        return None if mask is None else (yield from _probe(op, operands, inputs, mask, gradient))
+
+    groups = yield from operand_groups(op, inputs)
+    judged = [operands for operands in groups if all(is_judged(op.inputs[n]) for n in operands)]
+    return list(filter(None, (yield from side_by_side(map(try_alone, judged)))))
 
 
 def may_round(op: Op) -> bool:
@@ -188,12 +188,11 @@ def _probe(
     recorded, traits = contents(op.outputs[0]), op.traits
     carries = gradient.bool()  # twice as quick as a comparison with zero
     mask = mask & carries
+    if traits.pointwise:  # a zero among healthy neighbours is masked out, or has underflown
+        is_nonzero = computable(recorded).bool()
+        mask &= is_nonzero | ~is_nonzero.any()
     if not (yield mask):
         return None
-    if traits.pointwise and (yield computable(recorded)):
-        mask &= computable(recorded).bool()  # masked out, or underflown among healthy neighbours
-        if not (yield mask):
-            return None
     start = [contents(value) for value in op.inputs]
     if traits.pointwise and is_large_on_host(mask) and _are_chance(op, operands, inputs, mask):
         return None
@@ -209,16 +208,15 @@ def _probe(
             mask.logical_and_(output_with(op, operands, pushed) == recorded)
         return mask
 
-    if not (yield surviving(changes, -1)):
-        return None
+    surviving(changes, -1)
     if not (yield surviving([_magnitude(change) for change in changes], 1)):
         return None
     predicted = jvp(op, start, changes)
     should_move = carries & (predicted != 0) & predicted.isfinite()
     mask &= should_move
-    if not (yield mask):
+    is_left, widespread = yield [mask, 2 * mask.count_nonzero() >= should_move.count_nonzero()]
+    if not is_left:
         return None
-    widespread = yield 2 * mask.count_nonzero() >= should_move.count_nonzero()
     erased = None
     if widespread and traits.name in operators.LINEAR:
         # A constant may be only just large enough; then all of the operand is lost in it.
@@ -228,9 +226,11 @@ def _probe(
     factors = (thresholds.HARD_PUSH, -thresholds.HARD_PUSH)
     for pushes, factor in product((hard, list(map(_magnitude, hard))), factors):
         surviving(pushes, factor)
-    if erased is not None and (yield erased.count_nonzero() > mask.count_nonzero()):
+    erases_more = erased is not None and erased.count_nonzero() > mask.count_nonzero()
+    is_left, is_erased = yield [mask, erases_more]
+    if erased is not None and is_erased:
         return Stuck(op, operands, erased, predicted, widespread=False)
-    return Stuck(op, operands, mask, predicted, widespread) if (yield mask) else None
+    return Stuck(op, operands, mask, predicted, widespread) if is_left else None
 
 
 def _are_chance(op: Op, operands: list[int], inputs: list[Tensor], mask: Tensor) -> bool:

@@ -4,9 +4,9 @@ On a GPU each read waits for all work before it, and the GPU then waits for Pyth
 """
 
 import math
-from collections.abc import Callable, Generator, Iterable
-from itertools import accumulate, compress
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import accumulate, compress, islice
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -33,8 +33,8 @@ _USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, to
 Flag = Tensor | bool
 """A tensor stands for the question whether any of its elements is not zero."""
 
-Inquiry = Generator[Flag, bool, T]
-"""Code that yields a flag wherever it would read one, and is sent the answer."""
+Inquiry = Generator[Flag | list[Flag], Any, T]
+"""Code that yields a flag, or a list of them, wherever it would read one. It is sent the answer."""
 
 
 def bits_differ(first: Tensor, second: Tensor) -> Flag:
@@ -113,12 +113,41 @@ def select(items: Iterable[T], flag_of: Callable[[T], Flag | None]) -> list[T]:
 def answered_now(inquiry: Inquiry[T]) -> T:
     """For a path that is too rare to be worth batching."""
     try:
-        flag = next(inquiry)
+        asked = next(inquiry)
         while True:
-            flag = inquiry.send(read_now(flag))
+            asked = inquiry.send(_answer_to(asked, map(read_now, _flags_in(asked))))
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+def side_by_side(inquiries: Iterable[Inquiry[T]]) -> Inquiry[list[T]]:
+    """Run several inquiries as one, in as many rounds as the longest takes alone."""
+    given = list(inquiries)
+    answers: dict[Inquiry[T], Any] = dict.fromkeys(given)
+    results: dict[Inquiry[T], T] = {}
+    while answers:
+        questions = {}
+        for inquiry, answer in answers.items():
+            try:
+                questions[inquiry] = inquiry.send(answer)
+            except StopIteration as end:
+                results[inquiry] = end.value
+        read = iter((yield [flag for asked in questions.values() for flag in _flags_in(asked)]))
+        answers = {inquiry: _answer_to(asked, read) for inquiry, asked in questions.items()}
+    return [results[inquiry] for inquiry in given]
+
+
+def _flags_in(asked: Flag | list[Flag]) -> list[Flag]:
+    return asked if isinstance(asked, list) else [asked]
+
+
+def _answer_to(asked: Flag | list[Flag], read: Iterator[bool]) -> bool | list[bool]:
+    return list(islice(read, len(asked))) if isinstance(asked, list) else next(read)
+
+
+def _is_read_at_once(flag: Flag) -> bool:
+    return isinstance(flag, bool) or is_large_on_host(flag)
 
 
 class Inquiries:
@@ -126,8 +155,7 @@ class Inquiries:
 
     def __init__(self, most_elements: int) -> None:
         self._most_elements, self._elements = most_elements, 0
-        self._waiting: list[tuple[Inquiry[None], int]] = []
-        self._flags: list[Tensor] = []
+        self._waiting: list[tuple[Inquiry[None], int, Flag | list[Flag]]] = []
 
     def start(self, inquiry: Inquiry[None], elements_held: int = 0) -> None:
         """``elements_held`` counts what it keeps alive while it waits, beside its flag."""
@@ -139,22 +167,21 @@ class Inquiries:
         while self._waiting:
             self._answer()
 
-    def _advance(self, inquiry: Inquiry[None], held: int, answer: bool | None) -> None:
+    def _advance(self, inquiry: Inquiry[None], held: int, answer: object) -> None:
         try:
-            flag = next(inquiry) if answer is None else inquiry.send(answer)
-            while isinstance(flag, bool) or is_large_on_host(flag):
-                flag = inquiry.send(read_now(flag))
+            asked = inquiry.send(answer)
+            while all(map(_is_read_at_once, flags := _flags_in(asked))):
+                asked = inquiry.send(_answer_to(asked, map(read_now, flags)))
         except StopIteration:
             return
-        self._waiting.append((inquiry, held))
-        self._flags.append(flag)
-        self._elements += max(flag.numel(), held)
+        self._waiting.append((inquiry, held, asked))
+        self._elements += max(sum(f.numel() for f in flags if isinstance(f, Tensor)), held)
 
     def _answer(self) -> None:
-        waiting, flags = self._waiting, self._flags
-        self._waiting, self._flags, self._elements = [], [], 0
-        for (inquiry, held), answer in zip(waiting, read_together(flags), strict=True):
-            self._advance(inquiry, held, answer)
+        waiting, self._waiting, self._elements = self._waiting, [], 0
+        read = iter(read_together(flag for *_, asked in waiting for flag in _flags_in(asked)))
+        for inquiry, held, asked in waiting:
+            self._advance(inquiry, held, _answer_to(asked, read))
 
 
 class AnyFlag:

@@ -263,6 +263,7 @@ def _locate(frame: Frame) -> Location:
 
 def cell_of(file: str) -> str:
     """Return the name under which a notebook shows this file, or "" if it is no cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    label_and_name = shell and shell.compile.format_code_name(file)
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    name_of = getattr(getattr(get_shell(), "compile", None), "format_code_name", lambda _: None)
+    label_and_name = name_of(file)
     return label_and_name[1] if label_and_name else ""
