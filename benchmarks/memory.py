@@ -1,12 +1,13 @@
 """The memory that gradaudit adds: peak resident size above the imports, on Linux.
 
-python -m benchmarks.memory [checkpointed | deep | billion | lora | tight]
+python -m benchmarks.memory [checkpointed | ordinary | deep | billion | lora | tight]
 
 Each figure comes from a process of its own. "billion" needs 16 GB of memory and 15 GB of disk.
 """
 
 import hashlib
 import multiprocessing
+import os
 import re
 import resource
 import statistics
@@ -99,6 +100,28 @@ def checkpointed(layers=12):
             f"an audited step takes {audited / one_pass:.1f} passes: {verdict}",
             flush=True,
         )
+
+
+def ordinary_run(name):
+    """The peak of steps that follow the audited ones."""
+    imports = after_the_imports()
+    loss_fn, model = small_llama()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with getattr(gradaudit, name)(model, optimizer, every=1000) if name else nullcontext():
+        for step in range(4 * STEPS):
+            if step == 2 * STEPS:
+                Path("/proc/self/clear_refs").write_text("5")
+            optimizer.zero_grad()
+            loss_fn().backward()
+            optimizer.step()
+        return status("VmHWM") - imports
+
+
+def ordinary():
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "4096"  # or holes in the heap would count as memory
+    plain, *others = (in_own_process(ordinary_run, name) for name in (None, "watch", "guard"))
+    watched, guarded = (peak / plain - 1 for peak in others)
+    print(f"an unaudited step of {plain / MB:.0f} MB: watch {watched:.1%}, guard {guarded:.1%}")
 
 
 def deep():

@@ -1,4 +1,4 @@
-"""What one checked step sends through the key-value store, simulated for many ranks.
+"""What one compared step sends through the key-value store, simulated for many ranks.
 
 python -m benchmarks.rank_traffic
 

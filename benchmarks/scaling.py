@@ -1,4 +1,4 @@
-"""How an audit's time grows with long chains and sums, and what ODE solvers cost.
+"""How time grows with long chains, sums and many faulty lines, and what ODE solvers cost.
 
 python -m benchmarks.scaling
 """
@@ -51,6 +51,21 @@ def timed(build, argument):
     return time.perf_counter() - start, verdict
 
 
+def watch_of_faulty_lines(count):
+    """Return the seconds for three steps of a loss with a detached factor on each of its lines."""
+    lines = (f"    total = total + (w[{n}].detach().exp() * w[{n}]).sum()" for n in range(count))
+    program = {}
+    exec("\n".join(["def loss(w, total=0):", *lines, "    return total"]), program)
+    model = nn.ParameterList(torch.randn(4) for _ in range(count))
+    optimizer, start = torch.optim.AdamW(model.parameters()), time.perf_counter()
+    with gradaudit.watch(model, optimizer, on_finding=lambda finding: None):
+        for _ in range(3):
+            optimizer.zero_grad()
+            program["loss"](model).backward()
+            optimizer.step()
+    return time.perf_counter() - start
+
+
 def main():
     timed(discounted_sum, 2)  # the first audit pays for imports
     print("| Loss | Lengths | Seconds | Ratio | Verdicts |\n|---|---|---|---|---|")
@@ -63,6 +78,8 @@ def main():
     for solve in (torchdiffeq.odeint, torchdiffeq.odeint_adjoint):
         seconds, verdict = timed(ode, solve)
         print(f"| {solve.__name__} | | {seconds:.1f} | | {verdict} |")
+    _, few, many = map(watch_of_faulty_lines, (2, 20, 80))
+    print(f"| a watch of faulty lines | 20, 80 | {few:.1f}, {many:.1f} | {many / few:.1f} | |")
 
 
 if __name__ == "__main__":

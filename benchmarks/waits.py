@@ -26,7 +26,7 @@ from gradaudit.integrations.huggingface import WatchCallback
 from tests import standin
 
 DEPTHS = (2, 6)
-FIRST_STEPS = 12  # by default, two audited steps, eight more checked ones, and two sampled ones
+FIRST_STEPS = 12  # by default, two audited steps, eight ordinary ones, and two sampled ones
 ORDINARY_STEPS = 30
 NEVER = 10**9  # with this as ``every``, each step after the first is an ordinary one
 MOST_ON_ANY_STEP = 150
@@ -176,7 +176,6 @@ def audits(depth):
 class ExtraWaits(NamedTuple):
     first_step: int
     later_audit: int
-    checked: int
     ordinary: int
     entering: int
     leaving: int
@@ -196,7 +195,6 @@ def extra_waits(job, depth, mode, call=lambda function, *args: function(*args)):
     return ExtraWaits(
         first,
         max(second, *later),
-        max(later[:-2]),
         max(ordinary),
         entering,
         max(leaving, leaving_later),

@@ -1,6 +1,6 @@
 """What a watch and a guard cost at their default settings, and whether memory stays flat.
 
-    python -m benchmarks.watch_overhead [small|tiny|memory] [device]
+    python -m benchmarks.watch_overhead [small|tiny|short|shortest|memory] [device]
 
 Runs taken back to back drift by more than the overhead. So a plain, a watched and a guarded twin,
 each in its own process, take short blocks of steps in turns.
@@ -16,17 +16,21 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.workloads import seconds, small_llama
+from benchmarks.workloads import seconds, small_llama, small_mlp
 from gradaudit import guard, watch
 from gradaudit.watching import scheduler
 
 CONTEXTS = {"plain": None, "watch": watch, "guard": guard}
-SIZES = {"small": {}, "tiny": {"batch": 4, "length": 64, "width": 128}}
+WORKLOADS = {
+    "small": small_llama,
+    "tiny": partial(small_llama, batch=4, length=64, width=128),
+    "short": partial(small_mlp, width=384),
+    "shortest": partial(small_mlp, width=128),
+}
 STEPS, BLOCK, MEMORY_STEPS = 1000, 5, 10_000
 
 
-def trainer(**size):
-    loss_fn, model = small_llama(**size)
+def trainer(loss_fn, model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def steps(count):
@@ -39,7 +43,7 @@ def trainer(**size):
 
 
 def twin(name, size, device, pipe):
-    model, optimizer, steps = trainer(**SIZES[size], device=device)
+    model, optimizer, steps = trainer(*WORKLOADS[size](device=device))
     steps(3)  # torch's own warm-up, which all pay
     # The budgets are shares of the run's time, and waiting for a turn is no part of a real run.
     waited = 0.0
@@ -70,12 +74,12 @@ def overhead(size, device="cpu"):
             totals[n] += pipes[n].recv()
     step = 1000 * totals[0] / STEPS
     watched, guarded = (total / totals[0] - 1 for total in totals[1:])
-    print(f"{STEPS:,} steps of {step:.0f} ms: watch {watched:.1%}, guard {guarded:.1%}")
+    print(f"{STEPS:,} steps of {step:.3g} ms: watch {watched:.1%}, guard {guarded:.1%}")
     print(*(pipe.recv() for pipe in pipes), sep="")
 
 
 def memory():
-    model, optimizer, steps = trainer(layers=1, batch=2, length=16, width=32)
+    model, optimizer, steps = trainer(*small_llama(layers=1, batch=2, length=16, width=32))
     resident = []
     with watch(model, optimizer, every=50) as run:
         for _ in range(10):

@@ -40,6 +40,14 @@ def launch_bound_llama(layers=8, device="cpu"):
     return small_llama(layers, batch=1, length=8, width=16, device=device)
 
 
+def small_mlp(width=512, batch=64, device="cpu"):
+    torch.manual_seed(0)
+    layers = nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Linear(width, 10)).to(device)
+    inputs, labels = torch.randn(batch, 64).to(device), torch.randint(10, (batch,)).to(device)
+    return (lambda: F.cross_entropy(model(inputs), labels)), model
+
+
 def small_bert(layers=2, device="cpu"):
     torch.manual_seed(0)
     config = hf.BertConfig(

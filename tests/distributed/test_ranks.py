@@ -4,6 +4,7 @@ import pytest
 
 from gradaudit import Report
 from tests.fixtures.on_ranks.launch import torchrun
+from tests.fixtures.varying_graphs import MODELS
 from tests.support import assert_clean, only_error
 
 HONEST = ["ddp", "static_graph", "fsdp", "by_hand"]
@@ -65,7 +66,7 @@ def guarded(tmp_path_factory):
     ("scenario", "refused", "raised"),
     [
         ("honest", [], []),
-        ("stop", [12, 13, 14, 15], [13, 14, 15]),
+        ("stop", [12, 13, 14, 15], [12, 13, 14, 15]),
         ("skip", [12, 13, 14, 15], []),
         ("drop", [12, 13, 14, 15], []),
         ("drop from the start", list(range(20)), []),
@@ -77,3 +78,12 @@ def test_neither_rank_applies_a_term_that_is_on_one(guarded, scenario, refused, 
         assert same_bits and raised_at == raised
         assert [(r.step, r.rank) for r in report.refused] == [(step, 1) for step in refused]
         assert report.verdict == ("mismatch" if refused else "consistent")
+
+
+@pytest.mark.parametrize("action", ["stop", "drop"])
+@pytest.mark.parametrize("build", MODELS)
+def test_a_guard_changes_nothing_where_the_graph_varies(guarded, build, action):
+    for same_bits, text in (results[f"{build.__name__} {action}"] for results in guarded):
+        report = Report.load(text)
+        assert same_bits and report.verdict == "consistent" and not report.refused, str(report)
+        assert report.coverage.checks["second-call"] or build.__name__ == "SeldomIdleExperts"

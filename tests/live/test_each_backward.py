@@ -383,10 +383,10 @@ def a_loss_that_is_nan():
     (leaf(3) * torch.nan).sum().backward()
 
 
-@unchecked("a number that leaves torch")
+@faulty("detached", "x")
 def a_number_that_comes_back():
     x = leaf(5)
-    (x.sum() + x.square().sum().item()).backward()
+    (x.sum() + x.square().sum().item()).backward()  # cause
 
 
 @unchecked("built before the recording began")
@@ -397,10 +397,11 @@ def a_graph_that_a_backward_has_made():
     x.grad.square().sum().backward()
 
 
-@unchecked("a number that leaves torch")
+@faulty("detached", "x")
 def terms_that_are_copied_into_a_new_leaf():
     def loss(x):
-        return x.sum() + torch.tensor([x.square().sum().item()], requires_grad=True).sum()
+        number = x.square().sum().item()  # cause
+        return x.sum() + torch.tensor([number], requires_grad=True).sum()
 
     loss(leaf(5)).backward()
 

@@ -17,4 +17,4 @@ def test_the_manuals_dump_is_the_real_one(tmp_path):
         text=True,
     )
     assert next(b.text for b in found if b.language == "log") in result.stderr
-    assert "check_breaks: 1 causes" in result.stderr
+    assert "detached paths: 1 causes" in result.stderr

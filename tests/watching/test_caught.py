@@ -136,7 +136,7 @@ def test_a_gradient_cleared_before_the_step(model, optimizer):
     assert only_error(report, "gradient-changed").parameters == ["norm.weight", "norm.bias"]
 
 
-def test_gradients_assigned_by_hand_are_unchecked(model):
+def test_master_weights_that_are_never_copied_back(model):
     masters = [p.detach().clone().requires_grad_() for p in model.parameters()]
 
     def hand_over(_):
@@ -144,7 +144,7 @@ def test_gradients_assigned_by_hand_are_unchecked(model):
             master.grad, parameter.grad = parameter.grad, None
 
     report = watch_training(model, torch.optim.AdamW(masters), after_backward=hand_over)
-    assert report.verdict == "inconclusive" and "no backward()" in report.unchecked[0]
+    assert only_error(report, "weights-changed").step == 1
 
 
 def test_moments_edited_between_steps(model, optimizer):
@@ -243,9 +243,9 @@ def test_a_nan_gradient_on_a_step_that_is_not_audited(model, optimizer):
     assert only_error(report, "non-finite").step == 7
 
 
-def test_a_number_that_comes_back_is_not_called_consistent(model, optimizer):
+def test_a_number_that_comes_back(model, optimizer):
     report = watch_training(model, optimizer, extra=lambda _: 0.1 * model.head.bias.norm().item())
-    assert report.verdict == "inconclusive" and "come back" in report.unchecked[0]
+    assert only_error(report, "detached").parameters == ["head.bias"]
 
 
 def test_a_fault_inside_compiled_code(model, optimizer):

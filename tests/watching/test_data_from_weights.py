@@ -9,7 +9,6 @@ from tests.fixtures.loops import (
     adamw,
     assert_finds,
     assert_honest,
-    assert_inconclusive,
     mse,
     network,
     reports_of,
@@ -90,7 +89,7 @@ def test_norms_that_leave_torch_and_come_back_as_a_term():
             (mse(model) + norms.sum()).backward()
             optimizer.step()
 
-    assert_inconclusive("come back", loop)
+    assert assert_finds("detached", "error", loop).step == 0
 
 
 def caching(chunks=(0, 1), in_parts=False, noise=0.0):

@@ -24,8 +24,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("every", [None, 1])
 @pytest.mark.parametrize("name", FAULTS)
-def test_raise_stops_every_bad_step_and_no_good_one(name, every, monkeypatch):
-    monkeypatch.setattr("gradaudit.watching.scheduler.CHECK_GRACE_SECONDS", -1e9)
+def test_raise_stops_every_bad_step_and_no_good_one(name, every):
     (term, edit), model, raised = FAULTS[name], network(), []
     optimizer = adamw(model)
     with watched(model, optimizer, on_finding="raise", every=every) as run:

@@ -94,7 +94,7 @@ def test_lightning(tmp_path):
         trainer.fit(model, torch.utils.data.DataLoader(range(20)))
         return model, watching and callback.report
 
-    assert assert_harmless(run, audited=10).coverage.checks["gradient-changed"] == 10
+    assert assert_harmless(run, audited=10).coverage.checks["gradient-changed"] == 50
 
 
 def toy_trainer(folder, callbacks, **settings):

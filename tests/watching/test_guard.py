@@ -46,13 +46,14 @@ def test_an_honest_run_is_bit_identical(loss, action):
 
 
 @pytest.mark.parametrize("action", ACTIONS)
-def test_an_honest_term_that_wakes_costs_one_step(action):
+def test_an_honest_term_that_wakes_is_applied(action):
     def hinge(model, step):
         return task_loss(model) + (model.head.bias - (9 if step < 15 else 0)).relu().sum()
 
-    report = train(hinge, 25, action).report
-    assert_clean(report)
-    assert refused(report) in ([(15, "trimmed" if action == "drop" else "skipped")], [])
+    trained = train(hinge, 25, action)
+    assert_clean(trained.report)
+    assert_same_weights(trained.model, train(hinge, 25).model)
+    assert not trained.report.refused
 
 
 def test_stop_raises_every_time_and_leaves_no_gradient_to_apply():
@@ -156,8 +157,7 @@ def test_drop_cuts_a_term_with_a_backward_of_its_own(begin):
             life_term(model).backward()
         return task_loss(model)
 
-    # A wholly new graph is never cut, so the step on which it joins is left out.
-    expected = train(late.without_term, 18, leaves_out=[begin] if begin else [])
+    expected = train(late.without_term, 18)
     assert_same_weights(train(loss, 18, "drop").model, expected.model)
 
 

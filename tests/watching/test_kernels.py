@@ -34,7 +34,7 @@ def stack():
 
 def loss_with(activation):
     def loss(model, step):
-        hidden = torch.randn(4 + step % 3, 8)
+        hidden = torch.randn(7 - 2 * (step % 2), 8)
         for layer in model:
             hidden = activation(layer(hidden))
         return hidden.square().mean()
@@ -50,7 +50,7 @@ def no_time_to_repeat(monkeypatch):
 
 @pytest.fixture
 def every_step_is_sampled(monkeypatch):
-    monkeypatch.setattr(StepSampler, "choose", lambda *_: Plan(check=True, audit=True))
+    monkeypatch.setattr(StepSampler, "choose", lambda *_: Plan(compare=True, audit=True))
 
 
 @pytest.mark.parametrize("action", ["watch", "stop", "drop"])
@@ -67,7 +67,7 @@ def test_an_honest_kernel_is_consistent_and_changes_no_bit(action):
 
 
 @pytest.mark.usefixtures("no_time_to_repeat", "every_step_is_sampled")
-def test_it_is_measured_once_for_all_layers_and_batch_sizes():
+def test_it_is_measured_once_for_all_layers_and_for_batches_of_one_class():
     once, often = [], []
     train(loss_with(softplus(once)), 1, "watch", stack)
     report = train(loss_with(softplus(often)), 6, "watch", stack).report

@@ -7,7 +7,7 @@ import pytest
 from tests.fixtures import late_terms as late
 from tests.fixtures.late_terms import assert_same_weights, train
 from tests.fixtures.training import life_term
-from tests.support import errors
+from tests.support import errors, only_error
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -59,21 +59,18 @@ def baseline(steps):
 
 
 @pytest.mark.parametrize(("form", "waits"), EAGER + COMPILED)
-def test_a_watch_reports_it_within_five_steps(form, waits, begin):
+def test_a_watch_reports_it_within_a_step(form, waits, begin):
     report = train(form(begin), 3 * begin, "watch").report
     first = begin if waits else 0
     assert report.verdict == "mismatch" and not report.unchecked, str(report)
-    assert first <= min(finding.step for finding in errors(report)) <= first + 5
+    assert first <= min(finding.step for finding in errors(report)) <= first + 1
     assert {name for finding in errors(report) for name in finding.parameters} == {"hidden.weight"}
     assert report.coverage.checks["new-graph"] == report.coverage.checks["waking-term"] == 3 * begin
 
 
-def test_a_term_for_one_step_is_never_consistent(begin):
+def test_a_term_for_one_step_is_found_on_that_step(begin):
     report = train(late.single_step(begin), 3 * begin, "watch").report
-    if not errors(report):  # else a random audit has met it
-        assert report.verdict == "inconclusive"
-        (item,) = report.unchecked
-        assert "that graph was never audited" in item and f"step {begin})" in item
+    assert only_error(report, "phantom-gradient").step == begin and not report.unchecked
 
 
 @pytest.mark.parametrize(("form", "waits"), [*EAGER, pytest.param(late.single_step, True)])
@@ -82,7 +79,9 @@ def test_drop_gives_the_weights_of_a_run_without_it(form, waits, begin):
     assert_same_weights(trained.model, baseline(3 * begin))
     assert trained.report.verdict != "consistent"
     assert {refusal.outcome for refusal in trained.report.refused} == {"trimmed"}
-    assert trained.report.refused[0].step == (begin if waits else 0)
+    first = trained.report.refused[0]
+    assert first.step == (begin if waits else 0)
+    assert " in the term at " in first.reason
 
 
 @pytest.mark.parametrize("action", ["stop", "skip"])
@@ -94,9 +93,9 @@ def test_no_bad_update_is_applied(form, waits, action, begin):
     trained = train(form(begin), last + 2, action)
     assert trained.moved_at == list(range(first))
     assert [refusal.step for refusal in trained.report.refused][:1] == [first]
-    assert trained.report.verdict == "mismatch"
+    assert min(finding.step for finding in errors(trained.report)) == first
     if action == "stop":
-        assert trained.raised_at in ([first], [first + 1])
+        assert trained.raised_at == [first]
     else:
         assert trained.raised_at == ([first + 19] if begin == 500 else [])
 
@@ -107,4 +106,4 @@ def test_a_single_step_is_left_out(action, begin):
     expected = train(late.without_term, 3 * begin, leaves_out=[begin])
     assert_same_weights(trained.model, expected.model)
     assert [refusal.step for refusal in trained.report.refused] == [begin]
-    assert trained.report.verdict != "consistent"
+    assert only_error(trained.report, "phantom-gradient").step == begin

@@ -46,7 +46,7 @@ def test_a_second_optimizer(made_early, every):
         plain_steps(model, sgd(model), 30)
         penalised_steps(model, second or adamw(model))
 
-    assert assert_finds("detached", "error", loop, every=every).step == 30 + made_early
+    assert assert_finds("detached", "error", loop, every=every).step == 30
 
 
 def test_an_optimizer_that_steps_rarely():
@@ -59,16 +59,16 @@ def test_an_optimizer_that_steps_rarely():
             if step % 12 == 11:
                 penalised_steps(model, rarely, 1)
 
-    assert assert_finds("detached", "error", loop).step == 23
+    assert assert_finds("detached", "error", loop).step == 11
 
 
-def test_a_single_step_that_was_missed_is_not_called_consistent():
+def test_the_single_step_of_a_second_optimizer():
     def loop(model):
         second = adamw(model)
         plain_steps(model, sgd(model), 30)
         penalised_steps(model, second, 1)
 
-    assert_inconclusive("the steps of AdamW", loop)
+    assert assert_finds("detached", "error", loop).step == 30
 
 
 def test_folds_count_on_and_let_go_of_their_models():
@@ -235,15 +235,15 @@ def test_a_critic_outside_the_watch_may_detach_the_watched_generator():
     assert run.report.coverage.checks["audit"] == 3
 
 
-@pytest.mark.parametrize(("period", "found_at"), [(16, 31), (100, 299)])
-def test_a_penalty_that_comes_now_and_then(period, found_at):
+@pytest.mark.parametrize("period", [16, 100])
+def test_a_penalty_that_comes_now_and_then(period):
     def loop(model):
         optimizer = sgd(model)
         for _ in range(3):
             plain_steps(model, optimizer, period - 1)
             penalised_steps(model, optimizer, 1)
 
-    assert assert_finds("detached", "error", loop).step == found_at
+    assert assert_finds("detached", "error", loop).step == period - 1
 
 
 def test_a_leftover_gradient_through_one_line():
@@ -321,7 +321,7 @@ def test_work_before_the_first_step_does_not_pass_for_a_later_graph():
         plain_steps(model, optimizer, 15)
         penalised_steps(model, optimizer, 2)
 
-    assert assert_finds("detached", "error", loop).step == 16
+    assert assert_finds("detached", "error", loop).step == 15
 
 
 def test_a_load_that_assigns_leaves_the_optimizer_with_stale_copies():

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from tests.fixtures.devices import run_device
 from tests.fixtures.loops import assert_honest, reports_of
+from tests.fixtures.properties import examples
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.02),
@@ -128,18 +129,6 @@ FAULTS = {
     "clipped each time": ("misplaced-clip", {"micro_batches": 2, "clipping": "norm"}),
     "clipped late": ("misplaced-clip", {"clipping": "norm", "take_turns": False}),
 }
-
-
-def examples(count):
-    quiet = list(HealthCheck)
-    return settings(
-        max_examples=count,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=quiet,
-        phases=[Phase.generate],
-    )
 
 
 def check_fault(recipe, fault):

@@ -10,7 +10,7 @@ from gradaudit.watching import scheduler as module
 from gradaudit.watching.events import Backward, GradientFates
 from gradaudit.watching.scheduler import BUDGETS, Plan, Reason, Scheduler, StepSampler
 
-NOTHING, CHECKED, AUDITED = Plan(), Plan(check=True), Plan(check=True, audit=True)
+NOTHING, COMPARED, AUDITED = Plan(), Plan(compare=True), Plan(compare=True, audit=True)
 
 
 class Never(StepSampler):
@@ -34,15 +34,15 @@ def plans(scheduler, steps, optimizer="adam", can_audit=True):
     for step in steps:
         taken.append(plan := scheduler.plan([step]))
         scheduler.step_ended(optimizer, step)
-        scheduler.consume(optimizer, plan.check, [backward(plan.audit and can_audit)])
+        scheduler.consume(optimizer, plan.compare, [backward(plan.audit and can_audit)])
     return taken
 
 
 @pytest.mark.parametrize(
     ("reason", "expected"),
     [
-        (Reason.NEW_OPTIMIZER, [AUDITED] * 2 + [CHECKED] * 8),
-        (Reason.CHANGE, [AUDITED, CHECKED, CHECKED]),
+        (Reason.NEW_OPTIMIZER, [AUDITED] * 2 + [COMPARED] * 8),
+        (Reason.CHANGE, [AUDITED, COMPARED, COMPARED]),
         (Reason.FOLLOW_UP, [AUDITED]),
         (Reason.RAISED_ERROR, [AUDITED] * 2),
     ],
@@ -118,7 +118,7 @@ def test_one_site_is_audited_twice_in_a_step_and_a_cleared_gradient_does_not_cou
     assert scheduler.grant_audit(0, ["adam"], first.site, has_tripped=False)
 
 
-def test_a_loop_that_never_steps_does_not_stay_checked():
+def test_a_loop_that_never_steps_does_not_stay_recorded():
     scheduler = Scheduler(1, GradientFates())
     for _ in range(256):
         assert scheduler.plan([0]) == AUDITED
@@ -135,6 +135,6 @@ def test_sampled_audits_take_their_share_of_the_time_at_irregular_gaps(monkeypat
         clock[0] += 1.0
         if sampler.choose(step, step).audit:
             audited.append(step)
-            sampler.charge(0.0, 2.0)
+            sampler.charge(2.0)
     assert 2.0 * len(audited) / clock[0] == pytest.approx(module.AUDIT_TIME_SHARE, rel=0.2)
     assert len({b - a for a, b in zip(audited, audited[1:], strict=False)}) > 50

@@ -1,4 +1,4 @@
-"""Each script in tests/runs/loop and stacks gets its label's verdict and line, and its output."""
+"""Each script for one process in tests/runs gets its label's verdict and line, and its output."""
 
 import subprocess
 import sys
@@ -13,7 +13,8 @@ from tests.fixtures.scripts import assert_is_as_labelled, labels, run_here
 from tests.support import ROOT, command
 
 RUNS = ROOT / "tests" / "runs"
-SCRIPTS = sorted([*RUNS.glob("loop/*.py"), *RUNS.glob("stacks/*.py")])
+FOLDERS = ("loop", "stacks", "every-step", "guard")
+SCRIPTS = sorted(path for name in FOLDERS for path in RUNS.glob(f"{name}/*.py"))
 FORMS = [(script, False) for script in SCRIPTS]
 FORMS += [(script, True) for script in SCRIPTS if '"--fixed"' in script.read_text()]
 # They are about signals, imports or the end of a process.
@@ -53,8 +54,10 @@ def on_ranks(script, arguments, folder):
 
 
 def in_this_process(script, arguments):
-    options = labels(script)["OPTIONS"]
-    output, report = run_here(script, arguments, every=int(options[1]) if options else None)
+    options = dict([labels(script)["OPTIONS"]] if labels(script)["OPTIONS"] else [])
+    every, action = int(options.get("--every", 0)) or None, options.get("--guard")
+    output, report = run_here(script, arguments, every=every, action=action)
+    assert not (action and report.refused), str(report)
     assert not output or output == run_here(script, arguments, watching=False)[0]
     return report
 

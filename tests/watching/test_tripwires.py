@@ -28,7 +28,7 @@ def test_a_term_made_only_of_known_operations():
         offsets = [0.0, 2.0**30] if step >= 12 else [0.0]
         return task_loss(model) + sum(((c + model.head.bias) - c).exp().sum() for c in offsets)
 
-    assert only_error(train(loss, 15, "watch").report, "phantom-gradient").step == 13
+    assert only_error(train(loss, 15, "watch").report, "phantom-gradient").step == 12
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -42,7 +42,7 @@ def test_a_term_that_joins_inside_a_checkpoint(reentrant):
         return model.head(model.norm(hidden)).square().mean()
 
     trained = train(loss, 15, "skip")
-    assert only_error(trained.report, "phantom-gradient").step == 13
+    assert only_error(trained.report, "phantom-gradient").step == 12
     assert trained.moved_at == list(range(12))
 
 
@@ -51,7 +51,7 @@ def test_a_path_that_is_detached_later():
         weight = model.head.weight.detach() if step >= 12 else model.head.weight
         return task_loss(model) + weight.square().mean()
 
-    assert only_error(train(loss, 15, "watch").report, "detached").step == 13
+    assert only_error(train(loss, 15, "watch").report, "detached").step == 12
 
 
 def test_a_gated_surrogate_is_not_taken_for_a_warm_up():
@@ -60,7 +60,7 @@ def test_a_gated_surrogate_is_not_taken_for_a_warm_up():
         return task_loss(model) + late.gate(12, step) * (1 + bias - bias.detach()).sum()
 
     trained = train(loss, 14, "skip")
-    assert only_error(trained.report, "detached").step == 13
+    assert only_error(trained.report, "detached").step == 12
     assert trained.moved_at == list(range(12))
 
 
@@ -70,7 +70,7 @@ def test_a_term_too_small_to_see_that_grows():
         slope = 1.0 if step >= 12 else 0.0
         return task_loss(model) + 1e-12 * bias.square().sum() + slope * (bias - bias.detach()).sum()
 
-    assert only_error(train(loss, 15, "watch").report, "detached").step == 13
+    assert only_error(train(loss, 15, "watch").report, "detached").step == 12
 
 
 def test_a_gate_that_opens_for_one_step_is_unchecked():
@@ -79,12 +79,12 @@ def test_a_gate_that_opens_for_one_step_is_unchecked():
     assert "now sends gradient" in item and item.endswith("(first at step 12)")
 
 
-def test_a_term_on_every_hundredth_step_is_met_on_its_third_visit():
+def test_a_term_on_every_hundredth_step_is_met_on_its_first_visit():
     def loss(model, step):
         return task_loss(model) + (life_term(model) if step % 100 == 12 else 0)
 
     report = train(loss, 215, "watch").report
-    assert only_error(report, "phantom-gradient").step == 212 and not report.unchecked
+    assert only_error(report, "phantom-gradient").step == 12 and not report.unchecked
 
 
 def test_an_attack_that_no_step_uses_needs_no_audit():
@@ -98,7 +98,8 @@ def test_an_attack_that_no_step_uses_needs_no_audit():
 
 
 def test_trips_beyond_the_budget_are_unchecked(monkeypatch):
-    monkeypatch.setitem(BUDGETS, Reason.TRIPWIRE, BUDGETS[Reason.TRIPWIRE]._replace(requests=0))
+    for reason in (Reason.TRIPWIRE, Reason.NEW_HEAD):
+        monkeypatch.setitem(BUDGETS, reason, BUDGETS[reason]._replace(requests=0))
     report = train(late.joining(12), 20, "watch").report
     assert report.verdict == "inconclusive" and report.coverage.checks["audit"] == 2
 

@@ -21,10 +21,13 @@ def test_a_watch_is_consistent(build, steps):
 
 @pytest.mark.parametrize("action", ["stop", "drop"])
 @pytest.mark.parametrize("build", MODELS)
-def test_a_guard_seldom_holds_a_step_back(build, action, steps):
+@pytest.mark.usefixtures("repeatable")
+def test_a_guard_changes_nothing(build, action, steps):
     trained = train(own_loss, steps, action, build)
-    assert trained.report.verdict == "consistent" and not trained.raised_at, str(trained.report)
-    assert len(trained.report.refused) <= 5, str(trained.report)
+    assert trained.report.verdict == "consistent" and not trained.report.refused, str(
+        trained.report
+    )
+    assert_same_weights(trained.model, train(own_loss, steps, None, build).model)
 
 
 @pytest.mark.parametrize("build", MODELS)
@@ -35,10 +38,7 @@ def test_a_term_that_joins_is_still_cut(build):
         return model(step) + (disguised.constant_coefficient(weight[:2]) if step >= 70 else 0)
 
     trained = train(loss, 76, "drop", build)
-    assert errors(trained.report)[0].step in (70, 71)
-    early = [r.step for r in trained.report.refused if r.step < 70]
-    trimmed = [r.step for r in trained.report.refused if r.outcome == "trimmed"]
-    assert trimmed[-6:] == list(range(70, 76))
-    same_start = train(own_loss, 76, "drop", build)
-    assert [r.step for r in same_start.report.refused] == early
-    assert_same_weights(trained.model, same_start.model)
+    assert errors(trained.report)[0].step == 70
+    refused = [(refusal.step, refusal.outcome) for refusal in trained.report.refused]
+    assert refused == [(step, "trimmed") for step in range(70, 76)]
+    assert_same_weights(trained.model, train(own_loss, 76, None, build).model)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from gradaudit.auditing.call_budget import CallBudget
 from gradaudit.auditing.function_review import FunctionReview, Method
@@ -63,6 +63,8 @@ class Analysis:
     before_backward: bool = False  # then only a Function that was given gradients is judged
     # Whether a stop-gradient is deliberate. The gradient that it shapes is then taken at its word.
     is_accepted_break: Callable[[Op], bool] = lambda op: False
+    # If the tape is only a part of a loss: for each of its inputs, the weights behind that.
+    stand_ins: Mapping[str, Mapping[str, Size]] = field(default_factory=dict)
     # The shake leaves them for the second call of the loss, which they only make quicker.
     moved_products: MovedProducts = field(default_factory=MovedProducts)
 

@@ -1,7 +1,7 @@
 """Puts one tape before all the checks, and turns the causes that they find into findings."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -66,26 +66,30 @@ class Examination:
         return breaks
 
 
-def examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
-    """Run every check. One that fails costs neither its own earlier causes nor another's."""
+def examine(
+    analysis: Analysis, acceptance: Acceptance, checks: Mapping[Check, str] | None = None
+) -> Examination:
+    """Run all checks, or these. One that fails costs no causes that were already found."""
     with analysis.tape.store.budget.workspace():
-        return _examine(analysis, acceptance)
+        return _examine(analysis, acceptance, checks or CHECKS)
 
 
-def _examine(analysis: Analysis, acceptance: Acceptance) -> Examination:
+def _examine(
+    analysis: Analysis, acceptance: Acceptance, checks: Mapping[Check, str]
+) -> Examination:
     if logger.isEnabledFor(TAPE_LEVEL):
         logger.log(TAPE_LEVEL, "%s", dump(analysis.tape))
     between_ranks = BetweenRanks(analysis.tape, acceptance)
     analysis.is_accepted_break = cache(between_ranks.is_accepted_break)
     causes: list[Cause] = []
-    for check, covers in CHECKS.items():
+    for check, covers in checks.items():
         show_progress(f"checking {covers}")
         start, earlier = time.perf_counter(), len(causes)
         with analysis.unchecked.guard(covers):
             for cause in check(analysis):
                 causes.append(cause)
         seconds = time.perf_counter() - start
-        logger.debug("%s: %d causes in %.3f s", check.__name__, len(causes) - earlier, seconds)
+        logger.debug("%s: %d causes in %.3f s", covers, len(causes) - earlier, seconds)
     for_the_job = list(filter(between_ranks.is_for_the_job, causes))
     own = [cause for cause in causes if cause not in for_the_job]
     by_cause = findings_for(own, analysis, acceptance)

@@ -27,7 +27,7 @@ from gradaudit.torch_api import distributed, private
 from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.interrupts import call_interruptibly
 from gradaudit.torch_api.patches import applied
-from gradaudit.torch_api.training_hooks import compiled_call_patches
+from gradaudit.torch_api.training_hooks import compiled_call_patches, no_accumulation_hooks
 
 mark_audit_boundary(__name__)
 
@@ -154,7 +154,7 @@ class Loss:
         with (
             self._state.borrowed(snapshots=False, finds_modules=False) as recording,
             self._user_context(),
-            _no_accumulation_hooks(self.recording),
+            no_accumulation_hooks(self.recording.builder.leaves.values()),
         ):
             recording.builder.aliasing.inherit_originals(first.aliasing)
             recording.builder.generators.update(first.generators)
@@ -238,7 +238,7 @@ class Loss:
             return
         with (
             recording.backward(hook_weights=lambda _: on_ranks),
-            _no_accumulation_hooks(recording),
+            no_accumulation_hooks(builder.leaves.values()),
             self._noting_compiled_calls() if recording.tape.function_calls else nullcontext(),
         ):
             if loss.requires_grad:
@@ -264,27 +264,13 @@ class Loss:
             yield
 
 
-@contextmanager
-def _no_accumulation_hooks(recording: Recording) -> Iterator[None]:
-    """Such hooks step optimizers inside backward. They act after the gradient is complete."""
-    tables = [private.accumulation_hooks(leaf) for leaf in recording.builder.leaves.values()]
-    saved = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in zip(tables, saved, strict=True):
-            table.update(hooks)
-
-
 def _require_finite(terms: Mapping[str, Tensor], recording: Recording) -> None:
     for name, term in terms.items():
         if term.isfinite():
             continue
         message = f"{_title(name)} is not finite ({term.item()}), so it has no derivative"
         with private.unobserved():
-            source = first_non_finite(recording.builder.read(term))
+            source = first_non_finite(recording.builder.read(term), recording.tape)
         if source is not None:
             origin, label = source
             message += "".join(

@@ -58,6 +58,12 @@ class SavedState:
         ``finds_modules`` takes a global hook, which compiled code would trace.
         """
         recording = Recording(lambda tensor: self._names.get(id(tensor)), self._budget, snapshots)
+        with self.undoing(recording, finds_modules):
+            yield recording
+
+    @contextmanager
+    def undoing(self, recording: Recording, finds_modules: bool) -> Iterator[None]:
+        """Undo what the user's code does within the block, as far as this recording sees it."""
         recording.must_be_undone = recording.builder.clears_new_memory = True
         recording.builder.on_leaf = self.set_gradient_aside
         recording.builder.originals = self.originals
@@ -70,7 +76,7 @@ class SavedState:
                 parameter.grad = None
             torch.clear_autocast_cache()
             with applied(patches if finds_modules else {}):
-                yield recording
+                yield
         finally:
             torch.clear_autocast_cache()
             with private.unobserved():

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class ProcessWatch:
-    """The watch begins when the process makes its first optimizer, or after its first backward."""
+    """The watch begins when the process makes its first optimizer, or first calls a model."""
 
     current: "ProcessWatch | None" = None
 
@@ -62,7 +62,7 @@ class ProcessWatch:
         elif self._unchecked.items:
             self._save_without_watch()
 
-    def _start(self, optimizer: Any) -> None:
+    def _start(self, optimizer: Any, has_trained: bool) -> Callable[..., None] | None:
         options = self._job.options
         # A guard that cannot begin must not let the script train unguarded.
         with nullcontext() if options.action else self._unchecked.guard("the whole run"):
@@ -75,7 +75,7 @@ class ProcessWatch:
             mark_audit_boundary("multiprocessing.process")
             self._pool_worker.attach()
             self._patches.enter_context(applied({Patch.AUTOGRAD_BACKWARD: self._noting_training}))
-            self._files.has_trained = optimizer is None
+            self._files.has_trained = has_trained
             given = options.every, self._announce, self._files, options.max_memory
             watch = Watch(
                 Inventory(None, None), *given, self._job.acceptance, options.action, self._run
@@ -84,6 +84,8 @@ class ProcessWatch:
             self._watch = watch._start(0, optimizer)
         if self._watch is None:
             self._save_without_watch()
+            return None
+        return self._watch._monitor.calls.enter_module
 
     def _noting_training(self, original: Callable[..., None]) -> Callable[..., None]:
         """A process that dies in its first backward has begun to train."""

@@ -73,6 +73,12 @@ _WORDINGS = {
     ProblemKind.NOT_THE_DERIVATIVE: _Wording(
         "wrong-backward", "the gradient of {weights} is not the derivative of the job's loss"
     ),
+    ProblemKind.SAME_GRADIENT: _Wording(
+        "same-batch",
+        "all data-parallel ranks compute the very same gradient for {weights}",
+        advice="give each rank its own data, with a DistributedSampler or a seed for each rank",
+        severity=Severity.WARNING,
+    ),
     ProblemKind.UNEVEN_MEAN: _Wording(
         "uneven-mean",
         "ranks with different numbers of tokens count equally in the gradient of {weights}",
@@ -90,6 +96,7 @@ _CUT = (
     "but the sum itself was trusted"
 )
 _CALL_THE_WRAPPER = "call the DistributedDataParallel wrapper, not the module inside it"
+_STEPS_WITH_ONE_GRADIENT = 8  # of the first ten, which are all compared
 _FOLLOW_FROM_DRIFT = (ProblemKind.APART, ProblemKind.OTHER_WEIGHTS, ProblemKind.NOT_THE_DERIVATIVE)
 
 
@@ -97,10 +104,16 @@ class _OptimizerState:
     def __init__(self, writer: StatementWriter) -> None:
         self.writer = writer
         self.last_posted = -1
+        self._steps_alike, self._have_differed = 0, False  # the ranks' own gradients
         self._first_apart: set[str] = set()  # all that was wrong when replicas began to part
 
     def without_consequences(self, problems: list[Problem]) -> list[Problem]:
         """Name only the replicas that drifted apart first. After that, all gradients are off."""
+        is_same = any(problem.kind is ProblemKind.SAME_GRADIENT for problem in problems)
+        self._have_differed |= not is_same
+        self._steps_alike += is_same
+        if self._have_differed or self._steps_alike < _STEPS_WITH_ONE_GRADIENT:
+            problems = [p for p in problems if p.kind is not ProblemKind.SAME_GRADIENT]
         apart = {name for p in problems if p.kind is ProblemKind.APART for name in p.names}
         if apart.isdisjoint(self._first_apart):
             self._first_apart = {name for p in problems for name in p.names} if apart else set()
@@ -129,15 +142,29 @@ class StepComparer:
         self._results: list[Result] = []
         self._in_no_optimizer: dict[Tracked, int] = {}  # each with its first step
         self._stepped_elsewhere: set[str] = set()
+        self._editing_lines: set[tuple[str, int] | None] = set()
 
     def take_over(self, record: StepRecord, results: list[Result]) -> list[Result]:
-        """Return a step's results without the faults that only the whole job can judge."""
+        """Return a step's results without the faults that only the whole job can judge.
+
+        An edit may be an average by hand. On a step that is not compared it is taken for one if a
+        collective has made it, or a line that has been seen on a compared step.
+        """
+        edits = [each for each in results if isinstance(each, EditedGradient)]
+        lines = [edit.origin.line() if edit.origin else None for edit in edits]
+        if record.is_routine or (record.is_compared and self._registry.size == 1):
+            self._editing_lines.update(lines, [None] if edits else [])
+        own = [
+            edit
+            for edit, line in zip(edits, lines, strict=True)
+            if line not in self._editing_lines and not edit.by_collective
+        ]
         for result in results:
             if isinstance(result, InNoOptimizer):
                 self._in_no_optimizer = (
                     dict.fromkeys(result.parameters, record.step) | self._in_no_optimizer
                 )
-        return [each for each in results if not isinstance(each, InNoOptimizer | EditedGradient)]
+        return [*(r for r in results if not isinstance(r, InNoOptimizer | EditedGradient)), *own]
 
     def compare(
         self, record: StepRecord, shares: list[OwnShare], partitions: Mapping[int, Partition]
@@ -163,7 +190,7 @@ class StepComparer:
         if state is not None and state.last_posted == record.step:
             return False
         crosses = any(each.crossings and each.crossings.true is not None for each in shares)
-        is_alone = record.is_checked and self._registry.size == 1 and record.optimizer is not None
+        is_alone = record.is_compared and self._registry.size == 1 and record.optimizer is not None
         receives = state is not None and state.writer.uses_new_messages(shares)
         return record.is_routine or crosses or is_alone or receives
 

@@ -1,4 +1,4 @@
-"""On a checked step, sketches what this rank's backward delivers before the ranks average it."""
+"""On a compared step, sketches what this rank's backward delivers before the ranks average it."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

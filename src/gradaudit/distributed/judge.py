@@ -92,6 +92,7 @@ class _Job:
         if is_followed:
             yield from self._wrong_sums([p for p in self._parameters if p.name not in named])
             yield from self._uneven_means()
+            yield from self._same_gradients()
 
     def _clipped_apart(self) -> Found:
         for copies in self._parameters:
@@ -169,6 +170,21 @@ class _Job:
         elif factors:
             is_rescaled = after_edits or any(statement.is_rescaled for statement in statements)
             yield from against_the_derivative(factors, self._statements, is_rescaled)
+
+    def _same_gradients(self) -> Found:
+        if self._is_model_parallel:
+            return
+        for group in {group for p in self._parameters for group in p.declared if len(group) > 1}:
+            own = [
+                p for p in self._parameters if group in p.declared and size(p.delivered[group[0]])
+            ]
+            gaps = (
+                size(p.delivered[rank] - p.delivered[group[0]]) / size(p.delivered[group[0]])
+                for p in own
+                for rank in group[1:]
+            )
+            if own and max(gaps) <= thresholds.RANKS_AGREE_WITHIN:
+                yield group, Problem(ProblemKind.SAME_GRADIENT, [copies.name for copies in own])
 
     def _uneven_means(self) -> Found:
         reduced = [p for p in self._parameters if p.reduced]

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from gradaudit.distributed.statement import Message, group_id
 from gradaudit.distributed.transfers import Reading, Traffic, Transfer
-from gradaudit.live.returned_numbers import ragged_constants
-from gradaudit.live.rollouts import start_of_graph
+from gradaudit.live.returned_numbers import constants_of
+from gradaudit.numerics.dependence import is_no_coincidence
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import is_plain
 from gradaudit.report.acceptance import Acceptance
@@ -61,7 +61,7 @@ class _Flow:
         self.sent: dict[Transfer, int] = {}
         self._overwritten, self._unseen_imports = traffic.overwritten, set(traffic.imported)
         self._sources: dict[Value, int] = {}
-        self._outside = _OutsideTorch(tape.ops[start_of_graph(tape)].serial if tape.ops else 0)
+        self._outside = _OutsideTorch(tape.ops[_start_of_graph(tape)].serial if tape.ops else 0)
         events = deque(traffic.events)
         for op in tape.ops:
             while events and events[0].serial <= op.serial:
@@ -142,9 +142,9 @@ class _OutsideTorch:
         return reduce(or_, map(self._sources_of_excerpt, excerpts), 0)
 
     def sources_of_numbers(self, op: Op) -> int:
-        """Return those of an operation's constants. Counts and round numbers have no derivative."""
-        numbers = () if self._is_empty else ragged_constants(op)
-        excerpts = (_as_pickled(number) for number in numbers if not number.is_integer())
+        """Return those of an operation's constants. A count has no derivative."""
+        numbers = () if self._is_empty else (n for own in constants_of(op) for n in own.numbers)
+        excerpts = (_as_pickled(n) for n in numbers if not n.is_integer() and is_no_coincidence(n))
         return reduce(or_, map(self._sources_of_excerpt, excerpts), 0)
 
     @property
@@ -154,6 +154,16 @@ class _OutsideTorch:
     def _sources_of_excerpt(self, excerpt: bytes) -> int:
         found = (sources for pickle, sources in self._pickles if excerpt in pickle)
         return reduce(or_, found, self._during_loss | self._excerpts.get(excerpt, 0))
+
+
+def _start_of_graph(tape: Tape) -> int:
+    """Return the index of the first operation that the backward runs through."""
+    differentiated = tape.differentiated()
+    for op in tape.live:
+        is_in_graph = any(v.in_autograd_graph and v in differentiated for v in op.outputs)
+        if is_in_graph and op.kind not in (Kind.WEIGHT, Kind.VIEW):
+            return op.index
+    return 0
 
 
 def _excerpts_of(tensor: Tensor) -> Iterator[bytes]:

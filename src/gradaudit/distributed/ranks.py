@@ -42,13 +42,13 @@ from gradaudit.watching.monitor import Monitor
 from gradaudit.watching.optimizers import Reach, WatchedOptimizer
 from gradaudit.watching.peers import Peers
 from gradaudit.watching.rules.rule import Result
-from gradaudit.watching.scheduler import FIRST_CHECKED_STEPS, Plan, StepSampler
+from gradaudit.watching.scheduler import FIRST_COMPARED_STEPS, Plan, StepSampler
 from gradaudit.watching.step_record import StepRecord
 from gradaudit.watching.verdict import Decision
 
 _SHORT_PATIENCE_SECONDS = 2.0  # for ranks that may not be auditing this backward at all
 
-_AUDIT_GAP, _CHECK_GAP = 1000, 50  # steps, after the first ones
+_AUDIT_GAP, _COMPARISON_GAP = 1000, 50  # steps, after the first ones
 _CANNOT_DROP = (
     'with sharded parameters or collectives in the loss, "drop" skips the whole step: a term that '
     "one rank cuts could leave the others waiting"
@@ -62,11 +62,11 @@ class SameOnAllRanks(StepSampler):
     follows_changes = False
 
     def choose(self, step: int, steps_watched: int) -> Plan:
-        if steps_watched < FIRST_CHECKED_STEPS:
+        if steps_watched < FIRST_COMPARED_STEPS:
             return Plan()
         block, place = divmod(step, _AUDIT_GAP)
         audit = place == random.Random(block).randrange(_AUDIT_GAP)
-        return Plan(audit or step % _CHECK_GAP == 0, audit)
+        return Plan(audit or step % _COMPARISON_GAP == 0, audit)
 
 
 @dataclass
@@ -93,6 +93,7 @@ class Ranks(Peers):
         is_guarded = monitor.action is not None
         self._vote = StepVote(registry) if is_guarded and self._size > 1 else None
         self._zero = stack.enter_context(ZeroSteps(monitor, deliver))
+        self._communicates = False  # within the loss, as far as audits have seen
         self._unchecked = Unchecked()  # that arises between two steps' comparisons
         self._comparisons = Comparisons(registry, self._unchecked)
         self._shares: WeakKeyDictionary[Backward, OwnShare] = WeakKeyDictionary()
@@ -124,7 +125,7 @@ class Ranks(Peers):
         scale = self._zero.before_backward(graph)
         self._running = running
         until_audited.callback(setattr, self, "_running", _Running())
-        if monitor.observers.keeps_copies:
+        if monitor.plan.compare:
             running.deliveries = Deliveries(monitor.inventory, self._rank, monitor.work, hooks)
             monitor.work.check(running.deliveries.listen_to, graph)
         if recording is not None and isinstance(recording.builder, RankBuilder):
@@ -158,6 +159,16 @@ class Ranks(Peers):
         has_collectives = not view.tape.collectives.isdisjoint(view.tape.live)
         return _CANNOT_DROP if is_sharded or has_collectives else None
 
+    def why_no_second_call(self) -> str | None:
+        tensors = (parameter.tensor for parameter in self._monitor.inventory.tracked)
+        if any(map(distributed.is_dtensor, tensors)):
+            return "its parameters are sharded, so one rank cannot call the model alone"
+        return (
+            "its loss communicates, so one rank cannot call it alone"
+            if self._communicates
+            else None
+        )
+
     def join_audit(
         self,
         examination: Examination,
@@ -167,6 +178,14 @@ class Ranks(Peers):
     ) -> None:
         monitor, running, unchecked = self._monitor, self._running, examination.analysis.unchecked
         scalings: Scalings = {}
+        communicating = (op for op in view.tape.live if op.traits.communicates)
+        by_ddp = (
+            "torch.nn.parallel.distributed"  # which sends buffers, and is left out of a second call
+        )
+        self._communicates |= any(
+            not op.origin.outside(by_ddp) or op in view.tape.collectives for op in communicating
+        )
+        self._communicates |= bool(view.tape.communicating or view.tape.collectives)
         with unchecked.guard("factors for the number of ranks"):
             scalings = take_scalings(examination, optimizers, monitor.inventory)
         with unchecked.guard(WHAT):
@@ -204,8 +223,8 @@ class Ranks(Peers):
     # A step
 
     def compare(self, record: StepRecord, results: list[Result]) -> list[Result]:
-        results = self._comparer.take_over(record, results)
         shares = [self._shares.get(backward) or OwnShare() for backward in record.applied]
+        results = self._comparer.take_over(record, results)
         try:
             results += self._comparer.compare(record, shares, self._zero.partitions)
         except Exception as error:
@@ -221,6 +240,7 @@ class Ranks(Peers):
         """Tell the others that this rank takes no more steps, and only shadows them."""
         monitor = self._monitor
         monitor.recorder.discard()
+        monitor.calls.turn_off()
         monitor.work.check(self._registry.run_out, monitor.optimizers.latest_step + 1)
 
     def catch_up(self) -> None:
@@ -230,7 +250,7 @@ class Ranks(Peers):
         def catch_up() -> None:
             monitor.optimizers.catch_up(max(self._registry.ran_out().values()))
             self._registry.joins += 1
-            monitor.observers.weights.drop_copies(monitor.inventory.tracked)
+            monitor.observers.weights.forget(monitor.inventory.tracked)
 
         monitor.work.check(catch_up)
         monitor.plan_again()

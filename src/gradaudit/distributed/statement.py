@@ -85,6 +85,7 @@ class ProblemKind(Enum):
     CLIPPED_BEFORE_SUM = auto()
     NOT_THE_DERIVATIVE = auto()  # of the job's loss
     UNEVEN_MEAN = auto()
+    SAME_GRADIENT = auto()  # from each of the ranks that should have their own data
 
 
 class Problem(msgspec.Struct, array_like=True):

@@ -36,7 +36,7 @@ _FOREIGN = (events.GradientKept, events.GradientLeftOver, events.GradientReused)
 class OwnShare:
     """What this rank has seen of one backward, beyond what a single process would."""
 
-    deliveries: dict[str, Delivery] | None = None  # on a checked step
+    deliveries: dict[str, Delivery] | None = None  # on a compared step
     crossings: Crossings | None = None  # on an audited one
 
 
@@ -72,7 +72,7 @@ class StatementWriter:
             for parameter in (*trainable, *record.in_no_optimizer)
         ]
         statement = Statement(entries)
-        _mark_cut_gradients(statement.entries, trainable, record)
+        _mark_cut_gradients(statement.entries, record)
         statement.is_followed = all(b.deliveries is not None for b in shares) and not any(
             isinstance(event, _FOREIGN) for event in record.events
         )
@@ -194,24 +194,13 @@ def _add_changes(entry: ParameterEntry, parameter: Tracked, record: StepRecord) 
             entry.clipped_by *= event.coefficient or 1.0
 
 
-def _mark_cut_gradients(
-    entries: list[ParameterEntry], parameters: list[Tracked], record: StepRecord
-) -> None:
-    """Mark what was clipped by value after a sum by hand. That leaves many elements one height."""
-    if not record.all(events.GradientEdited):
-        return
-    gradients = {p.name: g for p in parameters if (g := p.gradient) is not None and g.numel()}
-    heights = {name: float(gradient.abs().max()) for name, gradient in gradients.items()}
-    top = max(heights.values(), default=0.0)
-    highest = [name for name, height in heights.items() if height == top > 0]
-    at_the_top = sum(int((gradients[name].abs() == top).sum()) for name in highest)
-    by_torch = {
-        p.name for clip in record.all(events.Clipped) if clip.by_value for p in clip.parameters
-    }
-    is_round = float(f"{top:.3g}") == float(f"{top:.7g}")  # a single element may have been cut
-    for entry in entries:
-        is_highest = entry.name in highest and (at_the_top > 2 or is_round)
-        entry.is_cut = is_highest or entry.name in by_torch
+def _mark_cut_gradients(entries: list[ParameterEntry], record: StepRecord) -> None:
+    """Mark what was clipped by value after a sum by hand, which hides what that sum was."""
+    if record.all(events.GradientEdited):
+        clips = (clip for clip in record.all(events.Clipped) if clip.by_value)
+        cut = {parameter.name for clip in clips for parameter in clip.parameters}
+        for entry in entries:
+            entry.is_cut = entry.name in cut
 
 
 def _total(sketches: Iterable[Tensor | None]) -> Sketch | None:

@@ -68,7 +68,7 @@ class ZeroSteps(ExitStack):
 
     def _find_optimizers_and_scale(self, graph: Graph) -> Tensor | None:
         kind = deepspeed.optimizer_class()
-        if kind is not None and self._monitor.plan.check and any(map(self._is_new, graph.leaves)):
+        if kind is not None and self._monitor.plan.compare and any(map(self._is_new, graph.leaves)):
             optimizers: list[Any] = instances_of(kind)
             for zero in optimizers:
                 self._add(zero)
@@ -114,7 +114,7 @@ class ZeroSteps(ExitStack):
         return step
 
     def _before_inner_step(self, zero: Callable[[], Any], inner: Optimizer, *_: Any) -> None:
-        if self._monitor.plan.check and self._monitor.work.is_users_turn():
+        if self._monitor.plan.compare and self._monitor.work.is_users_turn():
             self._monitor.work.check(self._sketch_partitions, zero(), inner)
 
     def _sketch_partitions(self, zero: Any, inner: Optimizer) -> None:

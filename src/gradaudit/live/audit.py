@@ -1,23 +1,26 @@
 """The audit of one backward of someone else's code, from its tape alone."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.checks.non_finite import check_non_finite
 from gradaudit.auditing.compiled.comparison import RULE as COMPILER_CHANGED
-from gradaudit.auditing.examination import Examination, examine
+from gradaudit.auditing.examination import CHECKS, Check, Examination, examine
 from gradaudit.auditing.first_non_finite import first_non_finite
-from gradaudit.auditing.kernels import Kernels
+from gradaudit.auditing.kernels import Kernels, why_not_called_again
 from gradaudit.live.cached_gradients import CachedGradients, cut_leaves
 from gradaudit.live.compiled_audit import audit_compiled_calls
+from gradaudit.live.dormant_breaks import dormant_breaks
 from gradaudit.live.inventory import Inventory
 from gradaudit.live.recording import LiveRecording
-from gradaudit.live.returned_numbers import returned_numbers
+from gradaudit.live.returned_numbers import ReturnedNumbers
 from gradaudit.live.rollouts import Rollouts
 from gradaudit.live.term_values import TermValue, values_and_shares
 from gradaudit.live.tracked import Tracked
@@ -34,7 +37,6 @@ from gradaudit.tape.replay.forward import contents
 from gradaudit.torch_api import private
 
 IN_PARTS = "a backward in several parts was held against the whole derivative"
-_READ_FOR_A_LOG = "values read out with .item() or NumPy were taken to be for logging"
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,21 @@ class AuditResult:
     non_finite_source: tuple[Origin | None, str] | None = None  # its line, and what it did
     stale: Mapping[Tracked, Origin] = field(default_factory=dict)  # where an old copy was read
     read_whole: frozenset[str] = frozenset()  # tables that more than their own lookup reads
+    has_closed_gate: bool = False  # a factor of zero hides a detached path
+    is_undecided: bool = False  # on a detached path that may be stored data
+    sound_functions: frozenset[Hashable] = frozenset()  # right, and without a word to other ranks
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity is Severity.ERROR]
+
+    def joined(self, part: "AuditResult") -> "AuditResult":
+        """Return it with the results of an audit of some part of the same backward."""
+        lists = ("findings", "other_findings", "unchecked", "notes", "checks")
+        both: dict[str, Any] = {name: getattr(self, name) + getattr(part, name) for name in lists}
+        return replace(
+            self, non_finite_source=self.non_finite_source or part.non_finite_source, **both
+        )
 
 
 @dataclass
@@ -70,6 +83,9 @@ class AuditTask:
     adaptive: Collection[str] | None = None
     skips_overflows: bool = False  # as a gradient scaler does
     looks_ahead: bool = False  # also report what would be a phantom if it had a gradient
+    warns_of_gates: bool = False  # and what would be detached if its factor were not zero
+    checks: Mapping[Check, str] = field(default_factory=CHECKS.copy)
+    stand_ins: Mapping[str, Mapping[str, torch.Size]] = field(default_factory=dict)
 
     def review(self, examination: Examination, view: TapeView) -> None:
         """Revise the findings, before any of them is deferred."""
@@ -83,6 +99,7 @@ class Auditor:
 
     def __init__(self, inventory: Inventory, acceptance: Acceptance, kernels: Kernels) -> None:
         self.kernels, self.rollouts, self.caches = kernels, Rollouts(), CachedGradients()
+        self.numbers = ReturnedNumbers()
         self.acceptance, self._inventory = acceptance, inventory
 
     def audit_backward(self, recording: LiveRecording, task: AuditTask) -> AuditResult:
@@ -97,12 +114,16 @@ class Auditor:
             view = recording.own(view.restricted_to({*task.meant, *reached}))
         view.tape.store.budget.require_room_to_work()
         analysis = Analysis(view.tape, kernels=self.kernels, looks_ahead=task.looks_ahead)
+        analysis.stand_ins = task.stand_ins
         is_finite, source = _find_non_finite(analysis)
         if not math.isfinite(view.tape.total) or (task.skips_overflows and not is_finite):
             return AuditResult(non_finite_source=source)
 
         unchecked, measurements = analysis.unchecked, self.kernels.measurements
-        examination = examine(analysis, self.acceptance)
+        numbers = partial(self.numbers.check, view, task.step)
+        checks: dict[Check, str] = {**task.checks, numbers: "numbers that leave torch"}
+        examination = examine(analysis, self.acceptance, checks)
+        sound_functions = _sound_functions(examination)
         task.review(examination, view)
         settled: list[tuple[Finding, int]] = []
         undecided: list[Op] = []
@@ -112,7 +133,12 @@ class Auditor:
             undecided = self.rollouts.defer(examination, view, task.step)
         task.conclude(examination, view, undecided)
 
-        findings, notes, checks = list(examination.findings), _check_escapes(analysis), ["audit"]
+        findings, notes, ran = list(examination.findings), [], ["audit"]
+        dormant: list[Finding] = []
+        with unchecked.guard("detached paths"):
+            dormant = dormant_breaks(view, analysis, self.acceptance) if task.warns_of_gates else []
+        known = {finding.location for finding in findings}
+        findings += [finding for finding in dormant if finding.location not in known]
         compiled = audit_compiled_calls(
             recording.compiled_calls, view, analysis, self._inventory, self.acceptance
         )
@@ -120,23 +146,26 @@ class Auditor:
             for eager, mismatch, own_notes, was_compared in compiled:
                 findings += [] if mismatch is None else [mismatch.as_finding(self.acceptance)]
                 findings += eager.findings
-                notes += own_notes + _check_escapes(eager.analysis)
-                checks += [COMPILER_CHANGED] if was_compared else []
+                notes += own_notes
+                ran += [COMPILER_CHANGED] if was_compared else []
                 for item in eager.unchecked:
                     unchecked.mark(item)
         terms: tuple[TermValue, ...] = ()
         if task.adaptive is not None:
             with unchecked.guard("the terms of the loss"):
                 terms = values_and_shares(analysis, task.adaptive)
-        checks += ["kernels"] if self.kernels.measurements > measurements else []
+        ran += ["kernels"] if self.kernels.measurements > measurements else []
         return AuditResult(
             is_complete=True,
             findings=tuple(findings),
             other_findings=tuple(settled),
             unchecked=tuple(unchecked.items),
             notes=(*notes, *recording.notes),
-            checks=tuple(checks),
+            checks=tuple(ran),
             terms=terms,
+            has_closed_gate=bool(dormant),
+            is_undecided=bool(undecided),
+            sound_functions=sound_functions,
             non_finite_source=source,
             read_whole=frozenset(n for n, w in view.tape.weights.items() if _is_read_whole(w)),
         )
@@ -154,26 +183,38 @@ def analysing(devices: Iterator[torch.device]) -> Iterator[None]:
         yield
 
 
+def find_non_finite(recording: LiveRecording) -> tuple[Origin | None, str] | None:
+    """Return the line at which a recorded backward's NaN or infinity begins, and a label for it."""
+    recording.raise_if_failed()
+    assert recording.view is not None
+    return _find_non_finite(Analysis(recording.view.tape))[1]
+
+
 def _find_non_finite(analysis: Analysis) -> tuple[bool, tuple[Origin | None, str] | None]:
     """Return whether the loss and the gradients are finite, and if not, where that began."""
     tape = analysis.tape
     if not math.isfinite(tape.total):
         spoiled = (root for root in tape.seeds if is_non_finite(contents(root)))
-        return False, next(map(first_non_finite, spoiled), None)
+        return False, next((first_non_finite(root, tape) for root in spoiled), None)
     if not select(tape.weights.values(), lambda weight: has_non_finite(weight.observed_grad)):
         return True, None
     cause = next(check_non_finite(analysis))
     return False, (cause.origin, cause.label)
 
 
-def _check_escapes(analysis: Analysis) -> list[str]:
-    """Mark the numbers that leave torch and come back as unchecked. Return a note on the others."""
-    if not analysis.tape.escapes:
-        return []
-    with analysis.unchecked.guard("numbers that leave torch"):
-        for item in returned_numbers(analysis):
-            analysis.unchecked.mark(item)
-    return [_READ_FOR_A_LOG]
+def _sound_functions(examination: Examination) -> frozenset[Hashable]:
+    """Return the identities of the Functions that a check of one call could judge alone."""
+    tape = examination.analysis.tape
+    causes = (*examination.by_cause, *examination.for_the_job)
+    blamed = {op for cause in causes for op in cause.all_ops()}
+    sound: dict[Hashable, bool] = {}
+    for call in tape.function_calls:
+        has_gradient = any(value.stored_grad is not None for value in call.inputs)
+        if call.rerun_forward is not None and has_gradient and not call.recomputes:
+            is_sound = blamed.isdisjoint(call.ops) and why_not_called_again(call, tape) is None
+            identity = call.rerun_forward.identity
+            sound[identity] = is_sound and sound.get(identity, True)
+    return frozenset(identity for identity, is_sound in sound.items() if is_sound)
 
 
 def _is_read_whole(weight: Value) -> bool:

@@ -69,6 +69,13 @@ class BackwardHook(ABC):
     def _enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._recorder.enter_compiled(function, args, kwargs)
 
+    def _leave_compiled(self, result: Any) -> None:
+        self._recorder.leave_compiled(result)
+
+    def _take_modes_off(self) -> None:
+        if self._recorder.recording is not None:
+            self._recorder.stop()
+
     def _is_active(self) -> bool:
         return self._work.is_users_turn()
 
@@ -83,7 +90,7 @@ class BackwardHook(ABC):
             Patch.GLOBAL_HOOK_WARNING: None,
             **training_hooks.compiled_call_patches(
                 self._between_backward_calls(self._enter_compiled),
-                self._between_backward_calls(self._recorder.leave_compiled),
+                self._between_backward_calls(self._leave_compiled),
             ),
         }
 
@@ -119,12 +126,11 @@ class BackwardHook(ABC):
 
         torch routes that through our function mode, and the mode could then not be taken off.
         """
-        stop_recording = self._between_backward_calls(self._recorder.stop)
+        take_modes_off = self._between_backward_calls(self._take_modes_off)
 
         @wraps(original)
         def backward(*args: Any, **kwargs: Any) -> None:
-            if self._recorder.recording is not None:
-                stop_recording()
+            take_modes_off()
             original(*args, **kwargs)
 
         return uncompiled(backward)

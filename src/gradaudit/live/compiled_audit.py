@@ -4,13 +4,12 @@ A call is weighted by the gradients that its outputs really received. That makes
 eager form is audited like any other, and then compared with what the real call gave.
 """
 
-import re
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.compiled.comparison import LABEL, RULE, Comparison, Mismatch
@@ -22,9 +21,7 @@ from gradaudit.auditing.operator_trial import writable_copy
 from gradaudit.live.compiled_call import CompiledCall, same_kind_of_copy
 from gradaudit.live.fault import Fault
 from gradaudit.live.inventory import Inventory
-from gradaudit.live.tracked import Tracked
-from gradaudit.numerics import regions
-from gradaudit.numerics.affected_weights import whole_tensors
+from gradaudit.live.tracked import Tracked, shapes_of
 from gradaudit.numerics.noise import jitter_amplitude
 from gradaudit.numerics.reductions import norm
 from gradaudit.numerics.tensors import is_plain
@@ -71,18 +68,19 @@ def audit_compiled_calls(
             rerun = _Rerun(call, grad_outputs, outer.tape, inventory)
             with rerun.recorded() as (loss, tape):
                 analysis = Analysis(tape, kernels=outer.kernels, looks_ahead=True)
+                analysis.stand_ins = rerun.stand_ins
                 examination = examine(analysis, acceptance)
                 audit = CompiledAudit(examination, None, [_NOTE], was_compared=False)
                 if not has_stashed:  # else the real gradients hold more than the outputs explain
                     with outer.unchecked.guard(RULE):
                         program = Program(loss, tape, f"the compiled code{call.origin.at_line()}")
-                        comparison = Comparison(program, examination.findings)
+                        comparison = Comparison(
+                            program, map(rerun.with_inputs, examination.findings)
+                        )
                         found = comparison.of_the_users_call(rerun.real_result())
                         mismatch = None if found is None else rerun.fault(found)
                         notes = [_NOTE, *comparison.notes]
                         audit = CompiledAudit(examination, mismatch, notes, was_compared=True)
-                for finding in examination.findings:
-                    rerun.name_weights_for_inputs(finding)
                 yield audit
 
 
@@ -205,18 +203,14 @@ class _Rerun:
                     fault.magnitudes[self._parameters[name]] = mismatch.errors[name]
         return fault
 
-    def name_weights_for_inputs(self, finding: Finding) -> None:
-        inputs = [name for name in finding.parameters if name in self._inputs]
-        if not inputs:
-            return
-        for name in inputs:
-            del finding.regions[name]
-            finding.heat.pop(name, None)
-            behind = {parameter.name: parameter.tensor for parameter in self._inputs[name].weights}
-            finding.regions |= whole_tensors(behind).regions
-        finding.parameters = list(finding.regions)
-        weights = sum(map(regions.count, finding.regions.values()))
-        finding.message = re.sub(r"[\d,]+ weights?", f"{weights:,} weights", finding.message)
+    @property
+    def stand_ins(self) -> dict[str, dict[str, Size]]:
+        return {name: shapes_of(given.weights) for name, given in self._inputs.items()}
+
+    def with_inputs(self, finding: Finding) -> Finding:
+        """Return a finding that also names the inputs behind which all weights are affected."""
+        inputs = [n for n, own in self.stand_ins.items() if own.keys() <= set(finding.parameters)]
+        return replace(finding, parameters=[*finding.parameters, *inputs])
 
     @contextmanager
     def _as_a_loss(self, copied: set[str], borrowed: set[str]) -> Iterator[Loss]:

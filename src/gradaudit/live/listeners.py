@@ -13,8 +13,7 @@ from gradaudit.torch_api import private
 _READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.detach.default)
 _READ_WITHOUT_AN_OPERATOR = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr}
 _LINEAR = frozenset({"detach", "add", "sub", "mul", "div", "_to_copy"})
-_SET_GRAD, _SET_DATA = (getattr(Tensor, name).__set__ for name in ("grad", "data"))
-_ALL_REDUCE = getattr(torch.distributed, "all_reduce", None)  # some builds have no collectives
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # Under a dispatch mode these also compute the vectors that a gradient would need, by another
 # routine with other last bits. A comparison of all torch's operators with and without found them.
 _TAKE_ANOTHER_ROUTE = {
@@ -44,11 +43,8 @@ class TensorListener:
     def on_write(self, tensors: list[Tensor]) -> None:
         """Called before an operator writes to these."""
 
-    def on_all_reduce(self, tensors: list[Tensor]) -> None:
-        """Called before a collective writes to these."""
-
-    def on_assignment(self, parameter: Tensor, is_gradient: bool) -> None:
-        """Called before its ``.grad``, or else its ``.data``, is replaced."""
+    def on_new_data(self, tensor: Tensor) -> None:
+        """Called before its ``.data`` is replaced."""
 
     def on_scalar_read(self, tensor: Tensor) -> None:
         """Called when a scalar is detached, or read as a number."""
@@ -102,10 +98,8 @@ class LiveCallListener(CallListener):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READ_WITHOUT_AN_OPERATOR:
             self._recording.safely_unobserved(self._listener.on_operands, [args[0]])
-        if func in (_SET_GRAD, _SET_DATA):
-            self._recording.safely(self._listener.on_assignment, args[0], func == _SET_GRAD)
-        if func is _ALL_REDUCE:  # its operator does not declare that it writes
-            self._recording.safely_unobserved(self._listener.on_all_reduce, flat_tensors(args))
+        if func == _SET_DATA:
+            self._recording.safely(self._listener.on_new_data, args[0])
         result = super().__torch_function__(func, types, args, kwargs)
         if func in _TAKE_ANOTHER_ROUTE and not result.requires_grad:
             with private.no_dispatch_modes():

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Any, TypeVar
 
+from gradaudit.report.failures import raise_if_from_signal_handler
 from gradaudit.torch_api import private
 from gradaudit.torch_api.interrupts import interrupts_deferred
 
@@ -32,7 +33,8 @@ class OwnWork:
         self.is_running = False
         self.is_attached = False  # whether our hooks are installed
         self.in_users_backward = False
-        self.seconds = dict.fromkeys(Work, 0.0)
+        self.seconds = 0.0  # that all of it has taken
+        self.audit_seconds = 0.0  # the audits' part, since whoever plans them last took it
         self.workspace: Callable[[], AbstractContextManager[None]] = nullcontext
         self._on_failure = on_failure
         self._process, self._thread = os.getpid(), threading.get_ident()
@@ -57,6 +59,11 @@ class OwnWork:
             return False
         return not private.is_capturing()
 
+    def report_failure(self, error: Exception) -> None:
+        """Pass on an exception from work of ours that ran outside ``check``."""
+        raise_if_from_signal_handler(error)
+        self.check(self._on_failure, Work.CHECKS, error)
+
     def check(self, action: Callable[..., T], *args: Any) -> T | None:
         """Run tensor work that no mode, autocast or autograd may see. It must not change modes."""
         was_running, self.is_running, start = self.is_running, True, time.perf_counter()
@@ -69,7 +76,7 @@ class OwnWork:
         finally:
             self.is_running = was_running
             if not was_running:
-                self.seconds[Work.CHECKS] += time.perf_counter() - start
+                self.seconds += time.perf_counter() - start
 
     def audit(self, action: Callable[..., T], *args: Any) -> T | None:
         """Run work that changes modes, random state or modules. Signals wait until it is over."""
@@ -83,4 +90,8 @@ class OwnWork:
             finally:
                 self.is_running = was_running
                 if not was_running:
-                    self.seconds[Work.AUDIT] += time.perf_counter() - start
+                    self.count_as_audit(time.perf_counter() - start)
+
+    def count_as_audit(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.audit_seconds += seconds

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from gradaudit.live.own_work import OwnWork
 from gradaudit.live.recording import LiveRecording
 from gradaudit.live.tracked import Tracked
@@ -20,19 +22,18 @@ class Recorder:
         self.in_compiled_code = False
         self._work, self._new_recording = work, new_recording
         self._recordings: weakref.WeakSet[LiveRecording] = weakref.WeakSet()
-        self._after_compiled_code: bool | None = None  # ``writes_only`` for a start that waits
+        self._starts_after_compiled_code = self._sits_out = False
 
-    def start(self, writes_only: bool = False) -> None:
-        """Record from here on. With ``writes_only``, only report which lines write to what."""
+    def start(self) -> None:
         if self.in_compiled_code:
-            self._after_compiled_code = writes_only
+            self._starts_after_compiled_code = True
             return
         self.stop()
-        self._work.audit(self._start, writes_only)
+        self._work.audit(self._start)
 
     def stop(self) -> None:
         """Take the modes off, and keep the tape."""
-        self._after_compiled_code = None
+        self._starts_after_compiled_code = self._sits_out = False
         if self.recording is not None and self.recording.started:
             self._work.audit(self.recording.stop)
         for recording in list(self._recordings):
@@ -68,21 +69,30 @@ class Recorder:
             self.discard()
             self.began_midway = began_midway
 
+    def sit_out_evaluation(self) -> None:
+        """Before a model call: take the modes off for a long evaluation, and on again after it."""
+        if self.recording is None or not self.recording.is_idle:
+            return
+        if torch.is_grad_enabled() and self._sits_out:
+            self.start()
+        elif not torch.is_grad_enabled() and self.recording.started:
+            self.stop()
+            self.began_midway = self._sits_out = True
+
     def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.in_compiled_code = True
         if self.recording is not None and self.recording.started:
-            self._after_compiled_code = self.recording.is_passive
+            self._starts_after_compiled_code = True
             self._work.audit(self.recording.enter_compiled, function, args, kwargs)
 
     def leave_compiled(self, result: Any) -> None:
         self.in_compiled_code = False
         if self.recording is not None:
             self._work.audit(self.recording.leave_compiled, result)
-        if self._after_compiled_code is not None:
-            self.start(self._after_compiled_code)
+        if self._starts_after_compiled_code:
+            self.start()
 
-    def _start(self, writes_only: bool) -> None:
+    def _start(self) -> None:
         self.recording = self.recording or self._new_recording()
         self._recordings.add(self.recording)
-        self.recording.is_passive = writes_only
         self.recording.start()

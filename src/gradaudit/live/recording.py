@@ -53,7 +53,6 @@ class LiveRecording(Recording):
     def __init__(self, name_of: NameOf, budget: MemoryBudget, listener: TensorListener) -> None:
         super().__init__(name_of, budget)
         self._modes = self.operator_listener(self, listener), self.call_listener(self, listener)
-        self.is_passive = False  # then only the listener is told, and the tape stays as it is
         self.is_outlived = False  # by a graph, after as many backward calls as one tape serves
         self.compares_late = False  # see ``LateComparisons``
         self.holders = 1  # the last to release it frees the tape
@@ -63,7 +62,7 @@ class LiveRecording(Recording):
         self._fast_paths = FastPaths(self._modes[1])
         self._process = os.getpid()
         self._stack: ExitStack | None = None
-        self._has_graph = False  # whether gradients have begun to be tracked
+        self.has_graph = False  # whether gradients have begun to be tracked
         self._paused_at: int | None = None
         self._call: CompiledCall | None = None
         self._reopenings = 0
@@ -79,12 +78,17 @@ class LiveRecording(Recording):
     def started(self) -> bool:
         return self._stack is not None
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has dropped a long stretch of work without gradients, and waits for a loss."""
+        return not self._wants_operators
+
     def start(self) -> None:
         if self._stack is None:
             self._stack = ExitStack()
             self._stack.enter_context(self.forward())
             self._stack.enter_context(self._fast_paths.kept())
-            self.listening = not self.is_passive and self._wants_operators
+            self.listening = self._wants_operators
 
     def stop(self) -> None:
         if self._stack is not None:
@@ -102,19 +106,20 @@ class LiveRecording(Recording):
             private.remove_function_mode(self._modes[1])
 
     def admits(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self.is_passive or os.getpid() != self._process:  # a loader's worker has the modes too
+        super().admits(func, args, kwargs)  # which refuses a collective in a replay
+        if os.getpid() != self._process:  # a loader's worker has the modes too
             self.listening = False
         elif private.is_capturing():
             self.listening, self.failure = False, UncheckedError(REPLAYED_STEPS)
         elif self._fast_paths.is_on_nested_tensors(func, args):
             self.notes[_NESTED_TENSORS] = None
             return False
-        elif self._has_graph:
+        elif self.has_graph:
             self.listening = True
         else:
             tensors = flat_tensors(args) if torch.is_grad_enabled() else ()
-            self._has_graph = any(tensor.requires_grad for tensor in tensors)
-            if not self._has_graph and self._has_too_much_work_without_gradients():
+            self.has_graph = any(tensor.requires_grad for tensor in tensors)
+            if not self.has_graph and self._has_too_much_work_without_gradients():
                 super().release()
                 self._start_afresh()
                 self.notes[_DROPPED_WORK], self.failure = None, None
@@ -130,8 +135,8 @@ class LiveRecording(Recording):
         calls.mark_partly_recorded()  # so a Function that calls it is measured, as a kernel is
         if any(call.recomputes for call in with_parents(calls.current)) and self.failure is None:
             self._fail(UncheckedError(_IN_A_REENTRANT_CHECKPOINT))
-        if torch.is_grad_enabled() and not self.is_passive:
-            self._has_graph = True
+        if torch.is_grad_enabled():
+            self.has_graph = True
             self.safely(self.builder.tie_to_nodes)
             self._call = self.safely(self._new_compiled_call, function, args, kwargs)
 
@@ -231,7 +236,7 @@ class LiveRecording(Recording):
 
     @property
     def _wants_operators(self) -> bool:
-        return self._has_graph or _DROPPED_WORK not in self.notes
+        return self.has_graph or _DROPPED_WORK not in self.notes
 
     def _view_for(self, seeds: dict[Value, Tensor]) -> TapeView:
         builder = self.builder

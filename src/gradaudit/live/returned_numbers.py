@@ -1,80 +1,275 @@
-"""Numbers that leave torch and come back into the loss.
+"""Numbers that leave torch and come back into the loss as constants.
 
-Only calling the loss again could judge these, but their return shows on the tape.
+A constant that stays while a number changes is not made from it. One that equals the number, or
+follows it by a formula from step to step, is a detached path. A schedule does neither.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
-from gradaudit.live.rollouts import rejoins_as_a_number, start_of_graph
-from gradaudit.numerics import thresholds
-from gradaudit.tape.graph import Escape, Op, lies_within
-from gradaudit.tape.replay.forward import contents
+from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.live.rollouts import rejoins_as_a_number
+from gradaudit.numerics import dependence, thresholds
+from gradaudit.numerics.noise import eps
+from gradaudit.numerics.precision import Precision
+from gradaudit.numerics.random_pool import draw
+from gradaudit.numerics.reductions import dot
+from gradaudit.tape.graph import Escape, Kind, Op, Value, ancestors, lies_within
+from gradaudit.tape.record.view import TapeView
+from gradaudit.tape.replay.backward import BackwardPass
+from gradaudit.tape.replay.forward import contents, run
+from gradaudit.tape.replay.point import Point
 
-_TYPED_NUMBER_ERROR = 2e-7  # a constant typed with four digits is this close to them in float32
+_MOST_STEPS = 16  # after which a constant that still seems to follow has no simple formula
+_MOST_SUMMANDS = 4  # lines whose numbers are tried as a weighted sum
+_MOST_SITES = 4096
+_LABEL = "this number leaves torch, and comes back into the loss as a constant"
+
+Site = Hashable  # a place in the code
 
 
-def returned_numbers(analysis: Analysis) -> Iterator[str]:
-    """Give an unchecked item for each line at which such a number leaves."""
-    tape = analysis.tape
-    # To this loss, what only another optimizer's weights decide is a constant.
-    escapes = [escape for escape in tape.escapes if escape.value.depends_on_weights]
-    if not escapes:
-        return
-    sources = {
-        number: escape
-        for escape in escapes
-        for number in contents(escape.value).flatten()[: thresholds.NUMBERS_COMPARED].tolist()
-    }
-    start = tape.ops[start_of_graph(tape)].serial
-    uses: dict[tuple[Escape, float], list[Op]] = {}
-    for op in tape.live:
-        if lies_within(op, analysis.black_boxes) or op.serial < escapes[0].serial:
-            continue
-        for number in ragged_constants(op):
-            source = sources.get(number)
-            if source is None and _adds_to_a_scalar(op):
-                source = [escape for escape in escapes if escape.serial <= op.serial][-1]
-            if source is None or source.serial > op.serial:
+@dataclass(frozen=True)
+class Constant:
+    """Numbers from Python that an operation uses: one argument, or a new tensor's first ones."""
+
+    op: Op
+    argument: int | str | None
+    numbers: list[float]
+
+    @property
+    def site(self) -> Site:
+        return self.op.origin.instruction(), self.op.traits.name, self.argument
+
+
+@dataclass
+class _History:
+    """One site's constant, on the steps on which it had changed."""
+
+    steps: list[int] = field(default_factory=list)
+    constants: list[float] = field(default_factory=list)
+    numbers: list[dict[tuple[Site, str], float]] = field(default_factory=list)  # read before it
+    is_independent: bool = False
+    has_stayed: bool = False  # since its last entry
+    sources: list[Site] = field(default_factory=list)  # once it is known to be made from them
+    last_equal: tuple[int, float] | None = None  # the step, and the number
+
+    def note_whether_it_has_changed(self, has_changed: bool) -> None:
+        """Start again when a constant that has stayed begins to move, as after a warm-up."""
+        if has_changed and self.has_stayed:
+            self.steps, self.constants, self.numbers, self.is_independent = [], [], [], False
+        self.has_stayed = not has_changed
+
+
+class ReturnedNumbers:
+    def __init__(self) -> None:
+        self.needs_another_step = False  # to decide on a constant that the last audit has seen
+        self._histories: dict[Site, _History] = {}
+
+    def check(self, view: TapeView, step: int, analysis: Analysis) -> Iterator[Cause]:
+        """Enter this step's constants, and yield a cause for each read that one is made from."""
+        self.needs_another_step, tape = False, view.tape
+        # To this loss, what only another optimizer's weights decide is a constant.
+        reads = {e: _first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
+        if not reads:
+            return
+        if len(self._histories) > _MOST_SITES:
+            self._histories.clear()
+        first_read = {n: escape for escape in reversed(reads) for n in reads[escape]}
+        uses: dict[Escape, list[Constant]] = {}
+        for op in ancestors(tape.live, tape.seeds):
+            if op.serial < next(iter(reads)).serial or lies_within(op, analysis.black_boxes):
                 continue
-            if source.serial > start or not _is_data(op):
-                uses.setdefault((source, number), []).append(op)
-    for (source, _), ops in uses.items():
-        if not _cancel(ops, analysis) and (where := source.origin.at_line()):
-            yield (
-                f"a number that leaves torch{where} and seems to come back "
-                "into the loss as a constant; audit() can judge it"
-            )
+            for constant in constants_of(op):
+                history = self._histories.setdefault(constant.site, _History())
+                sources = self._equal_reads(constant, history, first_read, view, step)
+                for source in sources or self._followed_reads(constant, history, reads, step):
+                    uses.setdefault(source, []).append(constant)
+        for escape in _that_count(uses, view):
+            ops = [constant.op for constant in uses[escape]]
+            reach = partial(_everywhere, escape.value)
+            cause = Cause("detached", escape.origin, DETACHED, _LABEL, ops, reach, exact=False)
+            cause.evidence = f"the constant{ops[0].origin.at_line()} is made from it"
+            yield cause
+
+    def _equal_reads(
+        self,
+        constant: Constant,
+        history: _History,
+        first_read: dict[float, Escape],
+        view: TapeView,
+        step: int,
+    ) -> list[Escape]:
+        """Return the reads that gave this very constant, unless that may be chance or data."""
+        found = [first_read.get(number) for number in constant.numbers]
+        sources = list(dict.fromkeys(e for e in found if e and e.serial <= constant.op.serial))
+        if None in found or not sources:
+            return []
+        earlier, number = history.last_equal, constant.numbers[0]
+        if earlier is None or earlier[0] != step:
+            history.last_equal = step, number
+        if earlier is not None and earlier[1] == number and not history.sources:
+            return []  # both stay
+        is_computed = all(_is_computed(escape.value) for escape in sources)
+        is_certain = is_computed and any(map(dependence.is_no_coincidence, constant.numbers))
+        is_again = earlier is not None and earlier[0] == step - 1
+        if (
+            history.sources
+            or is_again
+            or (is_certain and not _may_be_data(constant, sources, view))
+        ):
+            history.sources = [escape.origin.instruction() for escape in sources]
+            return sources
+        self.needs_another_step = True
+        return []
+
+    def _followed_reads(
+        self, constant: Constant, history: _History, reads: dict[Escape, list[float]], step: int
+    ) -> list[Escape]:
+        if constant.argument is None and len(constant.numbers) > 1:
+            return []
+        number, is_new_step = constant.numbers[0], history.steps[-1:] != [step]
+        has_changed = history.constants[-1:] != [number]
+        if is_new_step and not history.sources:
+            history.note_whether_it_has_changed(has_changed)
+        if history.is_independent:
+            history.constants = [number]
+            return []
+        latest, numbers = _read_before(constant.op, reads)
+        if is_new_step and has_changed and not history.sources:
+            history.steps.append(step)
+            history.constants.append(number)
+            history.numbers.append(numbers)
+            _decide(history)
+            self.needs_another_step |= not (history.sources or history.is_independent)
+        return [latest[site] for site in history.sources if site in latest]
 
 
-def _is_data(op: Op) -> bool:
-    """Return whether it comes back as a batch, as a rollout that was stored outside torch does."""
-    return op.traits.name == "lift_fresh" and not rejoins_as_a_number(op.outputs)
+def constants_of(op: Op) -> list[Constant]:
+    if not any(value.continuous for value in op.outputs):
+        return []  # a threshold only decides
+    if op.traits.name == "lift_fresh":
+        found = [Constant(op, None, _first_numbers(op.inputs[0]))]
+    else:
+        arguments: list[tuple[int | str, object]] = [*enumerate(op.args), *op.kwargs.items()]
+        found = [Constant(op, key, [item]) for key, item in arguments if isinstance(item, float)]
+    return [c for c in found if c.numbers and all(map(math.isfinite, c.numbers))]
 
 
-def _adds_to_a_scalar(op: Op) -> bool:
-    return op.traits.name in ("add", "sub", "rsub") and not op.outputs[0].shape
+def _first_numbers(value: Value) -> list[float]:
+    if not value.dtype.is_floating_point or not value.is_strided:
+        return []
+    return contents(value).flatten()[: thresholds.NUMBERS_COMPARED].tolist()
 
 
-def _cancel(ops: list[Op], analysis: Analysis) -> bool:
-    """Return whether the number is taken away as often as it is added."""
-    slopes = []
-    for op in ops:
-        gradient = analysis.rederivation.gradients.get(op.outputs[0])
-        if gradient is None or not _adds_to_a_scalar(op) or op.kwargs:
-            return False
-        slopes.append(float(gradient) * (-1 if op.traits.name == "sub" else 1))
-    return sum(slopes) == 0
+def _read_before(
+    op: Op, reads: dict[Escape, list[float]]
+) -> tuple[dict[Site, Escape], dict[tuple[Site, str], float]]:
+    """Return each line's latest read before an operation, and its last number and their sum."""
+    latest: dict[Site, Escape] = {}
+    numbers: dict[tuple[Site, str], float] = {}
+    for escape, read in reads.items():
+        if escape.serial <= op.serial and read and math.isfinite(sum(read)):
+            site = escape.origin.instruction()
+            latest[site], numbers[site, "last"] = escape, read[0]
+            numbers[site, "sum"] = numbers.get((site, "sum"), 0.0) + sum(read)
+    return latest, numbers
 
 
-def ragged_constants(op: Op) -> list[float]:
-    """Give an operation's constants, less those that look typed by hand."""
-    numbers = [argument for argument in op.args if isinstance(argument, float)]
-    if op.traits.name == "lift_fresh" and op.inputs[0].dtype.is_floating_point:
-        numbers += contents(op.inputs[0]).flatten()[: thresholds.NUMBERS_COMPARED].tolist()
-    return [
-        n
-        for n in numbers
-        if math.isfinite(n) and abs(n - float(f"{n:.4g}")) > _TYPED_NUMBER_ERROR * abs(n)
-    ]
+def _decide(history: _History) -> None:
+    """Find the lines that a constant is made from, or that there are none, once steps can tell."""
+    constants, steps = history.constants, history.steps
+    keys = [key for key in history.numbers[0] if all(key in each for each in history.numbers)]
+    series = {key: [each[key] for each in history.numbers] for key in keys}
+    sums = {site: own for (site, kind), own in series.items() if kind == "sum"}
+    sums = sums if 1 < len(sums) <= _MOST_SUMMANDS else {}
+    followed = (
+        key for key, own in series.items() if dependence.is_function_of(constants, own, steps)
+    )
+    history.sources = [site for site, _ in followed][:1]
+    if (
+        not history.sources
+        and sums
+        and dependence.is_weighted_sum_of(constants, [*sums.values()], steps)
+    ):
+        history.sources = list(sums)
+    may_follow = any(dependence.moves_with(constants, own) for own in series.values())
+    may_be_a_sum = bool(sums) and len(steps) < len(sums) + dependence.FEWEST_STEPS - 1
+    is_open = (may_follow or may_be_a_sum) and len(steps) < _MOST_STEPS
+    history.is_independent = not (history.sources or is_open)
+
+
+def _is_computed(value: Value) -> bool:
+    """A weight may still hold the very number that was typed for it."""
+    while value.op is not None and value.op.kind in (Kind.VIEW, Kind.DETACH):
+        value = value.op.inputs[0]
+    return value.name is None
+
+
+def _may_be_data(constant: Constant, sources: list[Escape], view: TapeView) -> bool:
+    """Return whether it is a batch from a forward of its own, as a stored rollout is."""
+    if constant.argument is not None or rejoins_as_a_number(constant.op.outputs):
+        return False
+    return view.tape.differentiated().isdisjoint(escape.value for escape in sources)
+
+
+def _everywhere(value: Value, point: Point) -> dict[Value, Tensor]:
+    return {value: point.precision.cast(draw(value, seed=0, away_from_zero=True))}
+
+
+def _that_count(uses: dict[Escape, list[Constant]], view: TapeView) -> list[Escape]:
+    """Leave out the numbers whose uses cancel, as a maximum that is taken away and added again."""
+    if not uses:
+        return []
+    results = {constant.op.index for own in uses.values() for constant in own}
+    gradients = _gradients_at(results, view)
+    counting = []
+    for escape, constants in uses.items():
+        changes = [
+            dot(gradients[constant.op.index], _change_by(constant))
+            for constant in constants
+            if constant.op.index in gradients
+        ]
+        net = abs(sum(float(change.sum()) for change in changes))
+        gross = sum(float(change.abs().sum()) for change in changes)
+        rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(escape.value.dtype)
+        if net > max(thresholds.SAME_GRADIENT_WITHIN, rounding) * gross:
+            counting.append(escape)
+    return counting
+
+
+def _gradients_at(operations: set[int], view: TapeView) -> dict[int, Tensor]:
+    """Return the loss's derivative at these operations' results, as if they came from weights."""
+    tape = view.derive().tape
+    try:
+        for op in tape.live:
+            if op.index in operations or any(value.depends_on_weights for value in op.inputs):
+                for value in op.outputs:
+                    value.depends_on_weights = value.continuous
+        ops = [op for op in tape.live if op.index >= min(operations)]
+        return {
+            value.op.index: gradient
+            for value, gradient in BackwardPass(Point(), tape.seeds).run(ops)
+            if gradient is not None and value.op and value.op.index in operations
+        }
+    finally:
+        tape.unlink()
+
+
+def _change_by(constant: Constant) -> Tensor:
+    """Return how the operation's result changes when the constant grows by a small share."""
+    op, factor = constant.op, 1 + thresholds.JVP_STEP
+    inputs = list(map(contents, op.inputs))
+    if constant.argument is None:
+        scattered = draw(inputs[0], op.index).abs() if inputs[0].dim() else 1.0
+        return Precision.SINGLE.cast(inputs[0]) * scattered * thresholds.JVP_STEP
+    args, kwargs = list(op.args), dict(op.kwargs)
+    arguments = args if isinstance(constant.argument, int) else kwargs
+    arguments[constant.argument] *= factor  # type: ignore[index]
+    moved = replace(op, args=tuple(args), kwargs=kwargs)
+    return torch.sub(*(run(each, inputs, Precision.DOUBLE)[0] for each in (moved, op)))

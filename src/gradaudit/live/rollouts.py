@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from gradaudit.auditing.examination import Examination
 from gradaudit.report.finding import Finding
-from gradaudit.tape.graph import Kind, Op, Tape, Value
+from gradaudit.tape.graph import Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.record.view import TapeView
 
 Line = tuple[str, int]
+_STORES = {"copy", "index_put", "fill", "stack", "cat", "index", "index_select"}
 
 
 @dataclass
@@ -62,19 +63,38 @@ class Rollouts:
             if (line := _line_of(finding)) not in self._known:
                 breaks = breaks_behind(finding, examination)
                 outputs = [value for op in breaks for value in op.outputs]
-                memory = _memory_of(_made_from(outputs, tape.live, start_of_graph(tape)), view)
+                memory = _memory_of(_made_from(outputs, tape.live), view)
                 self._held.setdefault(line, _Held(finding, step, memory))
                 undecided += breaks
         return undecided
 
     def may_be_data(self, finding: Finding, examination: Examination) -> bool:
-        breaks = breaks_behind(finding, examination)
+        """Return whether it is a batch from a forward of its own, which the loss could use again.
+
+        Such a batch is gathered in a buffer, or its weights are evaluated once more for the loss.
+        """
+        breaks, analysis = breaks_behind(finding, examination), examination.analysis
         if not breaks or _line_of(finding) in self._real:
             return False
-        start = start_of_graph(examination.analysis.tape)
-        if any(op.index >= start for op in breaks):
+        tape, cut = analysis.tape, [value for op in breaks for value in op.outputs]
+        differentiated = tape.differentiated()
+        before = [op for op in ancestors(tape.live, cut) if op.kind is Kind.COMPUTE]
+        shared = (v for op in before if op.traits.name != "_to_copy" for v in op.outputs)
+        if rejoins_as_a_number(cut) or any(
+            v.in_autograd_graph and v in differentiated for v in shared
+        ):
             return False
-        return not rejoins_as_a_number(value for op in breaks for value in op.outputs)
+        made = _made_from(cut, tape.live)
+        after = [op for op in tape.live if not made.isdisjoint(op.inputs)]
+        if not before and not any(
+            op.kind is Kind.COMPUTE and op.outputs[0] in made for op in after
+        ):
+            return False  # the weights themselves, which are no record of an earlier step
+        reached = (w.name for w in tape.weights.values() if w.name and w in differentiated)
+        trained = {name for own in reached for name in analysis.stand_ins.get(own, [own])}
+        return trained.issuperset(finding.parameters) or any(
+            op.traits.name in _STORES for op in after
+        )
 
     def give_up(self, before_step: float) -> list[tuple[Finding, int]]:
         """Return the deferred findings for which no later audit has come."""
@@ -93,16 +113,6 @@ def breaks_behind(finding: Finding, examination: Examination) -> list[Op]:
     return examination.breaks_by_line.get(_line_of(finding), [])
 
 
-def start_of_graph(tape: Tape) -> int:
-    """Return the index of the first operation that the backward runs through."""
-    differentiated = tape.differentiated()
-    for op in tape.live:
-        is_in_graph = any(v.in_autograd_graph and v in differentiated for v in op.outputs)
-        if is_in_graph and op.kind not in (Kind.WEIGHT, Kind.VIEW):
-            return op.index
-    return 0
-
-
 def rejoins_as_a_number(values: Iterable[Value]) -> bool:
     """Return whether they join the loss as a term or a factor, and not row by row as data does."""
     pending = list(values)
@@ -118,11 +128,12 @@ def rejoins_as_a_number(values: Iterable[Value]) -> bool:
     return False
 
 
-def _made_from(values: list[Value], ops: list[Op], before: int) -> set[Value]:
+def _made_from(values: list[Value], ops: list[Op]) -> set[Value]:
+    """Return these values, and all that is made from them outside autograd's graph."""
     made = set(values)
     for op in ops:
-        if op.index < before and not made.isdisjoint(op.inputs):
-            made.update(op.outputs)
+        if not made.isdisjoint(op.inputs):
+            made.update(value for value in op.outputs if not value.in_autograd_graph)
     return made
 
 

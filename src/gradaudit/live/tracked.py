@@ -1,16 +1,18 @@
 """What is known of each parameter. It is identified by its tensor, and never by its name."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from gradaudit.numerics.checksums import checksums
+from gradaudit.numerics.fingerprints import Fingerprints, Flags
+from gradaudit.numerics.readings import Numbers
 from gradaudit.numerics.reductions import sample
-from gradaudit.numerics.tensors import is_freed
-from gradaudit.torch_api.deepspeed import stored_part
-from gradaudit.torch_api.distributed import finished_inner
+from gradaudit.numerics.tensors import computable, is_freed, stored_entries
+from gradaudit.torch_api.deepspeed import stored_part, whole_shape
+from gradaudit.torch_api.distributed import finished_inner, inner
 
 
 @dataclass(eq=False)
@@ -37,6 +39,10 @@ class Tracked:
         gradient = self.tensor.grad
         return None if gradient is None else local(gradient)
 
+    def spread(self, prints: Fingerprints, entries: Numbers | Flags) -> Tensor | None:
+        """Return one entry for each number of its fingerprint, spread over its own elements."""
+        return prints.as_tensor(self.key, entries, inner(stored_part(self.tensor)))
+
 
 Masks = dict[Tracked, Tensor | None]
 """Parameters, each with the elements that are meant, or None for all of them."""
@@ -48,6 +54,26 @@ def local(tensor: Tensor) -> Tensor:
     if is_freed(tensor):
         return tensor.new_empty(0)
     return tensor.to_dense() if tensor.is_sparse or tensor.is_sparse_csr else tensor
+
+
+def numbers_of(tensor: Tensor) -> Tensor:
+    """Return what this process stores of a tensor, in a form that any reduction takes."""
+    tensor = finished_inner(tensor)
+    return tensor.new_empty(0) if is_freed(tensor) else computable(stored_entries(tensor))
+
+
+def weight_prints(parameters: Iterable[Tracked]) -> Fingerprints:
+    return Fingerprints([(p.key, stored_part(p.tensor)) for p in parameters])
+
+
+def gradient_prints(parameters: Iterable[Tracked], with_norms: bool = False) -> Fingerprints:
+    """Those without a gradient are left out."""
+    gradients = [(p.key, gradient) for p in parameters if (gradient := p.tensor.grad) is not None]
+    return Fingerprints(gradients, with_norms)
+
+
+def shapes_of(parameters: Iterable[Tracked]) -> dict[str, Size]:
+    return {parameter.name: whole_shape(parameter.tensor) for parameter in parameters}
 
 
 def weights_sample(parameters: Collection[Tracked]) -> dict[int, int]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from gradaudit.numerics.regions import boxes, heat_map
+from gradaudit.numerics.regions import boxes, count, heat_map
 from gradaudit.report.finding import Box, Finding, HeatMap, Location, Severity
 
 _MOST_HEAT_MAPS = 4
@@ -35,6 +35,18 @@ class AffectedWeights:
         self.error, self.noise = math.hypot(self.error, error), math.hypot(self.noise, noise)
         if len(self.heat) < _MOST_HEAT_MAPS and mask.numel():
             self.heat[name] = heat_map(mask if magnitude is None else magnitude.abs() * mask)
+
+    def with_weights_for(
+        self, stand_ins: Mapping[str, Mapping[str, torch.Size]]
+    ) -> "AffectedWeights":
+        """Return these with each stand-in replaced by all of the weights behind it."""
+        if stand_ins.keys().isdisjoint(self.regions):
+            return self
+        regions = {name: own for name, own in self.regions.items() if name not in stand_ins}
+        for name in filter(stand_ins.__contains__, self.regions):
+            regions |= whole_shapes(stand_ins[name]).regions
+        heat = {name: own for name, own in self.heat.items() if name not in stand_ins}
+        return replace(self, regions=regions, heat=heat, weights=sum(map(count, regions.values())))
 
     def finding(
         self,

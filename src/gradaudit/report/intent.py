@@ -78,11 +78,12 @@ def current_mark(within: int | None = None) -> Mark | None:
     ``within`` names a thread whose backward this one runs. Its blocks enclose this thread's own.
     """
     own = _innermost.get(get_ident())
-    return own if within is None else _inside(own, _innermost.get(within))
+    return own if within is None else within_mark(own, _innermost.get(within))
 
 
-def _inside(mark: Mark | None, outer: Mark | None) -> Mark | None:
-    return outer if mark is None else replace(mark, outer=_inside(mark.outer, outer))
+def within_mark(mark: Mark | None, outer: Mark | None) -> Mark | None:
+    """Return ``mark`` as it would be if ``outer`` enclosed all of its blocks."""
+    return outer if mark is None else replace(mark, outer=within_mark(mark.outer, outer))
 
 
 def stop_listening(listener: Callable[[Mark], None]) -> None:

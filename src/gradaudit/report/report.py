@@ -72,6 +72,8 @@ class Run:
     updated: str = ""
     finished: bool = False  # the watch saw the end; not so while it runs, or after a kill
     exception: str = ""  # the class of the exception that ended the run, if one did
+    seconds: float = 0.0  # since the watch began
+    own_seconds: float = 0.0  # gradaudit's part of them, without the work that it gave a device
 
 
 @dataclass

@@ -86,7 +86,7 @@ RULES = {
         ("Cast to float32 before the lookup or the reuse, not after it.", "Scale the loss."),
     ),
     "non-finite": RuleText(
-        "The loss, a gradient or a weight is NaN or infinite.",
+        "The loss, a gradient, a weight or a buffer is NaN or infinite.",
         (
             "The batch holds NaN, or the loss takes the logarithm of zero or divides by it.",
             "torch.where discards a branch whose derivative is NaN, and 0 * NaN is NaN.",
@@ -97,7 +97,7 @@ RULES = {
         ),
         (
             "Make the input safe before the operation, with clamp or an inner where.",
-            "If a watch names no line, run again with --every 1, or audit the batch of that step.",
+            "If a watch names no line, use a guard, which names it on an accelerator too.",
         ),
     ),
     "silent-term": RuleText(
@@ -109,9 +109,10 @@ RULES = {
         ("Log the term on its own, and check that it should reach these weights.", _ACCEPT),
     ),
     "never-trained": RuleText(
-        "A trainable parameter gets no gradient, or is in no optimizer.",
+        "A trainable parameter gets no gradient or only zeros, or is in no optimizer.",
         (
             "The loss does not use the parameter.",
+            "Its gradient is always exactly zero, as when both factors of a LoRA start at 0.",
             "A layer was added or replaced after the optimizer was built. If the optimizer still "
             "holds the old tensors, this is an error.",
         ),
@@ -121,9 +122,23 @@ RULES = {
         ),
     ),
     "lost-update": RuleText(
-        "A parameter's updates keep rounding away in its own dtype.",
-        ("A bfloat16 weight near 1, such as a norm's scale, ignores any step below 0.002.",),
-        ("Keep these parameters in float32, with autocast or master weights.",),
+        "Updates move nothing: they round away in a parameter's dtype, or the rate has died away.",
+        (
+            "A bfloat16 weight near 1, such as a norm's scale, ignores any step below 0.002.",
+            "A schedule that is meant in epochs is stepped after each batch, or ends too early.",
+        ),
+        (
+            "Keep these parameters in float32, with autocast or master weights.",
+            "Log the learning rate, and check where the scheduler is stepped.",
+        ),
+    ),
+    "same-batch": RuleText(
+        "Data-parallel ranks always deliver the very same gradient, so they share their data.",
+        (
+            "The loader has no DistributedSampler.",
+            "The data is drawn at random, and every rank has the same seed.",
+        ),
+        ("Give each rank its own part of the data, or add its rank to the seed of the draw.",),
     ),
     "gradient-changed": RuleText(
         "The gradient at the step is not what backward produced for it, averaged across ranks.",
@@ -143,7 +158,10 @@ RULES = {
     ),
     "weights-changed": RuleText(
         "Weights moved other than by the optimizer's rule.",
-        ("Code between steps, or a hook, clamps, masks or edits weights.",),
+        (
+            "Code between steps, or a hook, clamps, masks or edits weights.",
+            "Master weights were copied before a checkpoint was loaded, or are not copied back.",
+        ),
         ("Search for .data, copy_ and no_grad near the named parameter.", _ACCEPT),
     ),
     "discarded-batch": RuleText(

@@ -153,6 +153,10 @@ class Rerun(Protocol):
     """Makes a call of a Function again, on copies of its arguments."""
 
     @property
+    def identity(self) -> Hashable:
+        """The same for all calls of one Function."""
+
+    @property
     def kind(self) -> Hashable:
         """The same for all calls of one kernel on one kind of input."""
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, groupby, islice, pairwise
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gradaudit.report.finding import Location
-from gradaudit.report.intent import Mark, current_mark
+from gradaudit.report.intent import Mark, current_mark, within_mark
 from gradaudit.report.scope import Scope, Statement, function_name
 from gradaudit.report.trust import is_installed
 from gradaudit.torch_api.device_threads import waiting_caller
@@ -40,6 +40,9 @@ _PLUMBING = {
 
 _audit_boundaries = {"IPython.core.interactiveshell"}  # it runs a notebook's cells
 _user_packages: set[str] = set()
+_replaying: dict[FrameType, "Origin"] = {}
+
+T = TypeVar("T")
 
 
 def mark_audit_boundary(module: str) -> None:
@@ -71,6 +74,8 @@ class Origin:
     @staticmethod
     def here(skipped: int = 0) -> "Origin":
         """A caller may skip frames that it knows to be ours: new ones are slow to look at."""
+        if _replaying and (replayed := _replayed_origin(sys._getframe(skipped).f_back)):
+            return replayed
         flat, caller = _flat_stack(sys._getframe(skipped).f_back), waiting_caller()
         if caller is None:
             return Origin(flat, current_mark())
@@ -204,6 +209,27 @@ class OriginsInTurn:
 
     def forget(self) -> None:
         self._callers.clear()
+
+
+def as_if_at(origin: Origin, function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function. Within it, origins name ``origin``'s lines in place of our own callers."""
+    frame = sys._getframe()
+    _replaying[frame] = origin
+    try:
+        return function(*args)
+    finally:
+        del _replaying[frame], frame
+
+
+def _replayed_origin(frame: FrameType | None) -> Origin | None:
+    flat: list[Any] = []
+    while frame is not None and frame not in _replaying:
+        flat += frame.f_code, frame.f_lasti, frame.f_globals
+        frame = frame.f_back
+    if frame is None:
+        return None
+    outer = _replaying[frame]
+    return Origin((*flat, outer.flat), within_mark(current_mark(), outer.mark))
 
 
 def any_is_compiled(origins: Iterable[Origin]) -> bool:

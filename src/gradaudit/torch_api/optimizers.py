@@ -2,18 +2,30 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from gradaudit.torch_api.device_threads import call_stack
 
+_LARGER_GRADIENT = 16.0
+
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    """Return each group's, or none if one is missing or would take a wait for a device."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    are_at_hand = all(
+        isinstance(r, int | float) or (isinstance(r, Tensor) and r.is_cpu) for r in rates
+    )
+    return [float(rate or 0) for rate in rates] if are_at_hand else []
 
 
 def fires_hooks(optimizer: object) -> bool:
@@ -38,6 +50,35 @@ def run_stock_step(kind: type, group: dict[str, Any], state: dict[Tensor, Any]) 
     twin.defaults, twin.param_groups, twin.state = group, [group], defaultdict(dict, state)
     twin._warned_capturable_if_run_uncaptured = True
     inspect.unwrap(twin.step.__func__)(twin)
+
+
+def ignores_scale(optimizer: Any) -> bool:
+    """Return whether its update hardly grows with the gradient, as Adam's does not.
+
+    torch's own rules are tried on a toy. Any other may have side effects, and is not run.
+    """
+    kind = stock_class(optimizer)
+    if kind is None or not has_stock_step(kind):
+        states = (state.values() for state in optimizer.state.values() if isinstance(state, dict))
+        return _has_second_moments(next(states, ()))
+    moves = []
+    for size in (1.0, _LARGER_GRADIENT):
+        toy = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
+        toy.grad = torch.full_like(toy, size)
+        plain = dict.fromkeys(("fused", "foreach", "capturable", "differentiable"), False)
+        group = {**optimizer.defaults, **plain, "lr": 1.0, "params": [toy]}
+        try:
+            run_stock_step(kind, group, {})
+        except (AttributeError, RuntimeError, TypeError):  # it needs a closure, or sparse gradients
+            return False
+        moves.append(float(toy.abs().max()))
+    return moves[1] < 2 * moves[0]
+
+
+def _has_second_moments(state: Iterable[object]) -> bool:
+    """Return whether a state has a running size of the gradient, which is never negative."""
+    tensors = (item for item in state if isinstance(item, Tensor) and item.numel() > 1)
+    return any(item.is_floating_point() and item.any() and item.min() >= 0 for item in tensors)
 
 
 def enclosing_optimizers() -> list[Any]:
@@ -74,13 +115,6 @@ class InnermostHooks:
     def remove(self) -> None:
         self._before.remove()
         self._after.remove()
-
-
-def was_loaded(optimizer: Optimizer) -> bool:
-    """``load_state_dict`` leaves a trace: it lists a group's parameters after all its settings."""
-    keys = list(optimizer.param_groups[0])
-    later = keys[keys.index("params") :]
-    return "lr" in keys and sum(key in optimizer.defaults for key in later) <= 1
 
 
 def steps_taken(optimizer: Optimizer) -> int:

@@ -88,12 +88,16 @@ class Patch(Enum):
     AFTER_ANY_STEP = GlobalHook("torch.optim.optimizer:register_optimizer_step_post_hook")
     # Each of torch's clipping functions calls this, however it was imported.
     CLIP_GROUPING = Attribute("torch.nn.utils.clip_grad", "_group_tensors_by_device_and_dtype")
+    # Each hook on a tensor or a node gets one, with the table that will hold it.
+    NEW_HOOK_HANDLE = Attribute("torch.utils.hooks.RemovableHandle", "__init__")
     SCALER_SCALE = Attribute("torch.amp.GradScaler", "scale")
     SCALER_UNSCALE = Attribute("torch.amp.GradScaler", "unscale_")
     SCALER_STEP = Attribute("torch.amp.GradScaler", "step")
     SAVE_STATE = Attribute("torch.optim.Optimizer", "state_dict")
     LOAD_STATE = Attribute("torch.optim.Optimizer", "load_state_dict")
     LOAD_WEIGHTS = Attribute("torch.nn.Module", "load_state_dict")
+    TRAINING_MODE = Attribute("torch.nn.Module", "train")
+    AS_SUBCLASS = Attribute("torch.Tensor", "as_subclass")  # no function mode sees it
     # The wrapper of compiled code calls one of these on its first line, and the other on its last.
     SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "set_eval_frame")
     MAYBE_SET_EVAL_FRAME = Attribute("torch._dynamo.eval_frame", "_maybe_set_eval_frame")

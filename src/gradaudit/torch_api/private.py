@@ -139,12 +139,26 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
 
 def remove_function_mode(mode: Any) -> int | None:
     """Take a mode out from among the others, and return its place if it was there."""
-    modes = _pop_function_modes()
-    place = next((n for n, other in enumerate(modes) if other is mode), None)
-    for other in modes:
-        if other is not mode:
+    place, modes = None, _pop_function_modes()
+    for position, other in enumerate(modes):
+        if other is mode:
+            place = position
+        else:
             _C._push_on_torch_function_stack(other)
     return place
+
+
+def add_lowest_function_mode(mode: Any) -> None:
+    """Turn a mode on beneath all others, whose ``with`` blocks each take the top one off."""
+    modes = [other for other in _pop_function_modes() if other is not mode]
+    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    for each in modes:
+        _C._push_on_torch_function_stack(each)
+
+
+def has_function_mode(mode: Any) -> bool:
+    """Return whether it is on in this thread. While it handles a call, it is not."""
+    return mode in map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
 
 
 def insert_function_mode(mode: Any, place: int) -> None:
@@ -155,7 +169,8 @@ def insert_function_mode(mode: Any, place: int) -> None:
 
 
 def _pop_function_modes() -> list[Any]:
-    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    length = _C._len_torch_function_stack()
+    return [_C._pop_torch_function_stack() for _ in range(length)][::-1] if length else []
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -223,6 +238,21 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_rows(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row of each entry of a sparse tensor, and the entries. Rows may repeat."""
+    return tensor._indices()[0], tensor._values()
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the 2-norm of each, in one kernel where a device has one."""
+    return list(torch._foreach_norm(tensors))
+
+
 def is_view_of_tracked(tensor: Tensor) -> bool:
     """Made without gradients, such a view looks like a leaf that requires one, and gets none."""
     return tensor._base is not None and tensor._base.requires_grad
@@ -234,6 +264,14 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._post_accumulate_grad_hooks or {}
+
+
+def twin_of_parameter(parameter: Tensor) -> Tensor:
+    """Return a new leaf on the same memory, with the same hooks of the user's and no others."""
+    twin = torch.nn.Parameter(parameter.detach())
+    for hook in gradient_hooks(parameter):
+        twin.register_hook(hook)
+    return twin
 
 
 def is_alive(node: Node) -> bool:
@@ -277,6 +315,20 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dictionaries in which a module keeps its attributes, buffers and parameters."""
     tables = [vars(module), module._buffers, module._parameters]
     return [table for table in tables if isinstance(table, dict)]  # a scripted module has others
+
+
+def buffer_entries(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Yield each buffer's name, the dictionary that holds it, and its key in that."""
+    for prefix, module in model.named_modules():
+        if isinstance(module._buffers, dict):  # a scripted module has another kind
+            for key in module._buffers:
+                yield f"{prefix}.{key}".removeprefix("."), module._buffers, key
+
+
+def host_multiplies_in_16_bits() -> bool:
+    """Return whether the CPU may round the operands of a float32 product, as TF32 does on CUDA."""
+    products = getattr(torch.backends.mkldnn, "matmul", None)
+    return getattr(products, "fp32_precision", "none") not in ("none", "ieee")
 
 
 def own_buffers(module: torch.nn.Module) -> list[Tensor]:

@@ -2,8 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import stateless
 
+from gradaudit.torch_api import private
 from gradaudit.torch_api.compiler import running_wrapper
 from gradaudit.torch_api.patches import Patch
 from gradaudit.torch_api.self_check import UnsupportedTorchError, resolve
@@ -116,3 +117,17 @@ def clipping_patch(listener: Callable[[ClipCall], None]) -> dict[Patch, Any]:
 def substituted(module: nn.Module, tensors: Mapping[str, Tensor]) -> AbstractContextManager[Any]:
     """Let a module use other parameters and buffers for a while."""
     return stateless._reparametrize_module(module, dict(tensors), tie_weights=True)
+
+
+@contextmanager
+def no_accumulation_hooks(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Suspend the hooks that run once a gradient is complete, since they may step an optimizer."""
+    tables = [private.accumulation_hooks(leaf) for leaf in leaves]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)

@@ -121,7 +121,13 @@ def what_ran(run: Run) -> str:
     ending = "ended by " + run.exception if run.exception else "finished"
     ending = ending if run.finished else "unfinished when last saved"
     command = " ".join(w if w.endswith(HIDDEN) else shlex.quote(w) for w in run.command)
-    return f"{command or 'Python'}, started {run.started}, {ending} {run.updated}"
+    text = f"{command or 'Python'}, started {run.started}, {ending} {run.updated}"
+    if not run.seconds:
+        return text
+    share = run.own_seconds / run.seconds
+    return (
+        f"{text}; gradaudit took {run.own_seconds:,.1f} of its {run.seconds:,.1f} s ({share:.0%})"
+    )
 
 
 def movers(entry: LedgerEntry) -> str:

@@ -13,17 +13,20 @@ from gradaudit.auditing.examination import Examination
 from gradaudit.auditing.terms import split
 from gradaudit.live.audit import IN_PARTS, Auditor, AuditResult, AuditTask, analysing
 from gradaudit.live.backward_hook import BackwardCall
+from gradaudit.live.calls.noted_call import Forward
 from gradaudit.live.inventory import Inventory
-from gradaudit.live.own_work import OwnWork, Work
+from gradaudit.live.own_work import OwnWork
 from gradaudit.live.recording import LiveRecording
 from gradaudit.live.term_values import values_of
 from gradaudit.live.tracked import Tracked
+from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.tensors import same_bits
 from gradaudit.tape.graph import Op
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
 from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.torch_api.optimizers import ignores_scale
 from gradaudit.watching.events import NOT_AUDITED, Backward
 from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
 from gradaudit.watching.peers import Peers
@@ -41,6 +44,7 @@ class RunningBackward:
 
     call: BackwardCall
     graph: Graph
+    forward: Forward
     known: Backward  # as far as it is known before it runs
     peers: Peers
     recording: LiveRecording | None
@@ -48,8 +52,22 @@ class RunningBackward:
     parameters: Sequence[Tracked] = ()  # whose gradients are observed
     inspection: Inspection | None = None  # it stays None only if the tripwires fail
     early_audit: AuditResult = NOT_AUDITED
-    # The optimizers that have stepped inside it, each with whether that step was checked.
+    has_new_function_call: bool = False  # on its tape
+    # If it was not recorded:
+    head_audit: AuditResult | None = None
+    second_call: "Conclusion | None" = None
+    delivered_again: tuple[Fingerprints, float] | None = (
+        None  # by that, and how far they may be off
+    )
+    obstacle: str | None = None  # to a second call
+    is_second_call: bool = False
+    # The optimizers that have stepped inside it, each with whether ranks compared that step.
     steps_inside: Sequence[tuple[WatchedOptimizer, bool]] = ()
+
+    def without_graph(self) -> "RunningBackward":
+        """Return only what a second call needs, which keeps no activation alive."""
+        call = self.call._replace(roots=[root.detach() for root in self.call.roots])
+        return RunningBackward(call, Graph([]), self.forward, self.known, self.peers, None, False)
 
 
 class Conclusion(NamedTuple):
@@ -91,15 +109,27 @@ class BackwardAuditor:
         self._optimizers, self._inventory = optimizers, inventory
         self._work, self._budget = work, budget
 
-    def prepare(self, running: RunningBackward, hooks: ExitStack) -> None:
-        """Put hooks on the graph, to measure or cut terms and to keep gradients."""
+    def prepare(
+        self,
+        running: RunningBackward,
+        hooks: ExitStack,
+        audit_now: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Put hooks on the graph, to measure or cut terms and to keep gradients.
+
+        ``audit_now`` is called from within the backward, before a term that has woken is cut.
+        """
         inspection = running.inspection
         if running.recording is not None:
             self._work.audit(self._end_tape, running, running.recording)
         if running.recording is not None and inspection is not None:
             self._analyse(self._read_terms, running, running.recording, inspection)
-        if inspection is not None and self._tripwires.drops and not inspection.audited_early:
-            self._work.check(self._tripwires.cut_what_was_not_audited, inspection)
+        if (
+            inspection is not None
+            and self._tripwires.drops
+            and not (inspection.audited_early or running.second_call or running.is_second_call)
+        ):
+            self._work.check(self._tripwires.cut_what_is_not_audited, inspection, audit_now)
             if inspection.taps:  # what is cut from the backward would still be on the tape
                 running.recording = None
         if inspection is not None and inspection.taps:
@@ -146,12 +176,14 @@ class BackwardAuditor:
         # Whether a term wakes is known only afterwards, which is too late to judge it.
         is_wired = any(not wire.fault for wire in inspection.wires.values())
         may_wake = is_wired and self._scheduler.awaits_a_trip(step)
-        is_new = may_wake or tripwires.has_new_graph(inspection)
+        is_new = (
+            may_wake or inspection.is_new or running.is_second_call or running.has_new_function_call
+        )
         if not self._scheduler.grant_audit(step, (), running.known.site, is_new):
             return
         self._auditor.kernels.begin_audit(trusts_earlier_ones=not is_new)
         reached = [p for p in map(self._inventory.get, running.graph.leaves) if p is not None]
-        meant = _meant_by(self._optimizers.holding([parameter.key for parameter in reached]))
+        meant = meant_by(self._optimizers.holding([parameter.key for parameter in reached]))
         names = view.tape.weights if meant is None else {*meant, *(p.name for p in reached)}
         own = recording.own(view.derive({name: name for name in names}))
         findings = tripwires.cut_faulty_terms(inspection, own, self._auditor)
@@ -164,10 +196,14 @@ class BackwardAuditor:
     ) -> Conclusion:
         inspection, scheduler = running.inspection, self._scheduler
         if inspection is None or not inspection.audited_early:
-            has_tripped = bool(
-                inspection
-                and reach.keys
-                and self._work.check(self._tripwires.has_tripped, inspection)
+            has_tripped = (
+                running.is_second_call
+                or running.has_new_function_call
+                or bool(
+                    inspection
+                    and reach.keys
+                    and self._work.check(self._tripwires.has_tripped, inspection)
+                )
             )
             if not scheduler.grant_audit(step, reach.optimizers, running.known.site, has_tripped):
                 is_scheduled = scheduler.is_scheduled(step, reach.optimizers)
@@ -177,7 +213,7 @@ class BackwardAuditor:
         start = time.perf_counter()
         conclusion = self._analyse(self._audit, running, recording, reach, step)
         # Recording slowed the user's own pass too, by about half of this.
-        self._work.seconds[Work.AUDIT] += (time.perf_counter() - start) / 2
+        self._work.count_as_audit((time.perf_counter() - start) / 2)
         return conclusion or Conclusion(AuditResult(has_failed=True))
 
     def _audit(
@@ -191,10 +227,11 @@ class BackwardAuditor:
                 return Conclusion()
         task = _Task(
             step,
-            meant=_meant_by(reach.optimizers),
+            meant=meant_by(reach.optimizers),
             adaptive=_adaptive(reach.optimizers),
             skips_overflows=running.known.scale is not None,
             looks_ahead=True,
+            warns_of_gates=True,
             running=running,
             optimizers=reach.optimizers,
         )
@@ -218,15 +255,20 @@ def _terms_alone(recording: LiveRecording) -> AuditResult:
     return AuditResult(terms=values_of(split(view.tape)))
 
 
-def _meant_by(optimizers: Sequence[WatchedOptimizer]) -> set[str] | None:
+def meant_by(optimizers: Sequence[WatchedOptimizer]) -> set[str] | None:
     """Name the weights that these optimizers train. By hand, any weight may be meant."""
-    return {p.name for each in optimizers if not each.is_by_hand for p in each.parameters} or None
+    return {
+        p.name
+        for each in optimizers
+        if not each.is_by_hand
+        for p in (*each.parameters, *each.masters)
+    } or None
 
 
 def _adaptive(optimizers: Sequence[WatchedOptimizer]) -> set[str]:
     """Name the parameters whose optimizer ignores a gradient's scale."""
-    chosen = (each for each in optimizers if (o := each.get()) and "eps" in o.defaults)
-    return {parameter.name for each in chosen for parameter in each.parameters}
+    chosen = (each for each in optimizers if (o := each.get()) and ignores_scale(o))
+    return {parameter.name for each in chosen for parameter in (*each.parameters, *each.masters)}
 
 
 def _stale_copies(view: TapeView, inventory: Inventory) -> dict[Tracked, Origin]:

@@ -1,7 +1,7 @@
 """What can happen in a training loop. Observers write these facts, and rules read them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -11,11 +11,12 @@ from gradaudit.live.audit import AuditResult
 from gradaudit.live.fault import Fault
 from gradaudit.live.term_values import Mean
 from gradaudit.live.tracked import Masks, Tracked
+from gradaudit.numerics.fingerprints import Fingerprints
+from gradaudit.numerics.readings import Reading
 from gradaudit.report.finding import Severity
 from gradaudit.report.intent import Mark, current_mark
 from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.tape.origin import Origin
-from gradaudit.watching.finiteness import Finiteness
 
 NOT_AUDITED = AuditResult()
 
@@ -31,9 +32,8 @@ class IdleRowGradient:
 
 @dataclass(frozen=True)
 class BackwardDetails:
-    """What is known of a backward only on a checked step."""
+    """What is known of a backward only on an audited step."""
 
-    weights_sample: Mapping[int, int] = field(default_factory=dict)
     elements: int = 0  # in all the tensors of its graph, which tells the size of its batch
     feeds_inputs: bool = False  # it also left gradient on tensors that are no parameters
     selects_rows: bool = False
@@ -46,13 +46,15 @@ class Backward:
 
     origin: Origin
     step: int = 0
-    loss: Finiteness | None = None
-    scale: Tensor | None = None  # that a gradient scaler gave the loss
+    loss: Fingerprints | None = None
+    weights: Fingerprints | None = None  # that it reached; only by hand, or on an audited step
+    scale: Reading | None = None  # that a gradient scaler gave the loss
     reached: frozenset[int] = frozenset()  # the keys of parameters
     optimizers: frozenset[int] = frozenset()  # the numbers of those that it reached
     is_by_hand: bool = False  # no optimizer holds what it reached
     retained: bool = False  # its graph is kept for another
     seeded: bool = False  # it was given the gradient to start from
+    is_new: bool = False  # no audit had seen its graph, or some call of its loss head
     raised: bool = False
     details: BackwardDetails | None = None
     audit: AuditResult = NOT_AUDITED
@@ -62,6 +64,13 @@ class Backward:
     def site(self) -> tuple[tuple[str, int], ...]:
         """The lines by which it was called."""
         return tuple(self.origin.calls())
+
+    def weights_differ(self, other: "Backward", key: int) -> bool:
+        """Return whether a parameter is known to have moved between the two."""
+        first, second = self.weights, other.weights
+        if first is None or second is None or key not in first or key not in second:
+            return False
+        return first.of(key).tobytes() != second.of(key).tobytes()
 
     def without_a_step(self, why: str) -> UncheckedItem:
         """Return the unchecked item for calls like this one, if no step uses them."""
@@ -79,11 +88,11 @@ class GradientFates:
 
     def __init__(self) -> None:
         # For each that came to a step, whether a gradient scaler skipped that step.
-        self._overflowed: WeakKeyDictionary[Backward, Tensor | bool] = WeakKeyDictionary()
+        self._overflowed: WeakKeyDictionary[Backward, Reading | bool] = WeakKeyDictionary()
         self._cleared: WeakSet[Backward] = WeakSet()
         self._read: WeakKeyDictionary[Backward, bool] = WeakKeyDictionary()
 
-    def note_step(self, backwards: Iterable[Backward], overflowed: Tensor | bool) -> None:
+    def note_step(self, backwards: Iterable[Backward], overflowed: Reading | bool) -> None:
         for backward in backwards:
             self._overflowed[backward] = overflowed
 
@@ -97,11 +106,11 @@ class GradientFates:
         return backward in self._overflowed
 
     def has_overflowed(self, backward: Backward) -> bool:
-        return bool(self._overflowed.get(backward, False))
+        return bool(float(self._overflowed.get(backward, False)))
 
     def was_applied(self, backward: Backward) -> bool:
         """Return whether it reached an update, unless a guard refused that."""
-        return backward.is_by_hand or not self._overflowed.get(backward, True)
+        return backward.is_by_hand or not float(self._overflowed.get(backward, True))
 
     def was_cleared(self, backward: Backward) -> bool:
         return backward in self._cleared
@@ -154,8 +163,11 @@ class GradientCleared(ParameterEvent):
     had_content: bool = False  # known to have been finite and not zero
 
 
+@dataclass(frozen=True, eq=False)
 class GradientEdited(ParameterEvent):
     """Gradients were changed, other than by one factor for all or by clipping."""
+
+    by_collective: bool = False  # one has written to them, so the edit may be an average
 
 
 class GradientKept(ParameterEvent):
@@ -179,6 +191,7 @@ class Rescaled(ParameterEvent):
     """All gradients were multiplied by one factor."""
 
     factor: float = 1.0
+    norm: float = 0.0  # of all of them afterwards
 
 
 class Unscaled(ParameterEvent):
@@ -196,6 +209,11 @@ class Clipped(ParameterEvent):
 @dataclass(frozen=True, eq=False)
 class WeightsEdited(ParameterEvent):
     differences: Mapping[Tracked, Tensor] = field(default_factory=dict)
+    distance: float = 0.0  # an estimate, for large tensors
+
+
+class MastersApart(ParameterEvent):
+    """The model's weights are not what their master weights round to. ``origin`` loaded them."""
 
 
 class StateEdited(ParameterEvent):
@@ -210,4 +228,44 @@ class TermLeftOut(ParameterEvent):
     """A sum was read at ``origin``. Backward ran through some of its terms, and not this one."""
 
 
-Event = Backward | ParameterEvent | NotChecked
+@dataclass(frozen=True)
+class Remark:
+    """Something was taken on trust, which the report should say."""
+
+    text: str
+
+
+@dataclass(eq=False)
+class Deferred:
+    """Stands for events that can be told only once some fingerprints have reached the host."""
+
+    find: "Callable[[], Sequence[Event]]"
+
+    @cached_property
+    def events(self) -> "Sequence[Event]":
+        return self.find()
+
+
+Event = Backward | ParameterEvent | NotChecked | Remark | Deferred
+
+
+def resolved(events: Iterable[Event]) -> list[Event]:
+    """Return the events with the deferred ones found, less gradients that were cleared in time."""
+    found: list[Event] = []
+    for given in events:
+        for event in given.events if isinstance(given, Deferred) else (given,):
+            if isinstance(event, GradientCleared):
+                found = [e for earlier in found for e in _without(earlier, event.reached)]
+            elif isinstance(event, GradientLeftOver):
+                kept = {key for e in found if isinstance(e, GradientKept) for key in e.reached}
+                found += _without(event, kept)
+                continue
+            found.append(event)
+    return found
+
+
+def _without(event: Event, keys: Set[int]) -> list[Event]:
+    if not isinstance(event, GradientKept | GradientLeftOver):
+        return [event]
+    masks = {p: mask for p, mask in event.parameters.items() if p.key not in keys}
+    return [replace(event, parameters=masks)] if masks else []

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit.live.inventory import Inventory
+from gradaudit.live.tracked import numbers_of
 from gradaudit.numerics.tensors import is_dense_block, overwrite
 from gradaudit.tape.flags import select
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.handles import StoredTensor
 from gradaudit.torch_api import private
 from gradaudit.torch_api.optimizers import parameters_of
-from gradaudit.watching.finiteness import Finiteness, numbers_of
 
 # How many steps of each optimizer any guard has held back. A watch around that guard must know.
 _held_back_steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -123,29 +122,3 @@ def discard_gradients(parameters: Iterable[Tensor], keeps_tensors: bool) -> None
                 parameter.grad.zero_()
             else:
                 parameter.grad = None
-
-
-class RunningStatistics:
-    """Repairs a batch norm's statistics, which a NaN batch spoils long before the step."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
-        self._buffers: list[Tensor] = []
-        self._copies: list[Tensor] = []
-
-    def remember(self, looks_for_modules: bool) -> None:
-        """Copy the statistics, before a step's forward pass."""
-        if looks_for_modules:
-            modules = (module for model in self._inventory.models for module in model.modules())
-            norms = [module for module in modules if getattr(module, "track_running_stats", False)]
-            buffers = (buffer for norm in norms for buffer in norm.buffers(recurse=False))
-            self._buffers = [buffer for buffer in buffers if type(buffer) is Tensor]  # not lazy
-            self._copies = [buffer.clone() for buffer in self._buffers]
-        elif self._buffers:
-            private.copy_all(self._copies, self._buffers)
-
-    def restore_if_non_finite(self) -> None:
-        floating = [buffer for buffer in self._buffers if buffer.is_floating_point()]
-        if Finiteness(floating).non_finite():
-            for buffer, copy in zip(self._buffers, self._copies, strict=True):
-                overwrite(buffer, copy)

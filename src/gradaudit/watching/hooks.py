@@ -46,7 +46,7 @@ class Hooks(BackwardHook):
         self._work.begin_here()
         super().attach(stack)
         stack.enter_context(self._steps)
-        at_border = self._observed_when_checked(self._monitor.observers.at_intent_border)
+        at_border = self._observed(self._monitor.observers.at_intent_border)
         intent.listeners.append(at_border)
         stack.callback(intent.stop_listening, at_border)
 
@@ -56,13 +56,14 @@ class Hooks(BackwardHook):
             Patch.OPTIMIZER_INIT: self._after(lambda new, _: monitor.optimizer_made(new)),
             Patch.BEFORE_ANY_STEP: uncompiled(self._step_begins),
             Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
+            **monitor.gradient_hooks.patches(),
             **ScalerHooks(monitor, self._deliver).patches(),
             Patch.SAVE_STATE: self._after(lambda saved, _: check(observers.state_saved, saved)),
             Patch.LOAD_STATE: self._after(lambda loaded, _: monitor.state_loaded(loaded)),
             Patch.LOAD_WEIGHTS: self._after(
                 lambda model, _: check(observers.weights_loaded, model)
             ),
-            **training_hooks.clipping_patch(self._observed_when_checked(observers.before_clipping)),
+            **training_hooks.clipping_patch(self._observed(observers.before_clipping)),
         }
 
     def _after(self, action: Callable[[Any, Any], object]) -> Wrap:
@@ -72,22 +73,29 @@ class Hooks(BackwardHook):
 
         return after_each_call(hook)
 
-    def _observed_when_checked(self, action: Callable[..., None]) -> Callable[..., None]:
+    def _observed(self, action: Callable[..., None]) -> Callable[..., None]:
         def hook(*args: Any) -> None:
-            is_checked = self._monitor.observers.keeps_copies
-            if is_checked and self._is_active() and not private.in_backward():
+            if self._is_active() and not private.in_backward():
                 self._work.check(action, *args)
 
         return hook
 
     def _pause(self) -> None:
         self._recorder.discard()
+        self._monitor.calls.turn_off()
+
+    def _take_modes_off(self) -> None:
+        self._monitor.take_modes_off()
 
     def _resume(self) -> None:
         self._monitor.follow_plan()
 
     def _enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._monitor.enter_compiled(function, args, kwargs)
+
+    def _leave_compiled(self, result: Any) -> None:
+        self._monitor.calls.leave_compiled(result)
+        super()._leave_compiled(result)
 
     def _backward(self, call: BackwardCall, run: Callable[[], None]) -> None:
         if self._steps.running:
@@ -123,7 +131,7 @@ class Hooks(BackwardHook):
         if ours or inventory.open_ended:
             self._monitor.mark_unchecked(_IN_ANOTHER_THREAD)
             for parameter in ours:
-                parameter.observed.clear()  # or the copies would accuse
+                parameter.observed.clear()  # or their fingerprints would accuse
 
     def _step_begins(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_active():

@@ -5,9 +5,11 @@ scaler's skip, DeepSpeed and an update by hand all come down to those three.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +19,19 @@ from torch.optim import Optimizer
 from gradaudit.auditing.kernels import Kernels
 from gradaudit.live.audit import Auditor, AuditResult
 from gradaudit.live.backward_hook import BackwardCall
+from gradaudit.live.calls.call_log import CallLog
+from gradaudit.live.calls.noted_call import Forward
 from gradaudit.live.compiled_call import kind_of_call
+from gradaudit.live.function_checks import FunctionChecks
+from gradaudit.live.gradient_hooks import GradientHooks
 from gradaudit.live.inventory import Inventory
 from gradaudit.live.own_work import OwnWork, Work
 from gradaudit.live.recorder import Recorder
 from gradaudit.live.recording import REPLAYED_STEPS, LiveRecording
+from gradaudit.live.tracked import gradient_prints, weight_prints
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.fingerprints import Fingerprints
+from gradaudit.numerics.readings import Reading
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import Refusal, Report
@@ -32,21 +41,21 @@ from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
 from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.data_parallel import UNSEEN_REPLICAS, has_replicas_in_threads
-from gradaudit.torch_api.optimizers import fires_hooks, steps_taken, was_loaded
+from gradaudit.torch_api.optimizers import fires_hooks, steps_taken
 from gradaudit.torch_api.scalers import loss_scale_in
+from gradaudit.watching.after_the_fact import AfterTheFact
 from gradaudit.watching.backward_audit import BackwardAuditor, Conclusion, RunningBackward
 from gradaudit.watching.events import NOT_AUDITED, Backward, GradientFates, NotChecked
-from gradaudit.watching.finiteness import Finiteness
-from gradaudit.watching.holding_back import RunningStatistics, discard_gradients
+from gradaudit.watching.holding_back import discard_gradients
 from gradaudit.watching.ledger import Ledger
 from gradaudit.watching.observers.observers import Observers, Update
 from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
 from gradaudit.watching.options import Action
 from gradaudit.watching.peers import Peers
-from gradaudit.watching.rules.rule import AuditRequest, Context, Result
-from gradaudit.watching.rules.table import Moment, Rules
+from gradaudit.watching.rules.rule import Context
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.scheduler import Plan, Reason, Scheduler
+from gradaudit.watching.step_judge import StepJudge, doubts_among
 from gradaudit.watching.step_record import Outcome, StepRecord
 from gradaudit.watching.tripwires.tripwires import Tripwires
 from gradaudit.watching.verdict import APPLY, Decision, StepVerdict, decide, decide_afterwards
@@ -55,7 +64,8 @@ _STEPS_INSIDE_BACKWARD = (
     "a guard cannot judge an optimizer that steps inside backward, before all gradients are known; "
     "step after backward, or use watch"
 )
-_NO_BACKWARD = UncheckedItem("a step whose gradients come from no backward that was observed")
+_MOST_REPEATABLE = 8  # micro-batches, whose inputs are kept until their step
+_MOST_TRACES_IN_A_WATCH = 3  # once its weights are NaN, every step is
 _FROM_COMPILED_CODE = AuditResult(
     has_failed=True, unchecked=("a backward that is called from compiled code",)
 )
@@ -82,16 +92,30 @@ class Monitor:
         self._fates = fates = GradientFates()
         self.scheduler = scheduler = Scheduler(every, fates, is_guarded=action is not None)
         self.optimizers = optimizers = Optimizers(inventory, scheduler, log, self._optimizer_died)
-        self.observers = Observers(inventory, optimizers, fates, log, budget, self.work)
-        self._rules = Rules(Context(inventory, fates, raises or action is not None))
+        self.observers = observers = Observers(inventory, optimizers, fates, log, budget, self.work)
+        is_guarded, work = action is not None, self.work
+        self._functions = FunctionChecks(
+            inventory, log.acceptance, work, budget, self._is_recording
+        )
+        self.calls = CallLog(
+            work, observers, self._functions, self.recorder.sit_out_evaluation, is_guarded
+        )
+        observers.calls = self.calls
+        self.gradient_hooks = GradientHooks(work)
+        self._judge = StepJudge(Context(inventory, fates), log, self._request_audit, is_guarded)
         self._tripwires = Tripwires(log, action, scheduler, fates)
         self._auditor = Auditor(inventory, log.acceptance, Kernels(reuses_results=every != 1))
-        self._audits = BackwardAuditor(
-            self._auditor, self._tripwires, scheduler, optimizers, inventory, self.work, budget
+        shared = self._auditor, self._tripwires, scheduler, optimizers
+        self._audits = BackwardAuditor(*shared, inventory, work, budget)
+        self._after_the_fact = AfterTheFact(
+            self._audits, *shared, observers, inventory, work, budget, is_guarded
         )
         self._ledger = Ledger(fates)
-        self._statistics = RunningStatistics(inventory)
+        self._waits_for_devices = raises or is_guarded
         self._running: RunningBackward | None = None
+        # The last backward calls, while a NaN in their step could be traced by a second call.
+        self._repeatable: deque[tuple[Backward, RunningBackward]] = deque(maxlen=_MOST_REPEATABLE)
+        self._traces_left = math.inf if is_guarded else _MOST_TRACES_IN_A_WATCH
         self._open_steps = 0  # of optimizers, which may call each other
         self._requests: list[tuple[Reason, WatchedOptimizer]] = []  # for when those have ended
         self._dead: list[WatchedOptimizer] = []
@@ -100,17 +124,15 @@ class Monitor:
 
     def backward(self, call: BackwardCall, run: Callable[[], None]) -> Decision:
         """Observe the user's backward, which ``run`` runs. By hand, it also counts as a step."""
-        recording = self.recorder.recording
-        if recording is not None:
-            self.recorder.stop()
-            recording = None if recording.is_passive else recording
+        self.take_modes_off()
         step = self.optimizers.earliest_step(self.optimizers.active)
         known = Backward(Origin.here(), step, retained=call.retained)
-        graph = self.work.check(Graph.behind, call.roots) or Graph([])
+        graph, forward = self.work.check(self._behind, call.roots) or (Graph([]), Forward([], {}))
+        recorder = self.recorder
         running = RunningBackward(
-            call, graph, known, self.peers, recording, self.recorder.began_midway
+            call, graph, forward, known, self.peers, recorder.recording, recorder.began_midway
         )
-        if self.recorder.in_compiled_code and self.plan.audit:
+        if recorder.in_compiled_code and self.plan.audit:
             running.recording, running.early_audit = None, _FROM_COMPILED_CODE
         with ExitStack() as until_audited:
             try:
@@ -121,7 +143,7 @@ class Monitor:
                     self.work.check(self._before_backward, running, scale)
                     if self.action is not None and has_replicas_in_threads(graph.nodes):
                         self._refuse_replicas(graph)
-                    self._audits.prepare(running, hooks)
+                    self._prepare_audits(running, hooks)
                     self._running = running
                     run()
             except BaseException:
@@ -141,19 +163,40 @@ class Monitor:
         if self._running is not None and not self.work.is_running:
             self.work.check(inspect, self._running)
 
+    def _behind(self, roots: Sequence[Tensor]) -> tuple[Graph, Forward]:
+        return Graph.behind(roots), self.calls.forward_behind(roots)
+
     def _before_backward(self, running: RunningBackward, scale: Tensor | None) -> None:
-        call, graph = running.call, running.graph
+        call, graph, known = running.call, running.graph, running.known
+        factor = loss_scale_in(graph) if scale is None else scale
+        reading = None if factor is None else Reading(factor)
+        inspection = self._tripwires.inspect(graph, running.forward, reading, known.origin)
+        if inspection.is_new or self.plan.audit:
+            self.optimizers.track_parameters_of(graph)
         running.parameters, details = self.observers.before_backward(graph, running.recording)
         running.known = Backward(
-            running.known.origin,
-            running.known.step,
-            Finiteness(call.roots),
-            loss_scale_in(graph) if scale is None else scale,
+            known.origin,
+            known.step,
+            Fingerprints(enumerate(call.roots)),
+            scale=reading,
             retained=call.retained,
             seeded=any(seed is not None for seed in call.seeds),
+            is_new=inspection.is_new,
             details=details,
         )
-        running.inspection = self._tripwires.inspect(graph, running.known.scale)
+        running.inspection = inspection
+
+    def _prepare_audits(self, running: RunningBackward, hooks: ExitStack) -> None:
+        running.has_new_function_call = (
+            running.recording is not None and self._functions.has_new_kind_on_tape
+        )
+        self._after_the_fact.before_backward(running)
+        self._audits.prepare(running, hooks, partial(self._after_the_fact.call_again, running))
+        self._functions.observe_backward(hooks)
+        if running.inspection is not None:
+            self.gradient_hooks.observe(
+                hooks, running.inspection.hooks, self._tripwires.calls.cleared
+            )
 
     def _refuse_replicas(self, graph: Graph) -> None:
         """Raise if DataParallel's replicas train our weights: a guard could only skip each step."""
@@ -168,7 +211,7 @@ class Monitor:
         reach = self.work.check(self._reach_of, running, raised) or Reach()
         step = optimizers.earliest_step(reach.optimizers or optimizers.active)
         step = optimizers.latest_step if running.steps_inside else step
-        audit, doubts = Conclusion() if raised else self._audits.conclude(running, reach, step)
+        audit, doubts = Conclusion() if raised else self._conclude_audits(running, reach, step)
         doubts += tuple(f"not checked: {item}" for item in audit.unchecked)
         backward = replace(
             running.known,
@@ -181,11 +224,12 @@ class Monitor:
             doubts=doubts,
         )
         completed = self.work.check(self._complete, running, reach, backward)
-        backward = completed or replace(backward, details=None)  # a failure has cost the copies
+        backward = completed or replace(backward, details=None)  # a failure has cost them
         self.scheduler.backward_ended(backward)
-        for optimizer, was_checked in running.steps_inside:
+        self.work.check(self._release_forward, running, backward)
+        for optimizer, was_compared in running.steps_inside:
             self._fates.note_step([backward], overflowed=False)
-            self._count_audits(optimizer, was_checked, [backward])
+            self._count_audits(optimizer, was_compared, [backward])
         if not running.steps_inside:
             for optimizer in optimizers.active if raised else reach.optimizers:
                 optimizer.events.append(backward)
@@ -200,8 +244,40 @@ class Monitor:
         self.follow_plan()
         return decision
 
+    def _conclude_audits(self, running: RunningBackward, reach: Reach, step: int) -> Conclusion:
+        conclusion = self._audits.conclude(running, reach, step)
+        audit, doubts = self._after_the_fact.after_backward(running, reach, conclusion)
+        if running.inspection is not None and running.inspection.faulty_terms:
+            self._functions.drop_waiting()  # what has been cut would be blamed again
+        for checked_call in self._functions.conclude(audit, learns_from_errors=self.action is None):
+            audit = audit.joined(checked_call)
+        # A recording sees what a loss head cannot, such as a tensor that comes back from NumPy.
+        if running.head_audit is not None or (
+            audit.checks and self._auditor.numbers.needs_another_step
+        ):
+            for optimizer in reach.optimizers:
+                self._request_audit(optimizer)
+        return Conclusion(audit, doubts)
+
+    def _release_forward(self, running: RunningBackward, backward: Backward) -> None:
+        """Let go of what the backward's calls hold, but keep the arguments to trace a NaN."""
+        if not backward.retained:
+            running.forward.release_outputs()
+            running.forward.spend()
+        self.calls.forget_reads()
+        self._functions.choose_a_call(
+            self.scheduler.has_time_for_spot_check(self._functions.seconds)
+        )
+        is_known_in_time = self._waits_for_devices or all(
+            root.is_cpu for root in running.call.roots
+        )
+        if self._traces_left and is_known_in_time and backward.reached and not backward.raised:
+            self._repeatable.append((backward, running.without_graph()))
+
     def _reach_of(self, running: RunningBackward, raised: bool) -> Reach:
-        reached = self.observers.reached(running.parameters)
+        if self.plan.audit or running.known.is_new:
+            self.inventory.refresh()  # only now has FSDP put its sharded parameters back
+        reached = self.observers.reached(running.parameters, running.graph, running.call.inputs)
         if running.steps_inside:
             stepped = [optimizer for optimizer, _ in running.steps_inside]
             return Reach(reached, frozenset().union(*(each.keys for each in stepped)), stepped)
@@ -218,12 +294,16 @@ class Monitor:
         if inspection is not None and is_ours and not (backward.raised or reach.is_unwatched):
             trips = self._tripwires.conclude(inspection, backward)
         view = None if recording is None or recording.failure else recording.view
-        if trips or backward.details is not None:
-            backward = replace(
-                backward,
-                doubts=(*backward.doubts, *(trip.description for trip in trips if trip.holds_back)),
-                details=self.observers.details_of(backward, reach, view, self.peers.grad_is_own),
+        if doubts := [trip.description for trip in trips if trip.holds_back]:
+            why = (
+                f"; it could not be audited after the fact: {running.obstacle}"
+                if running.obstacle
+                else ""
             )
+            backward = replace(
+                backward, doubts=(*backward.doubts, *(doubt + why for doubt in doubts))
+            )
+        backward = self.observers.completed(backward, reach, view)
         for trip in trips:
             self._tripwires.waiting.add(trip, backward)
         if audit.terms:
@@ -245,15 +325,24 @@ class Monitor:
         ``update`` is given if an optimizer is about to read ``.grad``. One that calls others asks
         again for each of them, within the same step.
         """
-        if optimizer.record is None:
+        is_first = optimizer.record is None
+        if is_first:
             self.pause_recording(optimizer)
             self._open_steps += 1
             optimizer.record = optimizer.new_record(self.optimizers.latest_step + 1)
-            verdict = self.work.check(self._open_and_judge, optimizer, update, expected)
-        else:
-            verdict = self.work.check(self._judge_before, optimizer, update)
+        late_errors = self.work.check(
+            self._observe_step, optimizer, update, expected if is_first else None
+        )
+        verdict = None if late_errors is None else StepVerdict()
+        if late_errors is not None and not optimizer.is_judged_late:
+            self._trace_non_finite(optimizer)
+            verdict = self.work.check(
+                self._judge.before_step, optimizer, optimizer.record, self.peers
+            )
         if verdict is None:  # our own work has failed, and has left an event that says so
-            verdict = StepVerdict(doubts=(*_items_in(optimizer.events),))
+            verdict = StepVerdict(doubts=(*doubts_among(optimizer.events),))
+        if late_errors:
+            verdict = verdict._replace(errors=verdict.errors + late_errors)
         self.log.has_unannounced_error |= bool(verdict.errors)
         if self.budget.is_on_a_card:
             self.work.check(self.budget.give_way)
@@ -265,10 +354,12 @@ class Monitor:
         verdict = None
         if outcome is Outcome.APPLIED:  # a scaler or a guard may have decided otherwise
             outcome = optimizer.record.outcome
-        if self.recorder.recording is not None and self._running is None:
-            self.recorder.stop()
+        if self._running is None:
+            self.take_modes_off()
         try:
-            if outcome is not Outcome.RAISED:
+            if outcome is Outcome.RAISED:
+                self.observers.forget_weights_and_state(optimizer)
+            else:
                 verdict = self.work.check(self._judge_after, optimizer, outcome)
         finally:
             record, optimizer.record = optimizer.update_record(), None
@@ -276,9 +367,10 @@ class Monitor:
             self._open_steps -= 1
             self.work.check(self._close, optimizer, record, outcome)
         if self._running is None:
+            self._functions.drop_waiting()
             self.make_plan()
-        if self.plan.check:
-            self.work.check(self.observers.after_step, optimizer, outcome, self.plan.audit)
+        if self.plan.audit and outcome is not Outcome.RAISED:
+            self.work.check(self.observers.after_step, optimizer)
         if verdict is None or outcome is Outcome.REFUSED:
             return APPLY
         return self.decide_afterwards(verdict)
@@ -307,44 +399,93 @@ class Monitor:
         self.log.has_unanswered_error = False
         return decide_afterwards(verdict._replace(has_other_error=True), self.action)
 
+    def take_modes_off(self) -> None:
+        """Stop recording and noting, and keep what there is. ``follow_plan`` starts them again."""
+        if self.recorder.recording is not None:
+            self.recorder.stop()
+        self.calls.turn_off()
+
     def pause_recording(self, optimizer: WatchedOptimizer) -> None:
         """Stop recording for a step. The tape is kept if another optimizer has yet to use it."""
         if self.recorder.recording is not None:
             keeps_tape = self.recorder.is_kept and self.optimizers.others_may_step(optimizer)
             self.recorder.before_step(optimizer.parameters, keeps_tape)
+        if not private.in_backward():
+            self.calls.turn_off()
 
-    def record_writes(self) -> None:
-        """On an audited step, note the lines that write to tensors within an optimizer's step."""
-        if self.plan.audit and self._running is None:
-            self.recorder.start(writes_only=True)
+    def note_writes(self) -> None:
+        """Note the lines that write to tensors within an optimizer's own code."""
+        if self._running is None:
+            self.calls.turn_on()
 
-    def _open_and_judge(
-        self, optimizer: WatchedOptimizer, update: Update | None, expected: Outcome
-    ) -> StepVerdict:
-        optimizers, scheduler, is_checked = self.optimizers, self.scheduler, self.plan.check
-        if not (optimizer.steps or scheduler.backwards or self._running) and optimizers.steps:
+    def _observe_step(
+        self, optimizer: WatchedOptimizer, update: Update | None, expected: Outcome | None
+    ) -> tuple[Finding, ...]:
+        """Bring the record up to date. Return the deferred errors that can wait no longer."""
+        late: tuple[Finding, ...] = ()
+        has_changed = expected is not None and self._open(optimizer, expected)
+        record = self.observers.before_step(optimizer, update)
+        if expected is not None and not optimizer.is_by_hand:
+            late = self._give_up_waiting(optimizer.keys, record.step)
+        if has_changed or (expected is not None and not (self.plan.audit or record.applied)):
+            self._requests.append((Reason.CHANGE, optimizer))
+        if not optimizer.is_judged_late:
+            self._judge.catch_up(self.peers)
+            optimizer.record = record.with_answers()
+        return late
+
+    def _open(self, optimizer: WatchedOptimizer, expected: Outcome) -> bool:
+        """Begin the step's record. Return whether the optimizer's parameters have changed."""
+        optimizers, plan = self.optimizers, self.plan
+        if not (optimizer.steps or self.scheduler.backwards or self._running) and optimizers.steps:
             # Made after the backward that it steps with, as Pyro does for each parameter.
             optimizer.last_step = min(optimizer.last_step, optimizers.latest_step - 1)
         step = optimizers.step_of(optimizer)
         has_changed = not optimizer.is_by_hand and optimizers.update_parameters(optimizer)
         if self._running is not None:
             self._step_inside_backward(self._running, optimizer, step)
+        is_audited = plan.audit or any(
+            isinstance(e, Backward) and (e.is_new or e.audit.is_complete) for e in optimizer.events
+        )
+        is_compared = plan.compare and not self.peers.grad_is_own
+        is_urgent = is_audited or is_compared or self._waits_for_devices
+        optimizer.is_judged_late = optimizer.is_on_a_device and not is_urgent
         optimizer.record = optimizer.new_record(
             step,
             optimizer=optimizer.get(),
             place=-1 if optimizer.is_by_hand else optimizers.watched.index(optimizer),
             origin=Origin.here(),
             outcome=expected,
-            is_checked=is_checked,
-            is_routine=is_checked
+            is_audited=is_audited,
+            is_compared=plan.compare,
+            is_routine=is_compared
             and not optimizer.is_by_hand
             and self._is_routine(optimizer, step),
         )
-        late = () if optimizer.is_by_hand else self._give_up_waiting(optimizer.keys, step)
-        verdict = self._judge_before(optimizer, update)
-        if has_changed or not (is_checked or optimizer.record.applied):
-            self._requests.append((Reason.CHANGE, optimizer))
-        return verdict._replace(errors=verdict.errors + late) if late else verdict
+        return has_changed
+
+    def _trace_non_finite(self, optimizer: WatchedOptimizer) -> None:
+        """Find where a NaN has begun, by a second call, while the weights are still unharmed."""
+        record = optimizer.record
+        assert record is not None
+        if not self._repeatable or record.outcome is not Outcome.APPLIED or private.in_backward():
+            return
+        if (
+            not self.work.check(lambda: record.has_non_finite_gradient)
+            or record.source_of_non_finite
+        ):
+            return
+        own = [
+            (backward, running)
+            for backward, running in self._repeatable
+            if backward in record.applied
+        ]
+        with_bad_loss = [pair for pair in own if pair[0].loss and pair[0].loss.non_finite()]
+        self._traces_left -= 1
+        sources = (
+            self._after_the_fact.trace_non_finite(running) for _, running in with_bad_loss or own
+        )
+        optimizer.record = replace(record, traced_non_finite=next(filter(None, sources), None))
 
     def _step_inside_backward(
         self, running: RunningBackward, optimizer: WatchedOptimizer, step: int
@@ -355,25 +496,11 @@ class Monitor:
             parameter.ever_reached = True
         keys = frozenset(parameter.key for parameter in reached)
         optimizer.events.append(replace(running.known, step=step, reached=keys))
-        running.steps_inside = [*running.steps_inside, (optimizer, self.plan.check)]
+        running.steps_inside = [*running.steps_inside, (optimizer, self.plan.compare)]
 
     def _is_routine(self, optimizer: WatchedOptimizer, step: int) -> bool:
         is_first = self.optimizers.is_in_first_steps(optimizer)
-        return is_first or optimizer.refused_in_a_row > 0 or self.scheduler.sampled(step).check
-
-    def _judge_before(self, optimizer: WatchedOptimizer, update: Update | None) -> StepVerdict:
-        record = self.observers.before_step(optimizer, update, self.plan.audit)
-        results = self.peers.compare(record, self._ask_rules(optimizer, record, "before_step"))
-        is_guarded = self.action is not None and record.outcome is Outcome.APPLIED
-        if is_guarded and not record.applied and _has_gradient(optimizer):
-            results.append(_NO_BACKWARD)
-        errors, doubts, _ = self.log.enter(results, record.step)
-        doubts = (*_items_in(record.events), *doubts)
-        for backward in record.applied:
-            if backward.audit.findings:
-                errors = (*backward.audit.errors, *errors)
-            doubts += backward.doubts
-        return StepVerdict(errors, doubts)
+        return is_first or optimizer.refused_in_a_row > 0 or self.scheduler.sampled(step).compare
 
     def _decide(self, optimizer: WatchedOptimizer, verdict: StepVerdict) -> Decision:
         """Take a guard's decision. A failure here is raised, since it must not let a step pass."""
@@ -383,14 +510,14 @@ class Monitor:
             raise UsageError(_STEPS_INSIDE_BACKWARD)
         if record.outcome is Outcome.REFUSED:
             return Decision("skip")
-        if record.outcome is Outcome.OVERFLOWED and record.found_inf is None:
+        is_skipped = record.outcome is Outcome.OVERFLOWED
+        if is_skipped and record.found_inf is None and not _names_no_weight(verdict):
             return APPLY  # the scaler has not called the optimizer
         with private.unobserved():
             verdict = verdict._replace(has_other_error=self.log.has_unanswered_error)
             decision = self.peers.vote(decide(verdict, self.action, optimizer.refused_in_a_row))
-            # A fused optimizer skips an overflow by itself. To ask it means a wait for the device.
-            if decision.kind != "apply" and record.found_inf:
-                return APPLY
+            if is_skipped and not _names_no_weight(verdict):
+                return APPLY  # a fused optimizer skips an overflow by itself
             self.log.has_unanswered_error = False
             if decision.kind != "apply":
                 self._refuse(optimizer, record, decision)
@@ -399,24 +526,32 @@ class Monitor:
     def _refuse(self, optimizer: WatchedOptimizer, record: StepRecord, decision: Decision) -> None:
         optimizer.update_record(outcome=Outcome.REFUSED)
         optimizer.refused_in_a_row += 1
-        self._requests.append((Reason.FOLLOW_UP, optimizer))
+        self._request_audit(optimizer)
         refusal = Refusal(record.step, "skipped", decision.reason, decision.rank)
         self.log.refuse(replace(refusal, outcome="stopped") if decision.kind == "stop" else refusal)
-        self._statistics.restore_if_non_finite()
+        self.observers.buffers.restore_if_non_finite()
         if decision.kind == "stop" or optimizer.is_by_hand:
             discard_gradients([p.tensor for p in optimizer.parameters], optimizer.is_by_hand)
             self.observers.gradients.mark_used(optimizer, optimizer.parameters)
 
     def _judge_after(self, optimizer: WatchedOptimizer, outcome: Outcome) -> StepVerdict:
-        record = self.observers.after_update(optimizer)
+        record = self.observers.after_update(optimizer, outcome)
+        if optimizer.is_judged_late:
+            self._judge.judge_later(optimizer, record, self.peers)
+            return StepVerdict()
+        record = optimizer.record = record.with_answers()
         if self.action is not None and outcome is Outcome.APPLIED:
             optimizer.refused_in_a_row = 0
-            if self.log.first_applied is None and not record.found_inf:
+            if self.log.first_applied is None:
                 self.log.note_first_applied(record.step)
-        return self.log.enter(self._ask_rules(optimizer, record, "after_step"), record.step)
+        return self._judge.after_step(optimizer, record)
 
     def _close(self, optimizer: WatchedOptimizer, record: StepRecord, outcome: Outcome) -> None:
         self.optimizers.count_step(optimizer)
+        self.calls.forget_work_without_gradients()
+        if self._repeatable:
+            # An optimizer that shares a backward with this one would now see other weights.
+            self._repeatable.clear()
         if not optimizer.is_by_hand:
             found_inf = record.found_inf
             overflowed = outcome is Outcome.OVERFLOWED if found_inf is None else found_inf
@@ -426,34 +561,22 @@ class Monitor:
                 if not parameter.ever_stepped:
                     has_gradient = parameter.tensor.grad is not None
                     parameter.ever_stepped = has_gradient or parameter.is_partitioned
-        is_counted = optimizer.lacks_audit or self.scheduler.requested([optimizer]).check
+        is_counted = optimizer.lacks_audit or self.scheduler.requested([optimizer]).compare
         if self._running is None and is_counted:
             # L-BFGS clears the gradient of its first closure call, the one that is audited.
             discarded = filter(self._fates.was_discarded, record.all(Backward))
-            self._count_audits(optimizer, record.is_checked, [*record.applied, *discarded])
+            self._count_audits(optimizer, record.is_compared, [*record.applied, *discarded])
         if self._auditor.rollouts.is_waiting:
-            self._requests.append((Reason.FOLLOW_UP, optimizer))
+            self._request_audit(optimizer)
 
     def _count_audits(
-        self, optimizer: WatchedOptimizer, was_checked: bool, backwards: list[Backward]
+        self, optimizer: WatchedOptimizer, was_compared: bool, backwards: list[Backward]
     ) -> None:
         optimizer.lacks_audit &= not any(backward.audit.is_complete for backward in backwards)
-        self.scheduler.consume(optimizer, was_checked, backwards)
+        self.scheduler.consume(optimizer, was_compared, backwards)
 
-    def _ask_rules(
-        self, optimizer: WatchedOptimizer, record: StepRecord, moment: Moment
-    ) -> list[Result]:
-        """Return what the rules say. One that fails leaves an unchecked item, and no more."""
-        results: list[Result] = []
-        for rule in self._rules.for_record(record, moment):
-            try:
-                for result in getattr(rule, moment)(record):
-                    results.append(result)
-                    if isinstance(result, AuditRequest):
-                        self._requests.append((Reason.FOLLOW_UP, optimizer))
-            except Exception as error:
-                results.append(item_for_failure(rule.covers, error))
-        return results
+    def _request_audit(self, optimizer: WatchedOptimizer) -> None:
+        self._requests.append((Reason.FOLLOW_UP, optimizer))
 
     def _give_up_waiting(self, keys: frozenset[int] | None, step: float) -> tuple[Finding, ...]:
         """Enter the deferred findings that can wait no longer, and return their errors."""
@@ -468,13 +591,14 @@ class Monitor:
     # Between steps
 
     def make_plan(self) -> None:
-        """Ask the scheduler what to do on the next forward, and turn the copies on or off."""
+        """Ask the scheduler what to do on the next forward."""
         self.work.check(self._make_plan)
 
     def follow_plan(self) -> None:
         """Start or end the recording. The user's own code is next."""
         if self._open_steps or private.in_backward():
             return
+        self.calls.turn_on()
         if self.plan.audit and not self.inventory.has_lazy_parameters:
             self.observers.logged_sums.start()
             self.recorder.start()
@@ -488,11 +612,6 @@ class Monitor:
     def plan_again(self) -> None:
         self.make_plan()
         self.follow_plan()
-
-    def observe(self, action: Callable[..., object], *args: object) -> None:
-        """Call a method of an observer that has work only on a checked step."""
-        if self.observers.keeps_copies:
-            self.work.check(action, *args)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         """Plan for a new optimizer, whose first forward is about to come."""
@@ -521,7 +640,9 @@ class Monitor:
         is_new = kind is not None and self.scheduler.grant_recording(kind)
         if is_new and self.recorder.recording is None and not self.inventory.has_lazy_parameters:
             self.recorder.start()
+        self.calls.open_compiled(function, args, kwargs)
         self.recorder.enter_compiled(function, args, kwargs)
+        self.calls.enter_compiled()
         if self.budget.is_on_a_card:
             self.work.check(self.budget.give_way)
 
@@ -540,15 +661,19 @@ class Monitor:
         self.peers = self.peers.refreshed()
         while self._requests and not self._open_steps:
             self.scheduler.request(*self._requests.pop())
-        seconds, self.work.seconds = self.work.seconds, dict.fromkeys(Work, 0.0)
+        audit_seconds, self.work.audit_seconds = self.work.audit_seconds, 0.0
         steps = set(map(self.optimizers.step_of, self.optimizers.active))
-        self.plan = self.scheduler.plan(steps, (seconds[Work.CHECKS], seconds[Work.AUDIT]))
-        # An ordinary step keeps no copies, and should not pay for a mode.
-        self.work.workspace = self.budget.workspace if self.plan.check else nullcontext
-        if self.plan.check or self.observers.keeps_copies:
-            self.observers.keep_copies(self.plan.check)
-        if self.action is not None and not self.scheduler.backwards:
-            self._statistics.remember(looks_for_modules=self.plan.check)
+        self.plan = self.scheduler.plan(steps, audit_seconds)
+        if self.plan.audit or self.observers.is_audited:
+            # An ordinary step keeps nothing large, and should not pay for a mode.
+            self.work.workspace = self.budget.workspace if self.plan.audit else nullcontext
+            self.observers.plan(self.plan.audit)
+        if (
+            self.action is not None
+            and not self.scheduler.backwards
+            and self.observers.buffers.names
+        ):
+            self.observers.buffers.remember()
 
     def _add_new_optimizer(self, optimizer: Optimizer) -> None:
         if (watched := self.optimizers.add(optimizer)) is not None:
@@ -559,6 +684,9 @@ class Monitor:
         recording = self.peers.new_recording(self.inventory.name_of, self.budget, self.observers)
         recording.compares_late = self._audits.compares_late
         return recording
+
+    def _is_recording(self) -> bool:
+        return self.recorder.recording is not None and self.recorder.recording.started
 
     def _is_recording_operators(self) -> bool:
         is_paused = self.recorder.in_compiled_code or self._open_steps
@@ -573,7 +701,7 @@ class Monitor:
             optimizer.events.append(NotChecked(item))
 
     def start_afresh(self) -> None:
-        """Forget all copies and events, after something was not followed to its end.
+        """Forget all fingerprints and events, after something was not followed to its end.
 
         Stale ones would accuse an honest step.
         """
@@ -582,8 +710,8 @@ class Monitor:
             optimizer.events.clear()
 
     def met_cuda_graph(self) -> None:
-        """Give up on the copies: a graph's replays will move weights without calling any hook."""
-        self.observers.give_up()
+        """Stop following weights, since a graph's replays move them without calling any hook."""
+        self.observers.weights.has_given_up = True
         self.start_afresh()
         self.mark_unchecked(REPLAYED_STEPS)
 
@@ -606,16 +734,20 @@ class Monitor:
     def finish(self) -> None:
         """Enter the deferred findings, and ask the rules for their last word."""
         self.recorder.discard()
+        self.calls.turn_off()
         self.work.check(self._give_up_waiting, None, math.inf)
         self._dead = [*self.optimizers.watched, self.optimizers.by_hand]
         self.work.check(self._end_dead_optimizers, True)
         self.detach()
 
     def detach(self) -> None:
-        """Take the modes and the module hook off again, and free the copies."""
+        """Take the modes and the module hooks off again, and free what was kept."""
         self.recorder.discard()
+        self.calls.close()
+        self._functions.drop_waiting()
+        self._repeatable.clear()
         self.plan = Plan()
-        self.observers.keep_copies(False)
+        self.observers.plan(is_audited=False)
         self.observers.forget_all()
 
     def report(self) -> Report:
@@ -637,8 +769,8 @@ class Monitor:
             optimizers.search()
             if not optimizers.watched:
                 optimizers.request_first_steps(optimizers.by_hand)
-        loaded = [o for each in optimizers.watched if (o := each.get()) and was_loaded(o)]
-        counts = [steps_taken(o) or self.earlier_steps for o in loaded if any(o.state.values())]
+        used = optimizers.with_state_from_elsewhere()
+        counts = [steps_taken(optimizer) or self.earlier_steps for optimizer in used]
         optimizers.resume_at(first_step or max(counts, default=0))
 
     def _optimizer_died(self, optimizer: WatchedOptimizer) -> None:
@@ -650,12 +782,20 @@ class Monitor:
 
     def _end_dead_optimizers(self, is_the_end: bool) -> None:
         self.inventory.refresh()
+        self._judge.catch_up(self.peers)
         while self._dead:
             optimizer = self._dead.pop(0)
             step = self.optimizers.step_of(optimizer)
             items = self.observers.optimizer_ended(optimizer)
-            record = optimizer.new_record(step, is_the_end=is_the_end)
-            self.log.enter([*items, *self._ask_rules(optimizer, record, "at_end")], step)
+            self.log.enter(items, step)
+            trained = [parameter for parameter in optimizer.parameters if parameter.ever_stepped]
+            prints = {
+                "gradients": gradient_prints(optimizer.parameters),
+                "weights_after": weight_prints(trained),
+            }
+            self._judge.at_end(
+                optimizer, optimizer.new_record(step, is_the_end=is_the_end, **prints)
+            )
             if optimizer.lacks_audit and optimizer.first_origin and self.log.audited_steps:
                 where = optimizer.first_origin.at_line()
                 self.log.unchecked.mark(f"the steps of {optimizer.title}{where}: none was audited")
@@ -664,10 +804,11 @@ class Monitor:
             optimizer.hold([])
 
 
+def _names_no_weight(verdict: StepVerdict) -> bool:
+    """Return whether it has an error that skipping the update does not undo, as in a buffer."""
+    return any(not error.parameters for error in verdict.errors)
+
+
 def _has_gradient(optimizer: WatchedOptimizer) -> bool:
     gradients = (parameter.gradient for parameter in optimizer.parameters)
     return any(gradient is not None and bool(gradient.any()) for gradient in gradients)
-
-
-def _items_in(events: Iterable[object]) -> Sequence[str]:
-    return [f"not checked: {event.item}" for event in events if isinstance(event, NotChecked)]

@@ -12,17 +12,22 @@ from torch.optim import Optimizer
 
 from gradaudit.live.inventory import Inventory
 from gradaudit.live.tracked import Tracked
+from gradaudit.numerics import readings
+from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.reductions import norm, sample
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.torch_api.optimizers import parameters_of
-from gradaudit.watching.events import Event, ParameterEvent
+from gradaudit.watching.events import Backward, Deferred, Event, ParameterEvent, resolved
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.scheduler import BUDGETS, Reason, Scheduler
 from gradaudit.watching.step_record import StepRecord
 
 _MOST_EVENTS = 1024  # between two steps, for an optimizer that never steps
+_MOST_EVENTS_DEFERRED = 256
 _numbers = count()
+# The id of each optimizer's state, as a watch has left it. Loading replaces that object.
+_states_left: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 class WatchedOptimizer:
@@ -46,6 +51,10 @@ class WatchedOptimizer:
         self.lacks_audit = False  # its first steps were to be audited, and none has been
         self.was_interrupted = False  # by an error of ours, which a scaler has yet to get over
         self.calls_other_steps = False  # an inherited one, or those of optimizers inside it
+        self.is_judged_late = False  # its open step, since a watch never waits for a device
+        self.weight_prints: Fingerprints | None = None  # as they were last looked at
+        self.is_on_a_device = False  # then reading a fingerprint means a wait
+        self.masters: dict[Tracked, Tracked] = {}  # its parameters, by the model's that they copy
         self.is_partitioned = False  # its parameters' gradients are not in their ``.grad``
 
     def new_record(self, step: int, **fields: Any) -> StepRecord:
@@ -68,9 +77,22 @@ class WatchedOptimizer:
             self.record = replace(self.record, events=tuple(self.events), **changes)
         return self.record
 
+    def add_later(self, find: Callable[[], Sequence[Event]]) -> None:
+        """Add the events that ``find`` returns: now, or a placeholder if that takes a wait."""
+        self.add_deferred(Deferred(find))
+
+    def add_deferred(self, deferred: Deferred) -> None:
+        if not self.is_on_a_device:
+            self.events.extend(deferred.events)
+            return
+        self.events.append(deferred)
+        if len(self.events) % _MOST_EVENTS_DEFERRED == 0:  # or they would keep their fingerprints
+            self.events = deque(resolved(self.events), _MOST_EVENTS)
+
     def hold(self, parameters: list[Tracked]) -> None:
         self.parameters = parameters
         self.keys = frozenset(parameter.key for parameter in parameters)
+        self.is_on_a_device = not all(readings.reads_are_free(p.tensor) for p in parameters)
 
 
 class Reach(NamedTuple):
@@ -103,6 +125,7 @@ class Optimizers:
         self._unwatched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_searched = False
+        self._found_in_graph: list[Tracked] = []  # held until their backward has run
         # Tensors in no optimizer that the last backward reached, each with a norm of its numbers.
         self._loose: dict[int, tuple[Callable[[], Tensor | None], float]] = {}
 
@@ -126,7 +149,7 @@ class Optimizers:
 
     def is_in_first_steps(self, optimizer: WatchedOptimizer) -> bool:
         steps = optimizer.steps + optimizer.steps_missed
-        return steps < self._scheduler.sampler.first_steps.checks
+        return steps < self._scheduler.sampler.first_steps.comparisons
 
     def others_may_step(self, optimizer: WatchedOptimizer) -> bool:
         """Return whether another optimizer may yet take its turn in this step of the run."""
@@ -150,7 +173,39 @@ class Optimizers:
         return sharing or inside
 
     def holding(self, keys: Collection[int]) -> list[WatchedOptimizer]:
-        return [each for each in self.watched if not each.keys.isdisjoint(keys)]
+        """Return those that hold any of these parameters, or master weights for them."""
+        return [
+            each
+            for each in self.watched
+            if not each.keys.isdisjoint(keys)
+            or (each.masters and any(p.key in keys for p in each.masters))
+        ]
+
+    def all_parameters(self) -> list[Tracked]:
+        """Return those that are being trained, also by hand or through master weights."""
+        known = (*self.watched, self.by_hand)
+        return list(dict.fromkeys(p for each in known for p in (*each.parameters, *each.masters)))
+
+    def follow_masters(
+        self,
+        optimizer: WatchedOptimizer,
+        masters: dict[Tracked, Tracked],
+        backwards: list[Backward],
+    ) -> None:
+        """From now on, and for these backward calls, let the model's gradient count as its own."""
+        optimizer.masters = masters
+        for parameter in (*masters, *masters.values()):
+            parameter.ever_reached = parameter.ever_stepped = True
+        optimizer.events.extend(replace(b, reached=b.reached | optimizer.keys) for b in backwards)
+        self.by_hand.hold([p for p in self.by_hand.parameters if p not in masters])
+
+    def tell_later(
+        self, parameters: Collection[Tracked], find: Callable[[], Sequence[Event]]
+    ) -> None:
+        """Add the events that ``find`` returns to each optimizer that holds any of these."""
+        deferred = Deferred(find)
+        for optimizer in self.holding({parameter.key for parameter in parameters}):
+            optimizer.add_deferred(deferred)
 
     def tell(self, event: ParameterEvent) -> None:
         """Add an event to those of each optimizer that it concerns."""
@@ -188,6 +243,13 @@ class Optimizers:
     def remove(self, optimizer: WatchedOptimizer) -> None:
         self.watched = [each for each in self.watched if each is not optimizer]
         self._scheduler.forget(optimizer)
+        if optimizer.steps and (own := optimizer.get()) is not None:
+            _states_left[own] = id(own.state)
+
+    def with_state_from_elsewhere(self) -> list[Optimizer]:
+        """Return those whose state no earlier watch has left, so that this one continues a run."""
+        used = [o for each in self.watched if (o := each.get()) and any(o.state.values())]
+        return [o for o in used if _states_left.get(o) != id(o.state)]
 
     def request_first_steps(self, optimizer: WatchedOptimizer) -> None:
         # Before the first step all are granted, since each parameter may have its own optimizer.
@@ -197,13 +259,17 @@ class Optimizers:
         else:
             self._log.note(
                 f"after {BUDGETS[Reason.NEW_OPTIMIZER].requests} optimizers from one line, later "
-                "ones were checked on sampled steps alone"
+                "ones were audited on sampled steps alone"
             )
 
     def update_parameters(self, optimizer: WatchedOptimizer) -> bool:
         """Follow added groups, freezing and thawing. Return whether there was any."""
         tensors = {id(tensor): tensor for tensor in parameters_of(optimizer.get())}
         trainable = [tensor.requires_grad for tensor in tensors.values()]
+        if tensors and optimizer.is_on_a_device == readings.reads_are_free(
+            next(iter(tensors.values()))
+        ):
+            optimizer.hold(optimizer.parameters)  # the model may have moved since
         has_changed = bool(optimizer.steps) and trainable != optimizer.trainable
         optimizer.trainable = trainable
         if optimizer.keys == tensors.keys():
@@ -221,7 +287,7 @@ class Optimizers:
 
     def reach_of(self, graph: Graph, reached: list[Tracked], raised: bool) -> Reach:
         """Work out for which optimizers a backward has added to these gradients, or by hand."""
-        is_unwatched = False
+        is_unwatched, self._found_in_graph = False, []
         if not reached and not raised and self._inventory.open_ended:
             reached = self._loose_weights(graph)
         elif not reached and not raised:
@@ -238,11 +304,36 @@ class Optimizers:
         if reached and not optimizers and not raised:
             if not all(parameter.ever_reached for parameter in reached):
                 self.request_first_steps(self.by_hand)
+                self._watch_wider_copies_of(reached)
             self.by_hand.hold(reached)
             optimizers = [self.by_hand]
         for parameter in reached:
             parameter.ever_reached = True
+        for optimizer in optimizers:
+            if optimizer.masters:
+                keys |= {master.key for own, master in optimizer.masters.items() if own.key in keys}
         return Reach(reached, keys, optimizers, is_unwatched)
+
+    def reach_expected(self, graph: Graph) -> Reach:
+        """Return what a backward through this graph is likely to reach, before it has run."""
+        inventory = self._inventory
+        leaves = ((inventory.get(leaf), inventory.name_of_gathered(leaf)) for leaf in graph.leaves)
+        found = (own or (name and inventory.by_name.get(name)) for own, name in leaves)
+        parameters = [parameter for parameter in found if isinstance(parameter, Tracked)]
+        keys = frozenset(parameter.key for parameter in parameters)
+        return Reach(parameters, keys, self.holding(keys))
+
+    def track_parameters_of(self, graph: Graph) -> None:
+        """Find new and thawed layers. One that is in no optimizer shows only in a graph."""
+        inventory = self._inventory
+        parameters = [leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter)]
+        unknown = [
+            p for p in parameters if not inventory.get(p) and not inventory.name_of_gathered(p)
+        ]
+        if unknown and inventory.open_ended:
+            self._found_in_graph = inventory.track(unknown)
+        elif unknown:
+            inventory.refresh()
 
     def count_step(self, optimizer: WatchedOptimizer) -> None:
         self.latest_step = optimizer.last_step = self.step_of(optimizer)
@@ -273,6 +364,15 @@ class Optimizers:
         shift, self.latest_step = next_step - 1 - self.latest_step, next_step - 1
         for optimizer in (*self.watched, self.by_hand):
             optimizer.last_step += shift
+
+    def _watch_wider_copies_of(self, parameters: Sequence[Tracked]) -> None:
+        """Watch the optimizers that may hold master weights, though they are in no given model."""
+        widths = {p.tensor.shape: p.tensor.element_size() for p in parameters}
+        for optimizer in list(self._unwatched):
+            alike = [tensor for tensor in parameters_of(optimizer) if tensor.shape in widths]
+            if any(t.grad is None and t.element_size() > widths[t.shape] for t in alike):
+                self._unwatched.remove(optimizer)
+                self._start_watching(optimizer)
 
     def _start_watching(self, optimizer: Optimizer) -> WatchedOptimizer:
         watched = WatchedOptimizer(optimizer, self.latest_step)

@@ -59,6 +59,10 @@ class Peers:
     def why_terms_cannot_be_cut(self, view: TapeView) -> str | None:
         return None
 
+    def why_no_second_call(self) -> str | None:
+        """Return why this process cannot call the models again on its own, if it cannot."""
+        return None
+
     def join_audit(
         self,
         examination: Examination,

@@ -24,16 +24,14 @@ class RefusalNotices:
         self._latest: Refusal | None = None  # of those that are yet to be told
         self._untold = 0
 
-    @property
-    def has_untold(self) -> bool:
-        return self._latest is not None
-
     def add(self, refusal: Refusal) -> None:
         """Count a refusal. Optimizers that share a step make one."""
         self._untold += self._latest is None or self._latest.step != refusal.step
         self._latest = refusal
 
     def tell_if_due(self) -> None:
+        if self._latest is None:
+            return
         if self._notices < _TOLD_ONE_BY_ONE or self._clock() >= self._quiet_until:
             self.tell_now()
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from gradaudit.live.audit import AuditResult
 from gradaudit.live.fault import Fault
@@ -11,6 +11,7 @@ from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import LedgerEntry, Refusal, Report
 from gradaudit.report.unchecked import UncheckedItem
+from gradaudit.tape.origin import Origin
 from gradaudit.watching.refusal_notices import RefusalNotices
 from gradaudit.watching.rules.rule import Covered, Note, Result
 from gradaudit.watching.run_header import NOTHING_AUDITED, scope_of
@@ -18,6 +19,9 @@ from gradaudit.watching.verdict import StepVerdict
 
 CHECKS = (
     "audit",
+    "second-call",
+    "loss-head",
+    "spot-check",
     "new-graph",
     "waking-term",
     "idle-rows",
@@ -29,6 +33,7 @@ CHECKS = (
     "wrong-update",
 )
 _MOST_REFUSALS_LISTED = 10_000
+_MOST_REPEATS_REMEMBERED = 256
 _OVERRIDDEN = {("trimmed", "skipped"), ("trimmed", "stopped"), ("skipped", "stopped")}
 
 
@@ -44,6 +49,7 @@ class RunLog(FindingLog):
         self._last_refused: int | None = None
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
         self._last_covered: dict[str, int] = {}
+        self._repeats: dict[Hashable, Finding] = {}
 
     @property
     def audited_steps(self) -> int:
@@ -68,10 +74,20 @@ class RunLog(FindingLog):
                 self.unchecked.mark(result, step)
                 doubts.append(f"not checked: {result}")
             elif isinstance(result, Fault):
-                finding = result.as_finding(self.acceptance)
+                finding = self._finding_for(result)
                 self.add(finding, step if result.step is None else result.step, result.summary)
                 errors += [finding] if finding.severity is Severity.ERROR else []
         return StepVerdict(tuple(errors), tuple(doubts))
+
+    def _finding_for(self, fault: Fault) -> Finding:
+        """A fault may come on every step, and to outline its weights takes a pass over them."""
+        origin, names = fault.origin or Origin(()), tuple(p.name for p in fault.parameters)
+        key = fault.summary, fault.severity, origin.instruction(), fault.mark or origin.mark, names
+        if key not in self._repeats:
+            if len(self._repeats) >= _MOST_REPEATS_REMEMBERED:
+                self._repeats.clear()
+            self._repeats[key] = fault.as_finding(self.acceptance)
+        return self._repeats[key]
 
     def enter_audit(self, audit: AuditResult, step: int) -> None:
         for finding, its_step in (*audit.other_findings, *((f, step) for f in audit.findings)):

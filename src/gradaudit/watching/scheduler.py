@@ -1,7 +1,6 @@
-"""The only answer to "is this step checked, and is this backward audited?".
+"""The only answer to "is this backward audited?", and to "do the ranks compare this step?".
 
-A *checked* step keeps copies of its gradients and weights. An *audited* one is also recorded on a
-tape. Steps are chosen by a sampler, or because something has requested them.
+Steps are chosen by a sampler, or because something has requested them.
 """
 
 import math
@@ -16,21 +15,21 @@ from typing import NamedTuple
 from gradaudit.numerics import thresholds
 from gradaudit.watching.events import Backward, GradientFates
 
-FIRST_AUDITED_STEPS, FIRST_CHECKED_STEPS = 2, 10  # most faults are there from the start
-AUDIT_TIME_SHARE, CHECK_TIME_SHARE = 0.004, 0.003  # of the run's own time, after those steps
-CHECK_GRACE_SECONDS = 0.05  # lets a very short run be checked throughout
+FIRST_AUDITED_STEPS, FIRST_COMPARED_STEPS = 2, 10  # most faults are there from the start
+AUDIT_TIME_SHARE = 0.004  # of the run's own time, after those steps
+SPOT_CHECK_TIME_SHARE, SPOT_CHECK_GRACE_SECONDS = 0.003, 1.0  # so a short run is checked densely
 _AUDIT_GAP_SPREAD = (0.2, 1.8)  # times the mean gap, so that no loss can foresee an audit
 _SHORTEST_AUDIT_SECONDS = 1e-3  # even a step that cannot be audited must wait its turn
 _STEPS_FOR_AN_EXTRA_REQUEST = 2000  # once the free ones are used up
 _MOST_AUDITS_TRIED = 32  # a scaler that starts high may skip twenty steps and more
 _AUDITS_PER_SITE = 2  # in one step: a backward into an empty .grad, and one that adds to it
 _MOST_AUDITS_PER_STEP = 24  # over all sites, and enough for an attack of twenty rounds
-_MOST_BACKWARDS_CHECKED = 256  # without any step; a loop that never steps must not stay slow
+_MOST_BACKWARDS_RECORDED = 256  # without any step; a loop that never steps must not stay slow
 _MOST_KINDS_OF_COMPILED_CALL = 32  # by then torch compiles for any size, or has given up
 
 
 class Plan(NamedTuple):
-    check: bool = False
+    compare: bool = False  # with the other ranks, if there are any
     audit: bool = False
 
 
@@ -40,11 +39,12 @@ class Reason(Enum):
     FOLLOW_UP = auto()  # a rule, a deferred finding or a refused step needs another audit
     RAISED_ERROR = auto()  # if the caller goes on, its next step must not pass unseen
     TRIPWIRE = auto()
+    NEW_HEAD = auto()  # a watch audits a loss head on the spot, and needs no later step
 
 
 class Budget(NamedTuple):
     audits: int  # of the optimizer's next steps
-    checks: int
+    comparisons: int
     requests: float = math.inf  # that are granted at once; later ones only rarely
     patience: int = thresholds.STEPS_OF_PATIENCE  # steps of the run, within which it must step
 
@@ -52,12 +52,13 @@ class Budget(NamedTuple):
 BUDGETS = {
     # Meta-learning makes an optimizer for each task. These requests are counted for each line.
     Reason.NEW_OPTIMIZER: Budget(
-        FIRST_AUDITED_STEPS, FIRST_CHECKED_STEPS, requests=32, patience=FIRST_AUDITED_STEPS
+        FIRST_AUDITED_STEPS, FIRST_COMPARED_STEPS, requests=32, patience=FIRST_AUDITED_STEPS
     ),
     Reason.CHANGE: Budget(1, 3, requests=3),
     Reason.FOLLOW_UP: Budget(1, 1),
     Reason.RAISED_ERROR: Budget(2, 2),  # the step that raised may end later, and use up one
     Reason.TRIPWIRE: Budget(1, 1, requests=32),
+    Reason.NEW_HEAD: Budget(1, 1, requests=64),
 }
 
 
@@ -70,14 +71,13 @@ class StepSampler:
     def __init__(self) -> None:
         self._random = random.Random()  # seeded by the system, so that no loss can dodge it
         self._start: float | None = None
-        self._check_seconds = self._audit_seconds = self._next_audit = 0.0
+        self._audit_seconds = self._next_audit = 0.0
 
-    def charge(self, check_seconds: float, audit_seconds: float) -> None:
+    def charge(self, audit_seconds: float) -> None:
         self._audit_seconds += audit_seconds
-        self._check_seconds += 0.0 if self._start is None else check_seconds
 
     def choose(self, step: int, steps_watched: int) -> Plan:
-        if steps_watched < FIRST_CHECKED_STEPS:
+        if steps_watched < FIRST_COMPARED_STEPS:
             if steps_watched < FIRST_AUDITED_STEPS:
                 self._audit_seconds = 0.0  # step 0 pays for imports, and would mislead
             return Plan()
@@ -89,12 +89,12 @@ class StepSampler:
             self._audit_seconds = 0.0
         if elapsed >= self._next_audit:
             self._audit_seconds = _SHORTEST_AUDIT_SECONDS
-            return Plan(check=True, audit=True)
-        return Plan(check=self._check_seconds < CHECK_GRACE_SECONDS + CHECK_TIME_SHARE * elapsed)
+            return Plan(compare=True, audit=True)
+        return Plan()
 
 
 class EveryNthStep(StepSampler):
-    first_steps = StepSampler.first_steps._replace(audits=1, checks=1)
+    first_steps = StepSampler.first_steps._replace(audits=1, comparisons=1)
     follows_changes = False
 
     def __init__(self, every: int) -> None:
@@ -102,7 +102,7 @@ class EveryNthStep(StepSampler):
         self._every = every
 
     def choose(self, step: int, steps_watched: int) -> Plan:
-        return Plan(check=step % self._every == 0, audit=step % self._every == 0)
+        return Plan(compare=step % self._every == 0, audit=step % self._every == 0)
 
 
 @dataclass
@@ -110,7 +110,7 @@ class _Pending:
     """What has been granted to one optimizer, and not yet used."""
 
     audits: int = 0
-    checks: int = 0
+    comparisons: int = 0
     until: int = 0  # on the scheduler's clock
     audits_tried: int = 0
 
@@ -129,7 +129,7 @@ class Scheduler:
         self._pending: dict[Hashable, _Pending] = {}
         self._granted: Counter[tuple[Reason, Hashable]] = Counter()
         self._sampled: dict[int, Plan] = {}
-        self._is_sampled = False  # only such a step's checks count toward their share of time
+        self._start = time.perf_counter()
         self._trips: dict[Hashable, tuple[int, list[range]]] = {}  # last step, and steps to record
         self._compiled_calls: set[Hashable] = set()
 
@@ -152,7 +152,7 @@ class Scheduler:
         budget = self.sampler.first_steps if reason is Reason.NEW_OPTIMIZER else BUDGETS[reason]
         pending = self._pending.setdefault(optimizer, _Pending())
         pending.audits = max(pending.audits, budget.audits)
-        pending.checks = max(pending.checks, budget.checks)
+        pending.comparisons = max(pending.comparisons, budget.comparisons)
         pending.until = max(pending.until, self._clock + budget.patience)
         pending.audits_tried = 0
         return True
@@ -171,23 +171,22 @@ class Scheduler:
     def withdraw(self, trip: Hashable) -> None:
         self._trips.pop(trip, None)
 
-    def plan(self, steps: Iterable[int], seconds: tuple[float, float] = (0.0, 0.0)) -> Plan:
+    def plan(self, steps: Iterable[int], audit_seconds: float = 0.0) -> Plan:
         """Plan for the next forward, which may belong to any of these steps.
 
-        ``seconds`` are what checks and audits have taken since the last plan.
+        ``audit_seconds`` are what audits have taken since the last plan.
         """
-        self.sampler.charge(seconds[0] if self._is_sampled else 0.0, seconds[1])
-        check = audit = is_awaited = False
+        self.sampler.charge(audit_seconds)
+        compare = audit = is_awaited = False
         for step in sorted(steps):
             sampled = self.sampled(step)
-            check, audit = check or sampled.check, audit or sampled.audit
+            compare, audit = compare or sampled.compare, audit or sampled.audit
             is_awaited = is_awaited or (bool(self._trips) and self.awaits_a_trip(step))
-        self._is_sampled = check
         if self.has_too_many_backwards:
             return Plan()
         requested = self.requested()
         audit = audit or requested.audit or is_awaited
-        return Plan(check or requested.check or audit, audit)
+        return Plan(compare or requested.compare or audit, audit)
 
     def sampled(self, step: int) -> Plan:
         if step not in self._sampled:
@@ -198,18 +197,18 @@ class Scheduler:
 
     def requested(self, optimizers: Collection[Hashable] = ()) -> Plan:
         """Return what is pending for these optimizers, or for any."""
-        check = audit = False
+        compare = audit = False
         for optimizer, pending in self._pending.items():
             if self._clock < pending.until and (not optimizers or optimizer in optimizers):
-                check, audit = check or pending.checks > 0, audit or pending.audits > 0
-        return Plan(check or audit, audit)
+                compare, audit = compare or pending.comparisons > 0, audit or pending.audits > 0
+        return Plan(compare or audit, audit)
 
     def awaits_a_trip(self, step: int) -> bool:
         return any(step in window for _, windows in self._trips.values() for window in windows)
 
     @property
     def has_too_many_backwards(self) -> bool:
-        return self.backwards >= _MOST_BACKWARDS_CHECKED
+        return self.backwards >= _MOST_BACKWARDS_RECORDED
 
     def is_scheduled(self, step: int, optimizers: Collection[Hashable]) -> bool:
         """Return whether a step of these optimizers is to be audited."""
@@ -222,6 +221,13 @@ class Scheduler:
         if self.is_scheduled(step, optimizers) and self._has_room_for(site):
             return True
         return has_tripped and (self._is_guarded or self._take_from_budget(Reason.TRIPWIRE))
+
+    def grant_audit_of_head(self) -> bool:
+        return self._is_guarded or self._take_from_budget(Reason.NEW_HEAD)
+
+    def has_time_for_spot_check(self, seconds_so_far: float) -> bool:
+        elapsed = time.perf_counter() - self._start
+        return seconds_so_far < SPOT_CHECK_GRACE_SECONDS + SPOT_CHECK_TIME_SHARE * elapsed
 
     def grant_recording(self, compiled_call: Hashable) -> bool:
         """Record a new kind of compiled call at once: its graph may never come again."""
@@ -247,17 +253,17 @@ class Scheduler:
         """Forget this step's backward calls after an error, so that more can be audited."""
         self.backwards, self._audited = 0, []
 
-    def consume(self, optimizer: Hashable, was_checked: bool, backwards: list[Backward]) -> None:
+    def consume(self, optimizer: Hashable, was_compared: bool, backwards: list[Backward]) -> None:
         """Count a step against what is pending. An audit that it could not have is tried again."""
         if (pending := self._pending.get(optimizer)) is None:
             return
-        pending.checks = max(pending.checks - was_checked, 0)
+        pending.comparisons = max(pending.comparisons - was_compared, 0)
         pending.audits_tried += 1
         if not backwards or any(b.audit.is_complete or b.audit.has_failed for b in backwards):
             pending.audits = max(pending.audits - 1, 0)
         elif pending.audits_tried >= _MOST_AUDITS_TRIED:
             pending.audits = 0
-        if not (pending.audits or pending.checks):
+        if not (pending.audits or pending.comparisons):
             del self._pending[optimizer]
 
     def postpone(self, optimizer: Hashable) -> None:

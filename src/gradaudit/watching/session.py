@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, redirect_stderr
@@ -37,6 +38,7 @@ from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.verdict import Decision, StepVerdict
 
 OnFinding = Literal["warn", "raise"] | Callable[[Finding], object]
+_DECIMALS = 3  # of the seconds in a report
 _STOPPED_IN_A_JOB = "the guard has stopped the training; gradaudit's report follows at the end"
 
 
@@ -129,7 +131,7 @@ class Watch:
         self._stack: ExitStack | None = None
         self._final: Report | None = None
         self._earlier: Report | None = None  # of the run that this one may resume
-        self._process = os.getpid()
+        self._process, self._began = os.getpid(), time.perf_counter()
         self._audits_saved = self._unchecked_saved = 0
         self._has_stopped = False  # a guard has raised
 
@@ -144,7 +146,9 @@ class Watch:
         report = self._monitor.report()
         if first_step := self._monitor.scheduler.first_step:
             continue_from(self._files.earlier or self._earlier, report, first_step)
-        report.run = replace(self._run, updated=now())
+        seconds, own = time.perf_counter() - self._began, self._monitor.work.seconds
+        seconds, own = round(seconds, _DECIMALS), round(min(own, seconds), _DECIMALS)
+        report.run = replace(self._run, updated=now(), seconds=seconds, own_seconds=own)
         if not report.run.finished:
             report.unchecked.append(UNFINISHED)
         elif self._has_applied_nothing:
@@ -212,7 +216,7 @@ class Watch:
         """
         if self._stack is not None or self._final is not None:
             raise UsageError("a watch can be entered only once; call watch() again")
-        monitor, self._earlier = self._monitor, earlier
+        monitor, self._earlier, self._began = self._monitor, earlier, time.perf_counter()
         with ExitStack() as stack:  # which undoes a start that fails halfway
             with interrupts_deferred():
                 patches = ExitStack()
@@ -259,8 +263,7 @@ class Watch:
                 self._on_finding(finding)
             elif not is_raised or finding.severity is not Severity.ERROR:
                 _warn(str(Report([finding])).rpartition("\n\n")[0])
-        if log.notices.has_untold:
-            log.notices.tell_if_due()
+        log.notices.tell_if_due()
         if must_raise:
             summary = _STOPPED_IN_A_JOB if self._is_in_job else ""
             raise InconsistentGradientError(self.report, summary)

@@ -63,7 +63,7 @@ class StepCall:
     def enter(self, arguments: Arguments) -> Arguments:
         """Begin the step, after the user's own pre-hooks or after its closure."""
         if not self.optimizer.steps:  # between stages, weights may be reset, pruned or merged
-            self._observers.weights.drop_copies(self.optimizer.parameters)
+            self._observers.weights.forget(self.optimizer.parameters)
         if not self._is_stock:
             self._report_weight_edits()
         return self._once_gradients_are_final(arguments, self._begin)
@@ -77,7 +77,7 @@ class StepCall:
         if self.optimizer.record is not None:
             self._parts.append(part)
             self._monitor.work.check(self._observers.after_part, self.optimizer, part)
-            self._monitor.record_writes()
+            self._monitor.note_writes()
 
     def leave(self) -> None:
         """End the step, before the user's own post-hooks."""
@@ -86,19 +86,19 @@ class StepCall:
         if self._held_back is not None:
             self._held_back.undo()
         if optimizer.record is None:  # the step was empty, or the optimizer has caught our error
-            self._observers.drop_weights_and_state(optimizer)
+            self._observers.forget_weights_and_state(optimizer)
             return
         if self._is_held_back_by_another():
             optimizer.update_record(outcome=Outcome.REFUSED)
         elif optimizer in self._parts:
             self._report_weight_edits()
         elif not self._is_stock:
-            monitor.observe(self._observers.weights.trust, optimizer, optimizer.title)
+            monitor.work.check(self._observers.weights.trust, optimizer, optimizer.title)
             if not self._parts:
                 monitor.log.note(f"the update rule of {optimizer.title} was trusted")
         self.decision = monitor.after_step(optimizer, Outcome.APPLIED)
-        for part in self._parts:
-            monitor.observe(self._observers.state.remember, part)
+        for part in self._parts if monitor.plan.audit else ():
+            monitor.work.check(self._observers.state.remember, part)
 
     def abandon(self) -> None:
         """Close the step, if an exception has ended it."""
@@ -112,24 +112,24 @@ class StepCall:
         self._has_begun = True
         self._is_empty = self._monitor.is_empty_step(self.optimizer)
         if self._is_empty:
-            self._monitor.recorder.stop()
+            self._monitor.take_modes_off()
             return
-        if self._is_stock and self._observers.keeps_copies:
+        if self._is_stock:
             self._report_weight_edits()
         self._ask_monitor(Update(self.optimizer, self._is_stock))
         if self.optimizer.calls_other_steps:
-            self._monitor.record_writes()
+            self._monitor.note_writes()
 
     def _begin_part(self, part: WatchedOptimizer) -> None:
         self._begin()
         if self.optimizer.record is None:
             return
-        self._monitor.recorder.stop()
+        self._monitor.take_modes_off()
         self.optimizer.calls_other_steps = True
         if part is self.optimizer:
             self._report_weight_edits()
         else:
-            self._monitor.observe(
+            self._monitor.work.check(
                 self._observers.weights.trust, self.optimizer, self.optimizer.title
             )
         inner = part.get()
@@ -173,7 +173,7 @@ class StepCall:
             return [sample(parameter.weight).clone() for parameter in self.optimizer.parameters]
 
     def _report_weight_edits(self) -> None:
-        self._monitor.observe(self._observers.weights.report_edits, self.optimizer)
+        self._monitor.work.check(self._observers.weights.report_edits, self.optimizer)
 
     def _once_gradients_are_final(
         self, arguments: Arguments, action: Callable[[], None]
@@ -264,11 +264,11 @@ class StepHooks(ExitStack):
             return
         watched = running.call.optimizer
         if running.wrappers and running.has_other_hooks:  # before a wrapper is trusted with them
-            self._monitor.observe(self._observers.weights.report_edits, watched)
+            self._monitor.work.check(self._observers.weights.report_edits, watched)
         for wrapper in running.wrappers:
             wrapper.stepped.append(watched)
             if not wrapper.is_running:  # we cannot tell when it is done with the weights
-                self._observers.drop_weights_and_state(watched)
+                self._observers.forget_weights_and_state(watched)
         if not private.in_backward():
             self._monitor.follow_plan()
             self._deliver(running.call.decision)
@@ -354,7 +354,7 @@ class StepHooks(ExitStack):
         known.optimizers.add(optimizer)
         if known.is_running:
             if not known.has_closure:
-                self._monitor.observe(self._observers.weights.trust, optimizer, name)
+                self._monitor.work.check(self._observers.weights.trust, optimizer, name)
             return known
         known.missed_calls += 1
         if known.missed_calls > thresholds.STEPS_THAT_MAKE_A_HABIT * len(known.optimizers):
@@ -394,14 +394,16 @@ class StepHooks(ExitStack):
             return None
         known.is_running, known.has_closure, known.stepped = True, has_closure, []
         for optimizer in () if has_closure else known.optimizers:
-            self._monitor.observe(self._observers.weights.report_edits, optimizer)
+            self._monitor.work.check(self._observers.weights.report_edits, optimizer)
         return known
 
     def _wrapper_ends(self, wrapper: Any, known: _Wrapper) -> None:
         stepped, known.is_running, known.stepped = known.stepped, False, []
         for optimizer in stepped if self._work.is_users_turn() else ():
-            self._monitor.observe(self._observers.weights.trust, optimizer, type(wrapper).__name__)
-            self._monitor.observe(self._observers.state.forget_what_changed, optimizer)
+            self._monitor.work.check(
+                self._observers.weights.trust, optimizer, type(wrapper).__name__
+            )
+            self._monitor.work.check(self._observers.state.forget_what_changed, optimizer)
 
     def _remove_hooks(self) -> None:
         for hooks in list(self._hooks.values()):

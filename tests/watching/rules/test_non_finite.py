@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradaudit
-from gradaudit.watching.finiteness import Finiteness
 from tests.fixtures.devices import run_device
 from tests.fixtures.loops import (
     adamw,
@@ -26,12 +25,11 @@ LATE = 70
 
 
 @pytest.fixture(autouse=True, params=["read at once", "read later"])
-def only_first_steps_are_checked(request, monkeypatch):
-    """On an accelerator the answers are read many steps later."""
-    monkeypatch.setattr("gradaudit.watching.scheduler.CHECK_GRACE_SECONDS", -1e9)
+def only_first_steps_are_audited(request, monkeypatch):
+    """On an accelerator the answers are read later."""
     monkeypatch.setattr("gradaudit.watching.scheduler.AUDIT_TIME_SHARE", 1e-9)
     if request.param == "read later":
-        monkeypatch.setattr("gradaudit.watching.finiteness.reads_are_free", lambda _: False)
+        monkeypatch.setattr("gradaudit.numerics.readings.reads_are_free", lambda _: False)
 
 
 def spoiling(at=LATE, steps=LATE + 5, loss=nothing, before_step=nothing, after_step=nothing):
@@ -95,7 +93,9 @@ def test_an_infinite_loss_with_a_finite_gradient():
 
 def test_a_gradient_that_is_spoiled_after_backward():
     loop = spoiling(before_step=lambda model: model[0].bias.grad[:1].fill_(torch.inf))
-    assert assert_finds("non-finite", "error", loop).step == LATE
+    for report in reports_of(loop):
+        found = {(finding.rule, finding.step) for finding in report.findings}
+        assert found == {("non-finite", LATE), ("gradient-changed", LATE)}
 
 
 def test_weights_that_are_spoiled_after_the_last_step():
@@ -186,11 +186,6 @@ def test_a_parameter_that_begins_with_a_mask_of_infinities():
             optimizer.step()
 
     assert_honest(loop, build)
-
-
-def test_large_numbers_whose_sum_overflows():
-    assert not Finiteness([torch.full((100,), 6e4, dtype=torch.float16)]).non_finite()
-    assert Finiteness([torch.ones(2), torch.empty(0), torch.ones(2) / 0]).non_finite() == [2]
 
 
 def test_raise_comes_before_the_weights_move():

@@ -5,11 +5,12 @@ import torch
 
 from gradaudit.live.audit import AuditResult
 from gradaudit.live.term_values import Mean, TermValue
+from gradaudit.numerics.fingerprints import Fingerprints
+from gradaudit.numerics.readings import Reading
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.tape.origin import Origin
 from gradaudit.watching import events
-from gradaudit.watching.finiteness import Finiteness
 from gradaudit.watching.rules.discarded_batch import DiscardedBatch
 from gradaudit.watching.rules.frozen_moved import FrozenMoved
 from gradaudit.watching.rules.gradient_changed import GradientChanged
@@ -29,6 +30,7 @@ from gradaudit.watching.rules.untrained_term import UntrainedTerm
 from gradaudit.watching.rules.unused_backward import UnusedBackward
 from gradaudit.watching.rules.weights_changed import WeightsChanged
 from gradaudit.watching.rules.wrong_update import WrongUpdate
+from gradaudit.watching.rules.zero_gradient import ZeroGradient
 from gradaudit.watching.step_record import Outcome
 from tests.fixtures.records import Records
 
@@ -49,14 +51,15 @@ def test_an_ordinary_step_asks_few_rules_unless_an_event_calls_for_one(given):
         record = given.record(given.backward(), *events, **fields)
         return {type(rule) for rule in Rules(given.context).for_record(record, "before_step")}
 
-    assert asked(is_checked=False) == asked(outcome=Outcome.OVERFLOWED) == {NonFinite}
-    assert asked(events.WeightsEdited(given.masks), is_checked=False) == {NonFinite, WeightsChanged}
+    usual = {NonFinite, ScaleNotRemoved}
+    assert asked(is_audited=False) == usual and asked(outcome=Outcome.OVERFLOWED) == {NonFinite}
+    assert asked(events.WeightsEdited(given.masks), is_audited=False) == {*usual, WeightsChanged}
     assert RepeatedUpdate in asked() - asked(is_by_hand=True)
     assert asked(is_partitioned=True) == {NonFinite, UnevenMean}
 
 
 def test_non_finite(given):
-    spoiled = given.backward(loss=Finiteness([torch.tensor(float("nan"))]))
+    spoiled = given.backward(loss=Fingerprints([(0, torch.tensor(float("nan")))]))
     assert given.faults(NonFinite, given.record(spoiled)) == {("non-finite", "error")}
     assert not given.faults(NonFinite, given.record(spoiled, outcome=Outcome.OVERFLOWED))
     skips = [given.record(spoiled, step=n, outcome=Outcome.OVERFLOWED) for n in range(100)]
@@ -97,14 +100,11 @@ def test_repeated_update(given):
 
 def test_discarded_batch(given):
     def steps(count, weights_of_the_second):
-        first, second = (
-            events.BackwardDetails(weights_sample={given.weight.key: weights})
-            for weights in (1, weights_of_the_second)
-        )
+        first, second = given.prints(1), given.prints(weights_of_the_second)
         cleared = events.GradientCleared(given.masks, had_content=True)
         for n in range(count):
             yield given.record(
-                given.backward(details=first), cleared, given.backward(details=second), step=n
+                given.backward(weights=first), cleared, given.backward(weights=second), step=n
             )
 
     assert given.faults(DiscardedBatch, *steps(3, 1)) == {("discarded-batch", "error")}
@@ -124,16 +124,48 @@ def test_wrong_update(given):
 
 
 def test_lost_update(given):
-    stuck = given.sample(0.0, torch.bfloat16)
-    steps = [given.record(given.backward(), step=n, samples=stuck) for n in range(4)]
+    stuck = given.update(0.0, torch.bfloat16)
+    steps = [given.record(given.backward(), step=n, **stuck) for n in range(4)]
     assert given.faults(LostUpdate, *steps) == {("lost-update", "warning")}
     assert not given.faults(LostUpdate, *steps[:3])
+
+
+@pytest.mark.parametrize(
+    ("rates", "is_lost"),
+    [
+        ([0.1] * 10 + [1e-12] * 20, True),
+        ([0.1] * 10 + [0.0] * 20, True),
+        ([0.0] * 20, True),
+        ([0.0] * 30 + [0.1] * 10, False),  # a warm-up
+        ([0.1] * 200 + [1e-12] * 20, False),  # the end of a long schedule
+    ],
+)
+def test_a_rate_that_moves_nothing(given, rates, is_lost):
+    updates = (given.update(-rate) | {"rates": [rate]} for rate in rates)
+    steps = [given.record(given.backward(), step=n, **own) for n, own in enumerate(updates)]
+    assert bool(given.faults(LostUpdate, *steps, at_end=given.record())) == is_lost
+
+
+def test_weights_that_have_converged_at_their_usual_rate(given):
+    steps = [
+        given.record(given.backward(), step=n, **given.update(-0.1 * (n < 5))) for n in range(60)
+    ]
+    assert not given.faults(LostUpdate, *steps, at_end=given.record())
+
+
+def test_zero_gradient(given):
+    def faults(*sizes):
+        steps = [given.record(given.backward(), gradients=given.prints(size)) for size in sizes]
+        return given.faults(ZeroGradient, *steps, at_end=given.record())
+
+    assert faults(*[0] * 20) == {("never-trained", "warning")}
+    assert not faults(*[0] * 19) and not faults(*[0] * 50, 1e-30)
 
 
 def test_frozen_moved(given):
     given.weight.tensor.requires_grad_(False)
     backward = given.backward(reached=frozenset([given.bias.key]))
-    moved, still = (given.record(backward, samples=given.sample(by)) for by in (-0.1, 0.0))
+    moved, still = (given.record(backward, **given.update(by)) for by in (-0.1, 0.0))
     assert given.faults(FrozenMoved, moved) == {("frozen-moved", "warning")}
     assert not given.faults(FrozenMoved, still)
 
@@ -179,7 +211,7 @@ def test_misplaced_clip(given):
         later = [] if then is None else [given.record(*then, step=1)]
         return given.faults(MisplacedClip, given.record(*first), *later)
 
-    plain, scaled = given.backward(), given.backward(scale=torch.tensor(65536.0))
+    plain, scaled = given.backward(), given.backward(scale=Reading(torch.tensor(65536.0)))
     clip = events.Clipped(given.masks, threshold=1.0, coefficient=1e-5)
     late = events.Clipped(given.masks, threshold=1.0, coefficient=0.5, already_used=True)
     assert faults(scaled, clip) == {("misplaced-clip", "warning")}
@@ -192,7 +224,10 @@ def test_scale_not_removed(given):
     def faults(*happened):
         return given.faults(ScaleNotRemoved, given.record(*happened))
 
-    scaled, unscaled = given.backward(scale=torch.tensor(1024.0)), events.Unscaled(given.masks)
+    scaled, unscaled = (
+        given.backward(scale=Reading(torch.tensor(1024.0))),
+        events.Unscaled(given.masks),
+    )
     assert faults(scaled) == {("scale-not-removed", "warning")}
     assert faults(scaled, given.backward(), unscaled)
     assert not faults(scaled, unscaled)

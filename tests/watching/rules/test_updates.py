@@ -94,10 +94,9 @@ def freezing(make_optimizer, at, keeps_gradient=True):
 
 @pytest.mark.parametrize("at", [3, 300])
 @pytest.mark.parametrize("optimizer", [adamw, partial(sgd, momentum=0.9)])
-def test_a_frozen_layer_that_moves(optimizer, at, monkeypatch):
-    monkeypatch.setattr("gradaudit.watching.scheduler.CHECK_GRACE_SECONDS", -1e9)
+def test_a_frozen_layer_that_moves(optimizer, at):
     finding = assert_finds("frozen-moved", "warning", freezing(optimizer, at))
-    assert finding.parameters == ["0.weight", "0.bias"] and finding.step in (at, at + 1)
+    assert finding.parameters == ["0.weight", "0.bias"] and finding.step == at
 
 
 def test_a_frozen_layer_without_a_gradient():

@@ -32,10 +32,11 @@ def trace(
     tracer = _Tracer(analysis, [cause for cause in all_causes if cause.reason is not None])
     causes = [c for c in causes if c.rule != "precision-loss" or tracer.loses_much(c)]
     affected_by = tracer.trace(causes, points())
-    for cause, affected in affected_by.items():
-        if cause.exact and affected.error < thresholds.CLEAR_OF_NOISE * affected.noise:
-            return tracer.trace(causes, points(_NOISE_SAMPLES_WHEN_CLOSE))
-    return affected_by
+    if any(
+        c.exact and a.error < thresholds.CLEAR_OF_NOISE * a.noise for c, a in affected_by.items()
+    ):
+        affected_by = tracer.trace(causes, points(_NOISE_SAMPLES_WHEN_CLOSE))
+    return {cause: own.with_weights_for(analysis.stand_ins) for cause, own in affected_by.items()}
 
 
 class _Tracer:

@@ -20,7 +20,9 @@ def findings_for(
 ) -> dict[Cause, Finding]:
     untraced = _by_line([cause for cause in causes if cause.affected is None], acceptance)
     affected_by = _trace_what_can_be(untraced, analysis, acceptance)
-    affected_by |= {cause: cause.affected for cause in causes if cause.affected is not None}
+    for cause in causes:
+        if cause.affected is not None:
+            affected_by[cause] = cause.affected.with_weights_for(analysis.stand_ins)
     findings: dict[Cause, Finding] = {}
     for cause, affected in affected_by.items():
         finding = _finding(cause, affected, analysis)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from itertools import compress
 
+from torch import Tensor
+
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import Cause
 from gradaudit.auditing.blame.suspects import suspect_among
+from gradaudit.auditing.first_non_finite import first_example
 from gradaudit.auditing.rederive import Rederivation
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.reductions import is_non_finite
@@ -55,21 +58,23 @@ def _source_of(value: Value, found: Rederivation) -> tuple[Origin | None, str, l
         call = value.op.function_call
         return call.origin, f"the backward of {call.name} returns it", call.ops
     for op in reversed(ops):
-        if _spoils(op, found):
+        if (gradient := _spoiled_by(op, found)) is not None:
             label = f"the derivative of {op.traits.name} is not finite here"
-            return op.origin, label + ", even in elements that are discarded later", [op]
+            where = first_example(gradient, found.tape)
+            return op.origin, f"{label}{where}, even in elements that are discarded later", [op]
     _, origin, label = suspect_among(value, ops)
     return origin, label, ops
 
 
-def _spoils(op: Op, found: Rederivation) -> bool:
+def _spoiled_by(op: Op, found: Rederivation) -> Tensor | None:
+    """Return the gradient that the operation's derivative makes not finite, if it does."""
     gradients = [found.gradients.get(value) for value in op.outputs]
     grad_outputs = [
         g if g is None else g.to(v.dtype) for g, v in zip(gradients, op.outputs, strict=True)
     ]
     if op.kind is not Kind.COMPUTE or all(gradient is None for gradient in grad_outputs):
-        return False
+        return None
     try:
-        return any(map(is_non_finite, vjp(op, grad_outputs, AsRecorded())))
+        return next(filter(is_non_finite, vjp(op, grad_outputs, AsRecorded())), None)
     except ReplayError:
-        return False
+        return None

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from gradaudit.live.inventory import Inventory, unique_name
 from gradaudit.live.listeners import TensorListener
 from gradaudit.live.recording import LiveRecording
-from gradaudit.live.returned_numbers import ragged_constants
+from gradaudit.live.returned_numbers import constants_of
 from gradaudit.live.tracked import Tracked
 from gradaudit.live.variables import models_and_tensors
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.dependence import is_no_coincidence
 from gradaudit.numerics.tensors import flat_tensors
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Op, Value, ancestors
@@ -151,7 +152,8 @@ class LeafRecording(LiveRecording):
     def _returned_from_python(self, leaf: Tensor) -> Value | None:
         """Return the value of a leaf like ``torch.tensor(terms, requires_grad=True)``, or None."""
         made = self.builder.aliasing.storage(leaf).values[-1:]
-        if not made or made[0].op is None or not (numbers := set(ragged_constants(made[0].op))):
+        constants = constants_of(made[0].op) if made and made[0].op else []
+        if not (numbers := {n for own in constants for n in own.numbers if is_no_coincidence(n)}):
             return None
         escaped = (contents(escape.value).flatten() for escape in self.tape.escapes)
         firsts = (values[: thresholds.NUMBERS_COMPARED].tolist() for values in escaped)

@@ -20,6 +20,7 @@ from gradaudit.tape.operators import FUSED_RECURRENCE, traits_of
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.aliasing import AliasTracker
 from gradaudit.tape.record.function_calls import FunctionCallTracker
+from gradaudit.tape.record.gradient_switches import GradientSwitches
 from gradaudit.tape.record.operator_call import OperatorCall
 from gradaudit.tape.record.shared_casts import weight_cast_in
 from gradaudit.tape.record.view import TapeView
@@ -49,7 +50,7 @@ class TapeBuilder:
         self.leaves: dict[int, Tensor] = {}
         self.on_leaf: Callable[[Tensor], None] | None = None
         self.generators: dict[torch.Generator, Tensor] = {}
-        self.grad_switch: Origin | None = None
+        self.switches = GradientSwitches()
         self.is_on_ranks = False
         self.has_inner_backward = False  # as for a gradient penalty
         self.exposed: list[Tensor] = []  # tensors whose memory was handed out
@@ -250,7 +251,7 @@ class TapeBuilder:
 
     def _append(self, op: Op, sources: list[Value] | None = None) -> None:
         op.function_call, op.serial = self.function_calls.current, len(self.tape.ops)
-        op.grad_switch = None if op.grad_enabled else self.grad_switch
+        op.grad_switch = None if op.grad_enabled else self.switches.turned_off_at
         depends_on_weights = any(
             map(_depends_on_weights, op.inputs if sources is None else sources)
         )

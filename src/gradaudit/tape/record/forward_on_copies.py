@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.numerics.random_state import RandomState
+from gradaudit.numerics.size_classes import size_classes
 from gradaudit.numerics.tensors import (
     flat_tensors,
     has_overlaps,
@@ -81,10 +82,14 @@ class ForwardOnCopies:
         self._sources, self._kept = sources, kept
 
     @property
+    def identity(self) -> Hashable:
+        return private.identity_of_function(self._cls)
+
+    @property
     def kind(self) -> Hashable:
-        """Sizes are left out, since those of a batch vary from step to step."""
+        """Sizes count only by their class, since those of a batch vary from step to step."""
         arguments = zip(self._args, self._strides, strict=True)
-        return private.identity_of_function(self._cls), *starmap(self._kind_of, arguments)
+        return self.identity, *starmap(self._kind_of, arguments)
 
     @property
     def code_and_arguments(self) -> list[object]:
@@ -157,7 +162,13 @@ class ForwardOnCopies:
     def _kind_of(self, item: Any, stride: tuple[int, ...] | None) -> object:
         if isinstance(item, Value):
             is_last_dense = not stride or stride[-1] == 1
-            return item.dtype, item.device, len(item.shape), is_last_dense, item in self._sources
+            return (
+                item.dtype,
+                item.device,
+                size_classes(item.shape),
+                is_last_dense,
+                item in self._sources,
+            )
         return item if isinstance(item, str | int | float | None) else type(item)
 
 

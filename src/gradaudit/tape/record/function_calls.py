@@ -29,6 +29,7 @@ from gradaudit.tape.record.forward_on_copies import (
     OperatorOnWrappers,
     PendingFunctionCall,
 )
+from gradaudit.tape.record.gradient_switches import GradientSwitches
 from gradaudit.torch_api import private
 from gradaudit.torch_api.autograd_graph import Graph
 
@@ -39,7 +40,7 @@ class Builder(Protocol):
     tape: Tape
     aliasing: AliasTracker
     edges: dict[tuple[Node, int], Value]
-    grad_switch: Origin | None
+    switches: GradientSwitches
 
     def tie_to_nodes(self) -> None: ...
 
@@ -83,7 +84,7 @@ class FunctionCallTracker:
         for tensor, value in zip(pending.tensors, values, strict=True):
             if value.depends_on_weights and builder.aliasing.storage(tensor).generation:
                 builder.aliasing.put_on_top(tensor, value)  # else the inside would bypass it
-        pending.start, pending.outer_switch = len(builder.tape.ops), builder.grad_switch
+        pending.start, pending.outer_switch = len(builder.tape.ops), builder.switches.turned_off_at
         self.current = call
         return pending
 
@@ -116,7 +117,10 @@ class FunctionCallTracker:
         self.end(pending)
 
     def end(self, pending: PendingFunctionCall) -> None:
-        self.current, self._builder.grad_switch = pending.function_call.parent, pending.outer_switch
+        self.current, self._builder.switches.turned_off_at = (
+            pending.function_call.parent,
+            pending.outer_switch,
+        )
 
     def open_on_wrappers(
         self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -133,7 +137,10 @@ class FunctionCallTracker:
     def tie_to_nodes(self) -> None:
         if self.unclosed is not None:
             (pending, result), self.unclosed = self.unclosed, None
-            self.current, pending.outer_switch = pending.function_call, self._builder.grad_switch
+            self.current, pending.outer_switch = (
+                pending.function_call,
+                self._builder.switches.turned_off_at,
+            )
             self.close(pending, result)
 
     def close_cpp_function(self, node: Node, tensor: Tensor, value: Value) -> Value:

@@ -1,8 +1,6 @@
 """The two torch modes through which a recording sees the forward pass."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -161,7 +159,6 @@ class CallListener(TorchFunctionMode):
 
     def __init__(self, recording: Owner) -> None:
         self._recording = recording
-        self._switches: list[Origin | None] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording = self._recording
@@ -170,7 +167,7 @@ class CallListener(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         builder = recording.builder
         if func is private.set_grad_enabled:
-            self._note_switch(args[0])
+            builder.switches.note(args[0])
         elif func is Tensor.register_hook:
             recording.safely_unobserved(self._note_hook, args[0])
         elif func is Tensor.tolist or func in _EXPOSE_MEMORY:
@@ -201,24 +198,3 @@ class CallListener(TorchFunctionMode):
 
     def _note_hook(self, tensor: Tensor) -> None:
         self._recording.builder.read(tensor, contents=False).hook = Origin.here()
-
-    def _note_switch(self, enabled: bool) -> None:
-        """Remember the ``with`` line or the decorator that turned gradients off."""
-        builder = self._recording.builder
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_name == "__torch_function__":
-            frame = frame.f_back
-        leaving, origin = False, Origin.here()
-        while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
-            leaving = leaving or frame.f_code.co_name == "__exit__"
-            if frame.f_code.co_name == "decorate_context":
-                origin = origin.at_definition(frame.f_locals["func"], decorator=True)
-                break
-            if frame.f_globals["__name__"] == "torch.utils.checkpoint":
-                return  # its backward recomputes with gradients on
-            frame = frame.f_back
-        if leaving:
-            builder.grad_switch = self._switches.pop() if self._switches else None
-        else:
-            self._switches.append(builder.grad_switch)
-            builder.grad_switch = None if enabled else builder.grad_switch or origin

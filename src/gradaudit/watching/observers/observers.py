@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradaudit.live.calls.call_log import AfterWrite, CallLog
 from gradaudit.live.inventory import Inventory
 from gradaudit.live.listeners import TensorListener
 from gradaudit.live.own_work import OwnWork
 from gradaudit.live.recording import LiveRecording
-from gradaudit.live.tracked import Tracked, weights_sample
+from gradaudit.live.tracked import Tracked, gradient_prints, weight_prints
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.readings import Reading
 from gradaudit.numerics.tensors import flat_tensors, is_plain
 from gradaudit.report.intent import Mark
 from gradaudit.report.unchecked import UncheckedItem
@@ -24,19 +26,22 @@ from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
 from gradaudit.torch_api import private
 from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.torch_api.optimizers import learning_rates
 from gradaudit.torch_api.patches import Patch, applied
 from gradaudit.torch_api.training_hooks import ClipCall
 from gradaudit.watching.events import Backward, BackwardDetails, GradientFates, Unscaled
+from gradaudit.watching.observers.buffers import Buffers
 from gradaudit.watching.observers.checkpoints import CheckpointObserver
 from gradaudit.watching.observers.gradient_reads import GradientReads
 from gradaudit.watching.observers.gradients import GradientObserver
 from gradaudit.watching.observers.logged_sums import LoggedSums
+from gradaudit.watching.observers.master_weights import MasterWeights
 from gradaudit.watching.observers.optimizer_state import StateObserver
 from gradaudit.watching.observers.rows import RowObserver, may_select_rows
 from gradaudit.watching.observers.samples import sample_before, with_new_weights
 from gradaudit.watching.observers.updates_by_hand import UpdatesByHand
 from gradaudit.watching.observers.weights import WeightObserver
-from gradaudit.watching.observers.writes import Writes
+from gradaudit.watching.observers.writes import WeightWrites
 from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.step_record import Outcome, StepRecord
@@ -58,6 +63,8 @@ class Update(NamedTuple):
 class Observers(TensorListener):
     """The monitor calls these methods as its own work. They add events to the optimizers."""
 
+    calls: CallLog  # it is made afterwards, since it reports to these
+
     def __init__(
         self,
         inventory: Inventory,
@@ -67,10 +74,12 @@ class Observers(TensorListener):
         budget: MemoryBudget,
         work: OwnWork,
     ) -> None:
-        self.keeps_copies = False  # of gradients and weights, as on a checked step
-        self._writes = Writes()
-        self.gradients = GradientObserver(optimizers, fates, self._writes, budget)
-        self.weights = WeightObserver(optimizers, self._writes, log, budget)
+        self.is_audited = False  # the present step
+        self._writes = WeightWrites(inventory)
+        self.gradients = GradientObserver(optimizers, fates)
+        self.weights = WeightObserver(self._writes, self._activity)
+        self.masters = MasterWeights(optimizers, self.gradients)
+        self.buffers = Buffers(inventory)
         self.state = StateObserver()
         self.logged_sums = LoggedSums(inventory)
         self._reads = GradientReads(fates)
@@ -80,44 +89,38 @@ class Observers(TensorListener):
         self._inventory, self._optimizers, self._log = inventory, optimizers, log
         self._budget, self._work = budget, work
         self._module_hook: ExitStack | None = None
-        self._has_compiled_code = self._has_given_up = False
+        self._has_compiled_code = False
+        self._gradients_fetched = self._memory_shared = 0  # the log's counts, at our last look
 
-    # Turning the copies on and off
+    # Before a step's forward
 
-    def keep_copies(self, wanted: bool) -> None:
-        wanted = wanted and not self._has_given_up
+    def plan(self, is_audited: bool) -> None:
+        """Turn on what only an audited step has, or turn it off."""
         self._rows.forget()
-        if not wanted:
+        if is_audited:
+            self.buffers.search()
+        else:
             self._remove_module_hook()
-            self.gradients.drop_copies(self._inventory.tracked)
-            self.weights.drop_copies(self._inventory.tracked)
-            self.state.drop_all()
             self.logged_sums.begin_step(recorded=False)
-        elif not self.keeps_copies:
-            self._reserve_for_first_steps()
-        if wanted and self._module_hook is None and not self._has_compiled_code:
+        if is_audited and self._module_hook is None and not self._has_compiled_code:
             self._module_hook = ExitStack()
             self._module_hook.enter_context(applied({Patch.AFTER_ANY_MODULE: self._after_module}))
-        self.keeps_copies = self.gradients.keeps_copies = wanted
-
-    def give_up(self) -> None:
-        """Keep no copies for the rest of the run."""
-        self._has_given_up = True
-        self.keep_copies(False)
+        self.is_audited = is_audited
 
     def forget_all(self) -> None:
         for parameter in self._inventory.tracked:
             parameter.observed.clear()
+        self.gradients.forget_memory()
         self.state.drop_all()
         self._rows.forget()
         self.logged_sums.begin_step(recorded=False)
 
-    def drop_weights_and_state(self, optimizer: WatchedOptimizer) -> None:
-        self.weights.drop_copies(optimizer.parameters)
+    def forget_weights_and_state(self, optimizer: WatchedOptimizer) -> None:
+        self.weights.forget(optimizer.parameters)
         self.state.drop(optimizer)
 
     def recording_begins(self) -> None:
-        self._writes.watch(self._inventory.tracked)
+        self._writes.weights_may_have_moved_in_memory()
         self._reserve_for_first_steps()
 
     def compiled_code_begins(self) -> None:
@@ -131,112 +134,121 @@ class Observers(TensorListener):
     def before_backward(
         self, graph: Graph, recording: LiveRecording | None
     ) -> tuple[list[Tracked], BackwardDetails | None]:
-        """Return the parameters whose gradients are observed, and a checked step's details."""
-        details = self._details_before(graph, recording) if self.keeps_copies else None
+        """Return the parameters whose gradients are observed, and an audited step's details."""
+        details = self._details_before(graph, recording) if self.is_audited else None
         parameters = [p for p in self._inventory.tracked if not p.is_partitioned]
-        self.gradients.before_backward(parameters)
+        self.gradients.before_backward(parameters, self._have_gradients_been_fetched())
         return parameters, details
 
-    def reached(self, parameters: Sequence[Tracked]) -> list[Tracked]:
+    def reached(
+        self, parameters: Sequence[Tracked], graph: Graph, inputs: Sequence[object] | None
+    ) -> list[Tracked]:
         """Return those to whose gradient the backward that has just run has added."""
-        if self.keeps_copies:
-            self._inventory.refresh()  # only now has FSDP put its sharded parameters back
-        return self.gradients.reached(parameters)
+        return self.gradients.reached(parameters, lambda: set(map(id, inputs or graph.leaves)))
 
-    def details_of(
-        self, backward: Backward, reach: Reach, view: TapeView | None, grad_is_own: bool
-    ) -> BackwardDetails | None:
-        """Complete a checked step's details. ``view`` has what a tape saw arrive at the weights."""
-        if backward.details is None:
-            return None
-        delivered = _delivered(view)
-        selects_rows, idle_rows = self._rows.idle_rows(
-            reach.parameters,
-            self.gradients.added_to if grad_is_own else lambda each: delivered.get(each.name),
-        )
-        sample = weights_sample(reach.parameters)
-        return replace(
-            backward.details, weights_sample=sample, selects_rows=selects_rows, idle_rows=idle_rows
-        )
+    def completed(self, backward: Backward, reach: Reach, view: TapeView | None) -> Backward:
+        """Add what only some backward calls need. ``view`` has what arrived at the weights."""
+        details = backward.details
+        if details is not None:
+            delivered = _delivered(view)
+            selects_rows, idle_rows = self._rows.idle_rows(
+                reach.parameters, lambda parameter: delivered.get(parameter.name)
+            )
+            details = replace(details, selects_rows=selects_rows, idle_rows=idle_rows)
+        elif not backward.is_by_hand:
+            return backward
+        return replace(backward, details=details, weights=weight_prints(reach.parameters))
 
     def after_backward(
         self, backward: Backward, reach: Reach, view: TapeView | None, grad_is_own: bool
     ) -> None:
-        is_delivered = backward.audit.is_complete and grad_is_own
+        is_delivered = backward.audit.is_complete and grad_is_own and not backward.is_by_hand
         delivered = _delivered(view) if is_delivered else {}
         self.gradients.after_backward(backward, reach.parameters, delivered)
+        self._gradients_fetched = self.calls.gradients_fetched
+        self.masters.after_backward(backward, reach.parameters)
         if view is not None:
             self._reads.listen_for(backward, reach.parameters)
 
     # Around a step
 
-    def before_step(
-        self, optimizer: WatchedOptimizer, update: Update | None, is_audited: bool
-    ) -> StepRecord:
+    def before_step(self, optimizer: WatchedOptimizer, update: Update | None) -> StepRecord:
         """Add what the tensors show just before the update, and return the record."""
         record, changes = optimizer.record, dict[str, Any]()
         assert record is not None
         if update is not None:
-            changes = self._before_update(optimizer, record, update, is_audited)
-        elif record.outcome is Outcome.OVERFLOWED and self.keeps_copies:
+            changes = self._before_update(optimizer, record, update)
+        elif optimizer.is_by_hand:
+            changes["gradients"] = self.gradients.fingerprints_of(optimizer.parameters)
+        elif record.outcome is Outcome.OVERFLOWED:
             self._report_weight_and_state_edits(optimizer)
-        if record.is_checked and not optimizer.is_by_hand:
+        if record.is_audited and not optimizer.is_by_hand:
             optimizer.events.extend(self.logged_sums.left_out(optimizer))
             changes["in_no_optimizer"] = self._optimizers.in_no_optimizer()
+        if self.buffers.names:
+            changes |= {"buffers": self.buffers.fingerprints(), "buffer_names": self.buffers.names}
         return optimizer.update_record(**changes)
 
     def after_part(self, optimizer: WatchedOptimizer, part: WatchedOptimizer) -> None:
         """Accept what a stock step inside another has done to weights and gradients."""
         assert optimizer.record is not None
-        optimizer.update_record(samples=with_new_weights(optimizer.record.samples))
+        if optimizer.record.samples:
+            optimizer.update_record(samples=with_new_weights(optimizer.record.samples))
         self.gradients.mark_used(optimizer, part.parameters)
-        if self.keeps_copies:
-            self.weights.remember(part.parameters)
+        self.weights.remember(part.parameters)
 
-    def after_update(self, optimizer: WatchedOptimizer) -> StepRecord:
+    def after_update(self, optimizer: WatchedOptimizer, outcome: Outcome) -> StepRecord:
         """Add what the tensors show just after the update, and return the record."""
-        record = optimizer.update_record()
+        record, changes = optimizer.record, dict[str, Any]()
+        assert record is not None
         if optimizer.is_by_hand:
-            self._by_hand.after_backward(optimizer.parameters, record.all(Backward))
+            backwards = record.all(Backward)
+            self._by_hand.after_backward(optimizer.parameters, backwards)
+            changes["weights_after"] = backwards[-1].weights if backwards else None
         else:
+            if not record.earlier_steps:
+                self.state.note_own_entries(optimizer)
             self.gradients.mark_used(optimizer, optimizer.parameters)
+            changes["weights_after"] = self.weights.remember(optimizer.parameters)
         if self.wants_operands:
             self._reads.forget()
         if record.samples:
-            return optimizer.update_record(samples=with_new_weights(record.samples))
-        return record
+            changes["samples"] = with_new_weights(record.samples)
+        return optimizer.update_record(outcome=outcome, **changes)
 
-    def after_step(self, optimizer: WatchedOptimizer, outcome: Outcome, is_audited: bool) -> None:
-        """Take the copies against which the next step is checked."""
-        if outcome is Outcome.RAISED:
-            self.drop_weights_and_state(optimizer)
-        elif self.keeps_copies and not (optimizer.is_by_hand or optimizer.is_partitioned):
-            self.weights.remember(optimizer.parameters)
-            self.gradients.remember_used(optimizer.parameters)
+    def after_step(self, optimizer: WatchedOptimizer) -> None:
+        """Prepare for an audited step that comes next."""
+        if not (optimizer.is_by_hand or optimizer.is_partitioned):
             self.state.remember(optimizer)
         if not private.in_backward():
-            self.logged_sums.begin_step(recorded=is_audited)
+            self.logged_sums.begin_step(recorded=True)
 
     def optimizer_ended(self, optimizer: WatchedOptimizer) -> list[UncheckedItem]:
         self._rows.forget()
+        self.gradients.forget_memory()
         optimizer.events.extend(self.logged_sums.left_out(optimizer))
         return self._by_hand.never_moved() if optimizer.is_by_hand else []
 
     # Between backward and step, and between steps
 
     def before_unscaling(self, optimizer: Any) -> None:
+        is_thorough = self._have_gradients_been_fetched()
         for watched in self._optimizers.behind(optimizer):
-            self.gradients.report_changes(watched.parameters)
+            self.masters.receive_gradients(watched)
+            self.gradients.report_changes(watched.parameters, is_thorough)
 
     def after_unscaling(self, optimizer: Any) -> None:
         for watched in self._optimizers.behind(optimizer):
             self.gradients.accept(watched.parameters)
             self._optimizers.tell(Unscaled(dict.fromkeys(watched.parameters)))
+        self._gradients_fetched = self.calls.gradients_fetched
 
     def before_clipping(self, call: ClipCall) -> None:
         clipped = set(map(id, call.gradients))
         if parameters := [p for p in self._inventory.tracked if id(p.tensor.grad) in clipped]:
-            self.gradients.clip_copies(call, parameters)
+            for optimizer in self._optimizers.holding([parameter.key for parameter in parameters]):
+                self.masters.receive_gradients(optimizer)
+            self.gradients.note_clipping(call, parameters)
 
     def state_saved(self, optimizer: Any) -> None:
         if (watched := self._optimizers.find(optimizer)) is not None:
@@ -245,23 +257,55 @@ class Observers(TensorListener):
     def state_loaded(self, optimizer: WatchedOptimizer) -> None:
         self._checkpoints.loaded(optimizer)
         # A distributed checkpoint has by now written the weights too, in place.
-        self.drop_weights_and_state(optimizer)
+        self.forget_weights_and_state(optimizer)
 
     def weights_loaded(self, module: nn.Module) -> None:
         loaded = [p for p in map(self._inventory.get, module.parameters()) if p is not None]
-        self.weights.drop_copies(loaded)
+        self.weights.forget(loaded)
+        self.masters.last_load = Origin.here()
         if any(parameter.ever_stepped for parameter in loaded):
             where = Origin.here().at_line()
             self._log.note(f"the weights that load_state_dict() brings{where} were trusted")
 
     def at_intent_border(self, _: Mark) -> None:
         """Report the edits so far, since only those inside an ``intended`` block are its own."""
-        if Origin.here().outside("torch.nn.modules.module") is not None:
+        has_shared = self.calls.memory_shared != self._memory_shared or self.is_audited
+        self._memory_shared = self.calls.memory_shared
+        if self.calls.is_in_a_model or Origin.here().outside("torch.nn.modules.module"):
             return  # a mark inside a layer
         for optimizer in self._optimizers.active:
             if not optimizer.is_by_hand:
-                self.gradients.report_changes(optimizer.parameters)
-                self._report_weight_and_state_edits(optimizer)
+                self.gradients.report_changes(optimizer.parameters, is_thorough=has_shared)
+                if has_shared or self._writes.has_any or self.state.is_remembered(optimizer):
+                    self._report_weight_and_state_edits(optimizer)
+
+    # What the log of calls reports
+
+    def before_write(self, tensors: list[Tensor], operation: str) -> AfterWrite:
+        self._writes.written(tensors, in_a_model=False)
+        with private.unobserved():
+            for optimizer in self._optimizers.watched:
+                self.state.before_write(optimizer, tensors)
+            return self.gradients.before_write(tensors, operation)
+
+    def before_new_gradient(self, tensor: Tensor, is_cleared: bool) -> AfterWrite:
+        if (parameter := self._inventory.get(tensor)) is None:
+            return None
+        if is_cleared:
+            self.gradients.before_clearing(parameter)
+            return None
+        with private.unobserved():
+            return self.gradients.before_replacing(parameter)
+
+    def before_new_data(self, tensor: Tensor) -> AfterWrite:
+        if self._inventory.get(tensor) is not None:
+            self._writes.assigned(tensor, in_a_model=False)
+            return None
+        with private.unobserved():
+            return self.gradients.before_new_data(tensor)
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return self._writes.is_weight(tensor)
 
     # What a recording reports
 
@@ -273,20 +317,12 @@ class Observers(TensorListener):
         self._reads.read(tensors)
 
     def on_write(self, tensors: list[Tensor]) -> None:
-        origin = Origin.here()
-        self._writes.written(tensors, origin)
-        self.gradients.before_write(tensors, origin)
+        if self.calls.is_in_a_model:
+            self._writes.written(tensors, in_a_model=True)
 
-    def on_all_reduce(self, tensors: list[Tensor]) -> None:
-        self.gradients.before_write(tensors, Origin.here())
-
-    def on_assignment(self, parameter: Tensor, is_gradient: bool) -> None:
-        origin = Origin.here()
-        self._writes.assigned(parameter, is_gradient, origin)
-        if not is_gradient:  # as in p.grad.data = ...
-            self.gradients.before_write([parameter], origin)
-        elif (tracked := self._inventory.get(parameter)) is not None:
-            self.gradients.before_replacing(tracked, origin)
+    def on_new_data(self, tensor: Tensor) -> None:
+        if self.calls.is_in_a_model and self._inventory.get(tensor) is not None:
+            self._writes.assigned(tensor, in_a_model=True)
 
     def on_scalar_read(self, tensor: Tensor) -> None:
         self.logged_sums.read(tensor)
@@ -296,9 +332,6 @@ class Observers(TensorListener):
 
     def _details_before(self, graph: Graph, recording: LiveRecording | None) -> BackwardDetails:
         inventory, leaves = self._inventory, graph.leaves
-        if inventory.open_ended:  # a module that is in no optimizer shows itself only here
-            parameters = (leaf for leaf in leaves if isinstance(leaf, nn.Parameter))
-            inventory.track([p for p in parameters if inventory.name_of_gathered(p) is None])
         self.logged_sums.before_backward(graph)
         elements = sum(map(private.output_size, graph.nodes))
         # A backward that runs out of memory cannot be repeated. So make room for every gradient,
@@ -311,35 +344,54 @@ class Observers(TensorListener):
         return BackwardDetails(elements=elements, feeds_inputs=feeds_inputs)
 
     def _before_update(
-        self, optimizer: WatchedOptimizer, record: StepRecord, update: Update, is_audited: bool
+        self, optimizer: WatchedOptimizer, record: StepRecord, update: Update
     ) -> dict[str, Any]:
         """Add the events that precede an update. Return the changes to the record's fields."""
-        part, changes = update.optimizer, dict[str, Any]()
-        stepping, outcome = part.get(), record.outcome
+        part, stepping = update.optimizer, update.optimizer.get()
         assert stepping is not None
+        changes: dict[str, Any] = {
+            "has_stock_rule": update.is_stock,
+            "rates": learning_rates(stepping),
+        }
+        if record.weights_before is None:
+            changes["weights_before"] = optimizer.weight_prints
         if (found_inf := getattr(stepping, "found_inf", None)) is not None:
-            if record.is_checked and outcome is Outcome.APPLIED and found_inf:
-                outcome = Outcome.OVERFLOWED
-            changes = {"found_inf": found_inf, "outcome": outcome}
+            changes["found_inf"] = Reading(torch.as_tensor(found_inf))
         if getattr(stepping, "grad_scale", None) is not None:
             changes["unscales_itself"] = True
-        if not private.in_backward():
-            self.gradients.before_update(optimizer, part.parameters)
+        if private.in_backward():
+            changes["gradients"] = gradient_prints(part.parameters)
+        else:
+            self.masters.before_update(optimizer)
+            # Around a stock step the log is on, and sees whoever takes hold of a gradient.
+            is_thorough = (
+                self._have_gradients_been_fetched() or part is not optimizer or not update.is_stock
+            )
+            changes["gradients"] = self.gradients.before_update(
+                optimizer, part.parameters, is_thorough
+            )
         if self._checkpoints.has_loaded:
             optimizer.events.extend(self._checkpoints.missing_state(part))
-        if self.keeps_copies:
-            optimizer.events.extend(self.state.edits(part))
-        if record.is_checked and outcome is Outcome.APPLIED:
-            is_repeated = is_audited or record.earlier_steps < _FIRST_REPEATED_UPDATES
-            samples = sample_before(stepping, part.parameters, update.is_stock, is_repeated)
-            changes["samples"] = {**record.samples, **samples}
+        optimizer.events.extend(self.state.edits(part))
+        is_repeated = self.is_audited or record.earlier_steps < _FIRST_REPEATED_UPDATES
+        if is_repeated and update.is_stock and record.outcome is Outcome.APPLIED:
+            changes["samples"] = {**record.samples, **sample_before(stepping, part.parameters)}
         return changes
+
+    def _have_gradients_been_fetched(self) -> bool:
+        """Return whether anything may have changed a gradient unseen, since the last backward."""
+        return self.is_audited or self.calls.gradients_fetched != self._gradients_fetched
+
+    def _activity(self) -> int | None:
+        return self.calls.calls_seen if self.calls.is_on else None
 
     def _report_weight_and_state_edits(self, optimizer: WatchedOptimizer) -> None:
         if not optimizer.is_partitioned:
             self.weights.report_edits(optimizer)
+            was_remembered = self.state.is_remembered(optimizer)
             optimizer.events.extend(self.state.edits(optimizer))
-            self.state.remember(optimizer)
+            if was_remembered:
+                self.state.remember(optimizer)
 
     def _after_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if self._budget.is_on_a_card and self._work.is_users_turn():

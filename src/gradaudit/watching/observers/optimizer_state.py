@@ -1,4 +1,8 @@
-"""Checks an optimizer's moments. Editing them between steps moves weights a step later."""
+"""Checks an optimizer's moments. Editing them between steps moves weights a step later.
+
+They are twice the size of the weights, so they are summed up only before an audited step, and
+when the loop is seen to write to them.
+"""
 
 import weakref
 
@@ -9,6 +13,7 @@ from gradaudit.live.tracked import Masks, Tracked, local
 from gradaudit.numerics.checksums import row_checksums
 from gradaudit.numerics.joined_copies import moved_together
 from gradaudit.watching.events import StateEdited
+from gradaudit.watching.observers.writes import memory_key
 from gradaudit.watching.optimizers import WatchedOptimizer
 
 
@@ -16,19 +21,48 @@ class StateObserver:
     def __init__(self) -> None:
         self._checksums: weakref.WeakKeyDictionary[WatchedOptimizer, dict[int, dict[str, Tensor]]]
         self._checksums = weakref.WeakKeyDictionary()
+        # The memory of each optimizer's state, and how many parameters had any at the time.
+        self._memory: weakref.WeakKeyDictionary[WatchedOptimizer, tuple[int, set[int]]]
+        self._memory = weakref.WeakKeyDictionary()
+        self._own_entries: weakref.WeakKeyDictionary[WatchedOptimizer, set[str]]
+        self._own_entries = weakref.WeakKeyDictionary()
+
+    def note_own_entries(self, optimizer: WatchedOptimizer) -> None:
+        """After its first step. What a wrapper adds to the state from then on is the wrapper's."""
+        states = stepping.state.values() if (stepping := optimizer.get()) else ()
+        self._own_entries[optimizer] = {key for s in states if isinstance(s, dict) for key in s}
 
     def drop_all(self) -> None:
         self._checksums.clear()
 
     def drop(self, optimizer: WatchedOptimizer) -> None:
         self._checksums.pop(optimizer, None)
+        self._memory.pop(optimizer, None)
+
+    def is_remembered(self, optimizer: WatchedOptimizer) -> bool:
+        return optimizer in self._checksums
+
+    def before_write(self, optimizer: WatchedOptimizer, tensors: list[Tensor]) -> None:
+        """Remember its state if this write, between two of its steps, is about to change that."""
+        stepping = optimizer.get()
+        if stepping is None or optimizer.record is not None or optimizer.is_partitioned:
+            return
+        if self._memory.get(optimizer, (None,))[0] != len(stepping.state):
+            states, own = stepping.state.values(), self._own_entries.get(optimizer, ())
+            entries = (state.get(key) for state in states if isinstance(state, dict) for key in own)
+            keys = {memory_key(item) for item in entries if isinstance(item, Tensor)}
+            self._memory[optimizer] = len(stepping.state), keys
+        is_hit = not self._memory[optimizer][1].isdisjoint(map(memory_key, tensors))
+        if is_hit and not self.is_remembered(optimizer):
+            self.remember(optimizer)
 
     def remember(self, optimizer: WatchedOptimizer) -> None:
         self._checksums[optimizer] = _checksums(optimizer, optimizer.parameters)
 
     def forget_what_changed(self, optimizer: WatchedOptimizer) -> None:
         """Stop checking the entries that a wrapper has changed, since it may keep its own there."""
-        known = self._checksums.get(optimizer, {})
+        if (known := self._checksums.get(optimizer)) is None:
+            return
         present = _checksums(optimizer, optimizer.parameters)
         for parameter in optimizer.parameters:
             old, new = known.get(parameter.key, {}), present[parameter.key]

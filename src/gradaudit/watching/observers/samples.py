@@ -20,10 +20,10 @@ _LAST_ELEMENTS_SAMPLED = 16
 
 
 def sample_before(
-    optimizer: Optimizer, parameters: Sequence[Tracked], is_stock: bool, with_state: bool
+    optimizer: Optimizer, parameters: Sequence[Tracked]
 ) -> dict[Tracked, UpdateSample]:
-    """Sample the parameters that are about to step, by torch's own rule if ``is_stock``."""
-    kind = stock_class(optimizer) if is_stock else None
+    """Sample the parameters that torch's own rule is about to step."""
+    kind = stock_class(optimizer)
     stock = kind if kind is not None and has_stock_step(kind) else None
     by_key = {parameter.key: parameter for parameter in parameters}
     scale = getattr(optimizer, "grad_scale", None)  # a fused step divides by it
@@ -37,7 +37,7 @@ def sample_before(
                 continue  # the step itself gets the rest of this rank's gradient from the others
             parameter = by_key[id(tensor)]
             is_ordinary = parameter not in samples and not tensor.grad.is_sparse
-            state = _state(optimizer, tensor) if stock and with_state else None
+            state = _state(optimizer, tensor) if stock else None
             weight, gradient = _elements(tensor), _elements(tensor.grad)
             rule = stock if is_ordinary else None
             samples[parameter] = UpdateSample(weight, gradient, settings, rule, state)

@@ -1,97 +1,150 @@
-"""Compares the weights with their copies. They should move at steps, and only there."""
+"""Compares the weights' fingerprints from one step to the next. They should move only at steps."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
-from torch import Tensor
+import numpy as np
 
-from gradaudit.live.tracked import Masks, Tracked
+from gradaudit.live.tracked import Masks, Tracked, weight_prints
 from gradaudit.numerics import thresholds
+from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.noise import eps, is_low_precision
-from gradaudit.numerics.precision import Precision
-from gradaudit.numerics.reductions import dot, rms
-from gradaudit.tape.flags import select
-from gradaudit.tape.memory.budget import MemoryBudget
-from gradaudit.tape.memory.handles import StoredTensor
-from gradaudit.watching.events import WeightsEdited
-from gradaudit.watching.observers.writes import Writes
-from gradaudit.watching.optimizers import Optimizers, WatchedOptimizer
-from gradaudit.watching.run_log import RunLog
+from gradaudit.numerics.readings import Numbers
+from gradaudit.report.intent import Mark, current_mark
+from gradaudit.tape.origin import Origin
+from gradaudit.watching.events import Event, Remark, WeightsEdited
+from gradaudit.watching.observers.writes import WeightWrites
+from gradaudit.watching.optimizers import WatchedOptimizer
 
+_LAST_BITS = "between some steps, weights changed in their last bits alone"
 
-@dataclass
-class _Copy:
-    weight: StoredTensor
+Earlier = dict[Tracked, Fingerprints]
 
 
 class WeightObserver:
-    def __init__(
-        self, optimizers: Optimizers, writes: Writes, log: RunLog, budget: MemoryBudget
-    ) -> None:
+    """``activity`` gives a number that stays the same only while nothing can have moved them."""
+
+    def __init__(self, writes: WeightWrites, activity: Callable[[], int | None]) -> None:
         self.self_normalising: set[int] = set()  # keys of embeddings with a max_norm
-        self._optimizers, self._writes, self._log, self._budget = optimizers, writes, log, budget
+        self.has_given_up = False  # then nothing is remembered
+        self._writes, self._activity = writes, activity
+        self._latest: tuple[int, int | None] | None = None  # an optimizer's number, and when
 
-    def drop_copies(self, parameters: Iterable[Tracked]) -> None:
+    def forget(self, parameters: Iterable[Tracked]) -> None:
+        self._latest = None
         for parameter in parameters:
-            parameter.observed.pop(_Copy, None)
+            parameter.observed.pop(Fingerprints, None)
 
-    def remember(self, parameters: Sequence[Tracked]) -> None:
-        self._writes.forget_weights(parameters)
-        for parameter in parameters:
-            can_move = parameter.tensor.requires_grad or parameter.tensor.grad is not None
-            if can_move or _Copy in parameter.observed:
-                parameter.observed[_Copy] = _Copy(self._budget.copy(parameter.weight))
+    def remember(self, parameters: Sequence[Tracked]) -> Fingerprints:
+        """Take them as they are, and return their fingerprints. Frozen ones have none."""
+        self._writes.forget(parameters)
+        moving = [
+            parameter
+            for parameter in parameters
+            if parameter.tensor.requires_grad
+            or Fingerprints in parameter.observed
+            or parameter.tensor.grad is not None
+        ]
+        prints = weight_prints(moving)
+        for parameter in () if self.has_given_up else moving:
+            parameter.observed[Fingerprints] = prints
+        return prints
 
     def have_moved(self, parameters: Sequence[Tracked]) -> bool:
-        return bool(_moved(parameters))
+        earlier = _earlier(parameters)
+        return any(True for _ in _changes(earlier, weight_prints(earlier)))
 
-    def report_edits(self, optimizer: WatchedOptimizer) -> None:
+    def report_edits(self, optimizer: WatchedOptimizer) -> Fingerprints:
         """Add an event for what has moved since it was remembered, and remember it as it is now."""
-        if any(_Copy in parameter.observed for parameter in optimizer.parameters):
-            self._log.covered("weights-changed", self._optimizers.step_of(optimizer))
-        moved, masks, differences = _moved(optimizer.parameters), Masks(), {}
-        for parameter in moved:
-            old, new = parameter.observed[_Copy].weight.load(), parameter.weight
-            alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
-            if not alike or parameter.key in self.self_normalising or not (old != new).any():
-                continue
-            if _is_rounding(old, new):
-                self._log.note("between some steps, weights changed in their last bits alone")
-            else:
-                masks[parameter], differences[parameter] = old != new, new - old
-        if masks:
-            origin = self._writes.line_of_weight_edit(masks)
-            optimizer.events.append(WeightsEdited(masks, origin, differences=differences))
-        self.remember([p for p in optimizer.parameters if p in moved or _Copy not in p.observed])
+        if (unchanged := self._unchanged(optimizer)) is not None:
+            return unchanged
+        earlier, line_of = _earlier(optimizer.parameters), self._writes.lines_so_far()
+        now = self._remember_for_now(optimizer)
+        if earlier:
+            optimizer.add_later(partial(self._edits, earlier, now, line_of, current_mark()))
+        return now
 
     def trust(self, optimizer: WatchedOptimizer, title: str) -> None:
         """Accept what an optimizer with a rule of its own has done to the weights."""
-        if moved := _moved(optimizer.parameters):
-            self._log.note(f"the update rule of {title} was trusted")
-            self.remember(list(moved))
+        if self._unchanged(optimizer) is None:
+            earlier, now = _earlier(optimizer.parameters), self._remember_for_now(optimizer)
+            remark = Remark(f"the update rule of {title} was trusted")
+            optimizer.add_later(lambda: [remark for _ in _changes(earlier, now)][:1])
+
+    def _unchanged(self, optimizer: WatchedOptimizer) -> Fingerprints | None:
+        """Return the last fingerprints if they are sure to hold, as between a wrapper's hooks."""
+        activity = self._activity()
+        is_unchanged = activity is not None and self._latest == (optimizer.number, activity)
+        return optimizer.weight_prints if is_unchanged else None
+
+    def _remember_for_now(self, optimizer: WatchedOptimizer) -> Fingerprints:
+        prints = optimizer.weight_prints = self.remember(optimizer.parameters)
+        self._latest = optimizer.number, self._activity()
+        return prints
+
+    def _edits(
+        self,
+        earlier: Earlier,
+        now: Fingerprints,
+        line_of: Callable[[Masks], Origin | None],
+        mark: Mark | None,
+    ) -> list[Event]:
+        found: list[Event] = []
+        masks, differences, distance = Masks(), {}, 0.0
+        for parameter, old, new in _changes(earlier, now):
+            if parameter.key in self.self_normalising:
+                continue
+            if is_rounding(old, new, eps(now.form(parameter.key)[1])):
+                found = [Remark(_LAST_BITS)]
+                continue
+            moved = ~((old == new) | (np.isnan(old) & np.isnan(new)))
+            change = np.nan_to_num(np.where(moved, new, 0) - np.where(moved, old, 0))
+            masks[parameter] = parameter.spread(now, moved)
+            if (difference := parameter.spread(now, change)) is not None:
+                differences[parameter] = difference
+            distance = math.hypot(distance, now.size_of(parameter.key, change))
+        if masks:
+            edit = WeightsEdited(masks, line_of(masks), mark, differences, distance)
+            found.append(edit)
+        return found
 
 
-def _moved(parameters: Sequence[Tracked]) -> dict[Tracked, None]:
-    copied = (parameter for parameter in parameters if _Copy in parameter.observed)
-    return dict.fromkeys(select(copied, lambda p: p.observed[_Copy].weight.differs_from(p.weight)))
+def _earlier(parameters: Iterable[Tracked]) -> Earlier:
+    return {p: prints for p in parameters if (prints := p.observed.get(Fingerprints)) is not None}
 
 
-def _is_rounding(old: Tensor, new: Tensor) -> bool:
+def _changes(earlier: Earlier, now: Fingerprints) -> Iterator[tuple[Tracked, Numbers, Numbers]]:
+    """Yield the weights whose fingerprint has changed, unless they have another form by now."""
+    if all(prints.equals(now) for prints in set(earlier.values())):
+        return
+    for parameter, prints in earlier.items():
+        key = parameter.key
+        if key in now and prints.form(key) == now.form(key):
+            old, new = prints.of(key), now.of(key)
+            if not np.array_equal(old, new, equal_nan=True):
+                yield parameter, old, new
+
+
+@np.errstate(all="ignore")
+def is_rounding(old: Numbers, new: Numbers, rounding: float) -> bool:
     """Return whether the change is what is left when weights are moved away and back, as by SAM."""
-    rounding, size = eps(old.dtype), rms(old)
-    change = Precision.SINGLE.cast(new) - Precision.SINGLE.cast(old)
-    scale = old.abs().clamp(min=max(size, thresholds.SMALLEST_WEIGHT_SCALE))
-    if not (change.abs() <= thresholds.ROUNDINGS_OF_A_SUM * rounding * scale).all():
+    if not np.array_equal(np.isfinite(old), np.isfinite(new)):
+        return False
+    old, new = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (old, new))
+    change, size = new - old, max(float(np.sqrt(np.mean(old**2))), thresholds.SMALLEST_WEIGHT_SCALE)
+    if not (
+        np.abs(change)
+        <= thresholds.ROUNDINGS_OF_A_DIFFERENCE * rounding * np.maximum(np.abs(old), size)
+    ).all():
         return False
     if not is_low_precision(rounding):
         return True
     # In 16 bits a real edit can be as small. But it would lean one way, or move a few elements
     # by more than their own last bit.
-    last_bit = rounding * old.abs().clamp(min=thresholds.SMALLEST_WEIGHT_SCALE)
-    widespread = int(change.count_nonzero()) >= thresholds.LEAST_SHARE_MOVING * old.numel()
-    if not widespread and (change.abs() > last_bit).any():
+    last_bit = rounding * np.maximum(np.abs(old), thresholds.SMALLEST_WEIGHT_SCALE)
+    widespread = np.count_nonzero(change) >= thresholds.LEAST_SHARE_MOVING * len(old)
+    if not widespread and (np.abs(change) > last_bit).any():
         return False
-    lean = abs(float(dot(change, old).sum())) / (float(dot(old, old).sum()) or 1.0)
-    by_chance = thresholds.ROUNDINGS_OF_A_SUM / math.sqrt(old.numel())
-    return lean <= rounding * by_chance
+    lean = abs(float(change @ old)) / (float(old @ old) or 1.0)
+    return lean <= rounding * thresholds.ROUNDINGS_OF_A_SUM / math.sqrt(len(old))

@@ -1,11 +1,13 @@
-"""On an audited step, remembers the lines that write to weights and to gradients."""
+"""Remembers the lines that write to weights, so that an edit can be blamed on one."""
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from gradaudit.live.inventory import Inventory
 from gradaudit.live.tracked import Tracked
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.tensors import is_plain
@@ -15,44 +17,55 @@ from gradaudit.torch_api.distributed import inner
 
 _ACCOUNTED_FOR = ("torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 
+Log = Collection[tuple[int, Origin]]  # the memory or the parameter, and who wrote to it
 
-class Writes:
-    """A write is known by the memory that it touches, and an assignment by its parameter."""
 
-    def __init__(self) -> None:
-        self._weight_memory: set[int] = set()
-        self._to_weights: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
-        self._to_others: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
+class WeightWrites:
+    """A write is known by the memory that it touches, and an assignment by its parameter.
 
-    def watch(self, parameters: Iterable[Tracked]) -> None:
-        self._weight_memory = {memory_key(parameter.tensor) for parameter in parameters}
+    Those inside a model are seen only on recorded steps, so their lines stand for the other steps.
+    """
 
-    def written(self, tensors: Iterable[Tensor], origin: Origin) -> None:
-        for memory in map(memory_key, tensors):
-            log = self._to_weights if memory in self._weight_memory else self._to_others
-            log.append((memory, origin))
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._memory: set[int] | None = None
+        self._log: deque[tuple[int, Origin]] = deque(maxlen=thresholds.MOST_WRITES)
+        self._in_models: dict[int, Origin] = {}
 
-    def assigned(self, parameter: Tensor, is_gradient: bool, origin: Origin) -> None:
-        log = self._to_others if is_gradient else self._to_weights
-        log.append((id(parameter), origin))
+    @property
+    def has_any(self) -> bool:
+        return bool(self._log)
 
-    def forget_gradients(self) -> None:
-        self._to_others.clear()
+    def weights_may_have_moved_in_memory(self) -> None:
+        self._memory = None
 
-    def forget_weights(self, parameters: Collection[Tracked]) -> None:
-        if self._to_weights:
-            places = {place for p in parameters for place in (p.key, memory_key(p.tensor))}
-            kept = [entry for entry in self._to_weights if entry[0] not in places]
-            self._to_weights = deque(kept, thresholds.MOST_WRITES)
+    def is_weight(self, tensor: Tensor) -> bool:
+        if self._memory is None:
+            self._memory = {memory_key(parameter.tensor) for parameter in self._inventory.tracked}
+        return memory_key(tensor) in self._memory
 
-    def line_of_weight_edit(self, parameters: Iterable[Tracked]) -> Origin | None:
-        places = {place for p in parameters for place in (p.key, memory_key(p.tensor))}
-        return _likeliest(self._to_weights, places)
+    def written(self, tensors: Iterable[Tensor], in_a_model: bool) -> None:
+        self._add([memory_key(tensor) for tensor in tensors if self.is_weight(tensor)], in_a_model)
 
-    def line_of_gradient_edit(self, parameters: Collection[Tracked]) -> Origin | None:
-        gradients = [p.tensor.grad for p in parameters if p.tensor.grad is not None]
-        places = {p.key for p in parameters} | set(map(memory_key, gradients))
-        return _likeliest(self._to_others, places) or line_of_accumulation_hook(parameters)
+    def assigned(self, parameter: Tensor, in_a_model: bool) -> None:
+        self._memory = None
+        self._add([id(parameter)], in_a_model)
+
+    def forget(self, parameters: Collection[Tracked]) -> None:
+        if self._log:
+            places = _places_of(parameters)
+            kept = [entry for entry in self._log if entry[0] not in places]
+            self._log = deque(kept, thresholds.MOST_WRITES)
+
+    def lines_so_far(self) -> Callable[[Iterable[Tracked]], Origin | None]:
+        """Return a function that names the line which has most likely edited some parameters."""
+        return partial(_line_of_edit, [*self._in_models.items(), *self._log])
+
+    def _add(self, places: list[int], in_a_model: bool) -> None:
+        if places and not is_accounted_for(origin := Origin.here()):
+            if in_a_model and len(self._in_models) < thresholds.MOST_WRITES:
+                self._in_models.update(dict.fromkeys(places, origin))
+            self._log.extend((place, origin) for place in places)
 
 
 def line_of_accumulation_hook(parameters: Iterable[Tracked]) -> Origin | None:
@@ -73,14 +86,19 @@ def memory_key(tensor: Tensor) -> int:
     return private.storage_id(tensor) if has_storage else id(tensor)
 
 
-def _likeliest(log: Iterable[tuple[int, Origin]], places: set[int]) -> Origin | None:
-    """Return the last of the lines that wrote to these places and to the fewest others."""
+def _places_of(parameters: Iterable[Tracked]) -> set[int]:
+    return {place for p in parameters for place in (p.key, memory_key(p.tensor))}
+
+
+def _line_of_edit(log: Log, parameters: Iterable[Tracked]) -> Origin | None:
+    """Return the last of the lines that wrote to these parameters and to the fewest others."""
+    places = _places_of(parameters)
     touched: dict[object, set[int]] = {}
     origins: dict[object, Origin] = {}
     for place, origin in log:
         line = origin.instruction()
         touched.setdefault(line, set()).add(place)
-        if place in places and not is_accounted_for(origin):
+        if place in places:
             origins[line] = origin
     if not origins:
         return None

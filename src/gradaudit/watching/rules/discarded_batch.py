@@ -8,20 +8,24 @@ from collections.abc import Iterable, Iterator
 
 from gradaudit.numerics import thresholds
 from gradaudit.watching import events
-from gradaudit.watching.rules.rule import Context, Result, Rule
-from gradaudit.watching.step_record import StepRecord
+from gradaudit.watching.rules.rule import AuditRequest, Context, Result, Rule
+from gradaudit.watching.step_record import Outcome, StepRecord
+
+_MOST_AUDITS_REQUESTED = 12  # a loop may drop a bad batch now and then, for ever
 
 
 class DiscardedBatch(Rule):
     covers = "micro-batches that are thrown away"
+    also_reads_steps_with = (events.GradientCleared,)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._counts: list[int] = []  # on the last checked steps
+        self._counts: list[int] = []  # on the last audited steps
         self._is_read: dict[object, bool] = {}  # by site, as recorded steps have shown
+        self._audits_requested = 0
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
-        lost = self._thrown_away(record)
+        lost = self._thrown_away(record) if record.outcome is Outcome.APPLIED else {}
         earlier = self._counts[1 - thresholds.STEPS_THAT_MAKE_A_HABIT :]
         if not lost or earlier.count(len(lost)) + 1 < thresholds.STEPS_THAT_MAKE_A_HABIT:
             return
@@ -44,7 +48,19 @@ class DiscardedBatch(Rule):
                     self._is_read[backward.site] = was_read or was_read_before
             self._counts.append(len(self._thrown_away(record)))
             del self._counts[: -thresholds.STEPS_THAT_MAKE_A_HABIT]
+            is_suspect = bool(self._counts[-1]) and not (
+                len(self._counts) > 2 and all(self._counts)
+            )
+        else:
+            is_suspect = any(map(self._is_new_loss, backwards)) and bool(record.applied)
+        if is_suspect and self._audits_requested < _MOST_AUDITS_REQUESTED:
+            self._audits_requested += 1
+            return [AuditRequest()]
         return ()
+
+    def _is_new_loss(self, backward: events.Backward) -> bool:
+        """Return whether its gradient was cleared, and no audited step has shown why."""
+        return self.context.fates.was_discarded(backward) and backward.site not in self._is_read
 
     def _thrown_away(self, record: StepRecord) -> dict[events.Backward, events.GradientCleared]:
         """Return the backward calls that ran for nothing, each with what cleared its gradient."""
@@ -75,8 +91,7 @@ class DiscardedBatch(Rule):
             return False
         if self.context.fates.came_to_a_step(lost) or lost.audit.errors:
             return False  # for an error, the watch may have raised
-        shared = own.weights_sample.keys() & other.weights_sample.keys()
-        same_weights = all(own.weights_sample[key] == other.weights_sample[key] for key in shared)
+        same_weights = not any(lost.weights_differ(kept, key) for key in lost.reached)
         # K-FAC's extra backward, through the same forward, is read by hooks that we cannot see.
         is_unread = not self._is_read.get(lost.site, True) and not lost.retained
         return same_weights and (lost.site == kept.site or is_unread)

@@ -6,8 +6,8 @@ from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.watching import events
-from gradaudit.watching.rules.rule import Covered, Result, Rule
-from gradaudit.watching.step_record import StepRecord
+from gradaudit.watching.rules.rule import Result, Rule
+from gradaudit.watching.step_record import Outcome, StepRecord
 
 _KEPT = "zero_grad() is missing: the gradient of an earlier step joins this one, for {weights}"
 _LEFT_OVER = "gradients left by another optimizer's loss join this step, for {weights}"
@@ -20,19 +20,25 @@ class EditedGradient(Fault):
 
     def __init__(self, edit: events.GradientEdited) -> None:
         super().__init__("gradient-changed", Severity.ERROR, _EDITED, edit.parameters, edit.origin)
-        self.label, self.mark = "this changes it", edit.mark
+        self.label, self.mark, self.by_collective = "this changes it", edit.mark, edit.by_collective
 
 
 class GradientChanged(Rule):
     covers = "gradients between backward and step"
     judges_updates_by_hand = True
+    also_reads_steps_with = (
+        events.GradientAssigned,
+        events.GradientKept,
+        events.GradientLeftOver,
+        events.GradientCleared,
+        events.GradientEdited,
+    )
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
+        if record.outcome is not Outcome.APPLIED:
+            return
         if record.all(events.GradientAssigned):
             yield UncheckedItem("a step with gradients that no backward() left there")
-        was_observed = any(backward.details is not None for backward in record.all(events.Backward))
-        if was_observed and record.optimizer is not None:
-            yield Covered("gradient-changed")
         for kept in record.all(events.GradientKept):
             adding = (b for b in record.applied if not b.reached.isdisjoint(kept.reached))
             origin = next((backward.origin for backward in adding), record.origin)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
-
-from torch import Tensor
+from itertools import dropwhile
 
 from gradaudit.live.fault import Fault
+from gradaudit.numerics import thresholds
+from gradaudit.numerics.readings import Reading
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
 from gradaudit.watching.rules.rule import Context, Result, Rule
@@ -20,16 +21,18 @@ _TOO_LATE = "the gradient of {weights} is clipped after the step, which has no e
 
 class MisplacedClip(Rule):
     covers = "clipping"
-    also_reads_steps_with = (events.Clipped,)
+    also_reads_steps_with = (events.Clipped, events.Rescaled)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._unclipped_step: int | None = None  # the last, in its optimizer's own count
+        self._clipped_step: int | None = None  # the last, in its optimizer's own count
+        self._last_rescaled: events.Rescaled | None = None
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
-        scale: Tensor | None = None
+        scale: Reading | None = None
         earlier: events.Clipped | None = None
-        for event in record.events:
+        for given in record.events:
+            event = self._as_clipping(given) if isinstance(given, events.Rescaled) else given
             if isinstance(event, events.Backward):
                 scale = event.scale
                 if earlier is not None and not earlier.reached.isdisjoint(event.reached):
@@ -41,18 +44,40 @@ class MisplacedClip(Rule):
             elif not isinstance(event, events.Clipped) or not _has_effect(event):
                 continue
             elif event.already_used:
-                if self._unclipped_step == record.earlier_steps - 1:
+                if record.earlier_steps and self._clipped_step != record.earlier_steps - 1:
                     yield _warning(event, _TOO_LATE, "clip before step()")
-            elif scale is not None and _is_meant_for_unscaled(event, float(scale)):
+            elif (
+                scale is not None
+                and _is_unscaled_later(record, given)
+                and _is_meant_for_unscaled(event, float(scale))
+            ):
                 yield _warning(event, _SCALED, "call scaler.unscale_(optimizer) first")
             else:
                 earlier = event
 
     def after_step(self, record: StepRecord) -> Iterable[Result]:
-        in_time = any(not clip.already_used for clip in record.all(events.Clipped))
-        if not in_time and any(backward.details is not None for backward in record.applied):
-            self._unclipped_step = record.earlier_steps
+        if any(not clip.already_used for clip in record.all(events.Clipped)):
+            self._clipped_step = record.earlier_steps
+        self._last_rescaled = next(reversed(record.all(events.Rescaled)), self._last_rescaled)
         return ()
+
+    def _as_clipping(self, event: events.Rescaled) -> events.Clipped | events.Rescaled:
+        """A factor by hand is a clip if it varies between steps, and the norm after it does not."""
+        last, within = self._last_rescaled, thresholds.SAME_GRADIENT_WITHIN
+        if last is None or not math.isclose(event.norm, last.norm, rel_tol=within):
+            return event
+        if math.isclose(event.factor, last.factor, rel_tol=thresholds.DOMINANCE * within):
+            return event
+        where = event.parameters, event.origin, event.mark
+        return events.Clipped(*where, threshold=event.norm, coefficient=event.factor)
+
+
+def _is_unscaled_later(record: StepRecord, clip: events.Event) -> bool:
+    """One factor by hand may both unscale and clip."""
+    if not isinstance(clip, events.Rescaled) or record.unscales_itself:
+        return True
+    later = dropwhile(lambda event: event is not clip, record.events)
+    return any(isinstance(event, events.Unscaled) for event in later)
 
 
 def _has_effect(clip: events.Clipped) -> bool:

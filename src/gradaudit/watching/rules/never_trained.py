@@ -32,7 +32,7 @@ class NeverTrained(Rule):
         self._stale: set[int] = set()  # the keys of copies that a model no longer uses
         # By the number of each optimizer:
         self._first_steps: dict[int, int] = {}
-        self._trainable: dict[int, set[int]] = {}  # at its last checked step
+        self._trainable: dict[int, set[int]] = {}  # at its last audited step
         # What optimizers that have ended never trained, each with the first step of that one.
         self._unused: dict[Tracked, int] = {}
 

@@ -8,13 +8,16 @@ from gradaudit.report.finding import Severity
 from gradaudit.torch_api.optimizers import parameters_of
 from gradaudit.watching import events
 from gradaudit.watching.rules.rule import Result, Rule
-from gradaudit.watching.step_record import StepRecord
+from gradaudit.watching.step_record import Outcome, StepRecord
 
 
 class RepeatedUpdate(Rule):
     covers = "repeated updates"
+    also_reads_steps_with = (events.GradientReused,)
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
+        if record.outcome is not Outcome.APPLIED:
+            return
         for reused in record.all(events.GradientReused):
             summary = "the gradient of {weights} is applied a second time"
             label = "a step has used this gradient, and no backward has added to it since"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import ClassVar
 
 from gradaudit.live.fault import Fault
@@ -17,7 +18,6 @@ class Context:
 
     inventory: Inventory
     fates: GradientFates
-    stops_bad_steps: bool = False  # then what can be known before the update must be
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,23 @@ class AuditRequest:
 Result = Fault | UncheckedItem | Note | Covered | AuditRequest
 
 
+class Steps(Enum):
+    """The steps that a rule is asked about."""
+
+    AUDITED = auto()  # and applied
+    APPLIED = auto()
+    ALL = auto()  # also those that a scaler or a guard skips
+
+
 class Rule:
     """Reads the records of one optimizer and yields results. It changes nothing but itself.
 
-    By default a rule is asked only of checked steps that an optimizer applies. The class variables
-    widen that.
+    By default a rule is asked only of audited steps that an optimizer applies. The class variables
+    widen that. On an accelerator a watch asks it a step or two late, so that nothing waits.
     """
 
     covers: ClassVar[str]  # what is "not checked" if the rule raises
-    reads_every_step: ClassVar[bool] = False
+    reads: ClassVar[Steps] = Steps.AUDITED
     also_reads_steps_with: ClassVar[tuple[type, ...]] = ()  # these kinds of event
     judges_updates_by_hand: ClassVar[bool] = False
     judges_partitioned_steps: ClassVar[bool] = False  # DeepSpeed's, once they are taken

@@ -7,15 +7,16 @@ from itertools import dropwhile
 from gradaudit.live.fault import Fault
 from gradaudit.report.finding import Severity
 from gradaudit.watching import events
-from gradaudit.watching.rules.rule import Result, Rule
+from gradaudit.watching.rules.rule import Result, Rule, Steps
 from gradaudit.watching.step_record import StepRecord
 
 
 class ScaleNotRemoved(Rule):
     covers = "the loss scale"
+    reads = Steps.APPLIED
 
     def before_step(self, record: StepRecord) -> Iterator[Result]:
-        scaled = [b for b in record.applied if b.scale is not None and b.details is not None]
+        scaled = [b for b in record.applied if b.scale is not None]
         scale = 1.0 if not scaled or scaled[-1].scale is None else float(scaled[-1].scale)
         if scale <= 1:
             return

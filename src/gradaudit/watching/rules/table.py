@@ -11,7 +11,7 @@ from gradaudit.watching.rules.misplaced_clip import MisplacedClip
 from gradaudit.watching.rules.never_trained import NeverTrained
 from gradaudit.watching.rules.non_finite import NonFinite
 from gradaudit.watching.rules.repeated_update import RepeatedUpdate
-from gradaudit.watching.rules.rule import Context, Rule
+from gradaudit.watching.rules.rule import Context, Rule, Steps
 from gradaudit.watching.rules.scale_not_removed import ScaleNotRemoved
 from gradaudit.watching.rules.stale_weights import StaleWeights
 from gradaudit.watching.rules.state_lost import StateLost
@@ -20,6 +20,7 @@ from gradaudit.watching.rules.untrained_term import UntrainedTerm
 from gradaudit.watching.rules.unused_backward import UnusedBackward
 from gradaudit.watching.rules.weights_changed import WeightsChanged
 from gradaudit.watching.rules.wrong_update import WrongUpdate
+from gradaudit.watching.rules.zero_gradient import ZeroGradient
 from gradaudit.watching.step_record import Outcome, StepRecord
 
 Moment = Literal["before_step", "after_step", "at_end"]
@@ -42,6 +43,7 @@ RULES: tuple[type[Rule], ...] = (
     StateLost,
     UntrainedTerm,
     LostUpdate,
+    ZeroGradient,
     UnusedBackward,
 )
 
@@ -53,22 +55,30 @@ class Rules:
         self._context = context
         self._shared = {kind: kind(context) for kind in RULES if kind.is_shared}
         self._by_optimizer: dict[int, list[Rule]] = {}
+        self._chosen: dict[tuple[int, Moment, int, frozenset[type]], list[Rule]] = {}
 
     def for_record(self, record: StepRecord, moment: Moment) -> list[Rule]:
         """Return the rules to ask. At its end, an optimizer's own are forgotten."""
         if record.number not in self._by_optimizer:
             self._by_optimizer[record.number] = self._new_rules(record)
         if moment == "at_end":
+            self._chosen = {
+                key: own for key, own in self._chosen.items() if key[0] != record.number
+            }
             return self._by_optimizer.pop(record.number)
-        rules = self._by_optimizer[record.number]
-        if not (record.is_checked and record.outcome is Outcome.APPLIED):
-            kinds = set(map(type, record.events))
-            rules = [
+        steps = {Steps.ALL}
+        if record.outcome is Outcome.APPLIED:
+            steps = set(Steps) if record.is_audited else {Steps.ALL, Steps.APPLIED}
+        kinds = frozenset(map(type, record.events))
+        key = record.number, moment, len(steps), kinds
+        if key not in self._chosen:
+            self._chosen[key] = [
                 rule
-                for rule in rules
-                if rule.reads_every_step or not kinds.isdisjoint(rule.also_reads_steps_with)
+                for rule in self._by_optimizer[record.number]
+                if rule.reads in steps or not kinds.isdisjoint(rule.also_reads_steps_with)
+                if getattr(type(rule), moment) is not getattr(Rule, moment)
             ]
-        return [rule for rule in rules if getattr(type(rule), moment) is not getattr(Rule, moment)]
+        return self._chosen[key]
 
     def _new_rules(self, record: StepRecord) -> list[Rule]:
         return [

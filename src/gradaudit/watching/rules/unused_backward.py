@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from gradaudit.numerics import thresholds
 from gradaudit.watching.events import Backward
-from gradaudit.watching.rules.rule import Context, Note, Result, Rule
+from gradaudit.watching.rules.rule import Context, Note, Result, Rule, Steps
 from gradaudit.watching.step_record import StepRecord
 
 
 class UnusedBackward(Rule):
     covers = "backward calls that lead to no step"
-    reads_every_step = judges_partitioned_steps = True
+    reads = Steps.ALL
+    judges_partitioned_steps = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -19,7 +20,7 @@ class UnusedBackward(Rule):
 
     def after_step(self, record: StepRecord) -> Iterable[Result]:
         backwards = record.all(Backward)
-        if record.is_checked:
+        if record.is_audited:
             self._training_sites.update(backward.site for backward in backwards)
         self._most_in_a_step = max(self._most_in_a_step, len(backwards))
         return ()

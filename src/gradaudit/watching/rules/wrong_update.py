@@ -16,7 +16,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.reductions import finite
 from gradaudit.report.finding import Severity, percent
 from gradaudit.torch_api.optimizers import run_stock_step
-from gradaudit.watching.rules.rule import Covered, Note, Result, Rule
+from gradaudit.watching.rules.rule import Covered, Note, Result, Rule, Steps
 from gradaudit.watching.step_record import StepRecord, UpdateSample
 
 # Only where each element's update depends on that element alone can a sample stand for all.
@@ -37,6 +37,7 @@ _ELEMENTWISE = (
 
 class WrongUpdate(Rule):
     covers = "the optimizer's own rule"
+    reads = Steps.APPLIED
 
     def after_step(self, record: StepRecord) -> Iterator[Result]:
         shares = {}

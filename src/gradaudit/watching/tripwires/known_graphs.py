@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from gradaudit.numerics import thresholds
 from gradaudit.watching.tripwires.node_kinds import NodeKind, Weight, name_of
-from gradaudit.watching.tripwires.outline import Outline
-from gradaudit.watching.tripwires.shape import EdgeKind, GraphTerm, Shape
+from gradaudit.watching.tripwires.outline import DeadEnd, Outline
+from gradaudit.watching.tripwires.shape import ANY_WEIGHT, EdgeKind, GraphTerm, Shape
 
 _SHAPES_THAT_VARY = 4  # new arrangements of known parts, before a graph counts as one that varies
 
@@ -35,6 +35,7 @@ class KnownGraphs:
         self._sets_of_endings: set[frozenset[Hashable]] = set()
         self._consumers: dict[Weight, set[NodeKind]] = {}
         self._consumers_by_form: dict[Hashable, set[NodeKind]] = {}
+        self._dead_ends: set[DeadEnd] = set()
         self._largest: dict[frozenset[Weight], int] = {}  # size of a graph over these weights
         self._rearranged: set[int] = set()
         self._doubted: set[int] = set()
@@ -51,6 +52,7 @@ class KnownGraphs:
         self._kinds.update(kind for edge in outline.edges for kind in edge)
         self._edges |= outline.edges
         self._endings |= outline.endings
+        self._dead_ends |= {*outline.dead_ends, *map(_at_any_weight, outline.dead_ends)}
         self._sets_of_endings.add(outline.endings)
         for weight, kinds in outline.consumers.items():
             self._consumers.setdefault(weight, set()).update(kinds)
@@ -76,6 +78,8 @@ class KnownGraphs:
             return None
         if new_parts := self._new_parts(outline):
             return Surprise(new_parts, self._describe(outline), adds_something=True)
+        if dead_ends := self._new_dead_ends(outline):
+            return Surprise(dead_ends, _NEVER_AUDITED, adds_something=True)
         if self.vary:
             return None
         has_grown = outline.size > self._largest.get(frozenset(outline.consumers), outline.size)
@@ -112,6 +116,17 @@ class KnownGraphs:
             parts.update((weight, kind) for kind in kinds.difference(usual or ()))
         return frozenset(parts)
 
+    def _new_dead_ends(self, outline: Outline) -> frozenset[DeadEnd]:
+        """Return where gradient newly stops. A detached path does that, and a skipped layer not."""
+        if self.vary:
+            return frozenset(map(_at_any_weight, outline.dead_ends)) - self._dead_ends
+        known = (
+            end
+            for end in outline.dead_ends
+            if all(kind in self._consumers for kind in end if isinstance(kind, Weight))
+        )
+        return frozenset(known) - self._dead_ends
+
     def _are_new_operations(self, edges: set[EdgeKind]) -> bool:
         """Return whether these edges hold a new kind of node, or one with new edges on both sides.
 
@@ -128,3 +143,9 @@ class KnownGraphs:
             return _NEVER_AUDITED
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
         return f"{_NEVER_AUDITED} (new in it: {listed})"
+
+
+def _at_any_weight(end: DeadEnd) -> DeadEnd:
+    """Leave out which weight it is, and what made the other inputs, since those vary."""
+    inputs = (kind and (ANY_WEIGHT if isinstance(kind, Weight) else "a result") for kind in end[1:])
+    return end[0], *inputs

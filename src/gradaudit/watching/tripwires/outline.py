@@ -7,6 +7,9 @@ from gradaudit.torch_api.autograd_graph import NO_GRADIENT
 from gradaudit.watching.tripwires.node_kinds import NodeKind, Weight
 from gradaudit.watching.tripwires.shape import EdgeKind, GraphTerm, Shape
 
+# A node that has an input without a gradient: its kind, and those of all its inputs.
+DeadEnd = tuple[NodeKind | None, ...]
+
 
 @dataclass(eq=False)
 class Outline:
@@ -16,6 +19,7 @@ class Outline:
     consumers: dict[Weight, set[NodeKind]]
     forms: dict[Weight, Hashable]  # the shape and dtype of each weight
     endings: frozenset[Hashable]  # of its terms
+    dead_ends: set[DeadEnd]
 
     @staticmethod
     def of_whole(shape: Shape) -> "Outline":
@@ -45,6 +49,10 @@ def _outline(shape: Shape, starts: list[int], terms: Collection[GraphTerm]) -> O
                 consumers.setdefault(weight, set()).add(shape.kinds[place])
     forms: dict[Weight, Hashable] = {weight: shape.forms[weight] for weight in consumers}
     endings = frozenset(map(shape.ending_of, terms))
-    return Outline(
-        hash(tuple(code)), len(order), shape.edges_from(order), consumers, forms, endings
-    )
+    dead_ends = {
+        (shape.kinds[place], *(None if s == NO_GRADIENT else shape.kinds[s] for s in sources))
+        for place in order
+        if NO_GRADIENT in (sources := shape.sources[place])
+    }
+    edges = shape.edges_from(order)
+    return Outline(hash(tuple(code)), len(order), edges, consumers, forms, endings, dead_ends)

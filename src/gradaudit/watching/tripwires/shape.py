@@ -83,7 +83,7 @@ class Shape:
 
     def edges_from(self, places: Iterable[int]) -> set[EdgeKind]:
         kinds = self.general_kinds
-        computing = filter(self._computes, places)
+        computing = filter(self.computes, places)
         return {
             (kinds[n], kinds[p]) for n in computing for p in self.sources[n] if p != NO_GRADIENT
         }
@@ -92,7 +92,7 @@ class Shape:
         """Return the term's last two operations, which stay the same when the graph varies."""
         return frozenset(self.edges_from([self.source_of(term.core)]))
 
-    def _computes(self, place: int) -> bool:
+    def computes(self, place: int) -> bool:
         return self.kinds[place] not in _REARRANGEMENTS and place not in self._joined
 
     def _join_biases_to_products(self) -> None:
@@ -181,7 +181,7 @@ class Shape:
             own = set(term.own)
             term.signature = frozenset(
                 (self.kinds[place], self.kinds[source] if source in own else None)
-                for place in filter(self._computes, own)
+                for place in filter(self.computes, own)
                 for source in self.sources[place]
             )
         counts = Counter(term.signature for term in self.terms)

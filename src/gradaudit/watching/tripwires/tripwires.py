@@ -1,18 +1,20 @@
-"""Inspects every backward for a graph that no audit has seen, and for a quiet term that wakes."""
+"""Inspects every backward for what no audit has seen: a graph, call or hook, or a waking term."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from torch import Tensor
-
 from gradaudit.auditing.examination import Examination
-from gradaudit.live.audit import Auditor
+from gradaudit.live.audit import Auditor, AuditResult
+from gradaudit.live.calls.noted_call import Forward, NotedCall
+from gradaudit.live.gradient_hooks import HookRun
 from gradaudit.live.recording import LiveRecording
+from gradaudit.numerics.readings import Reading
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.report import Refusal
 from gradaudit.tape.graph import Op
+from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
 from gradaudit.torch_api.autograd_graph import Graph
 from gradaudit.watching.events import Backward, GradientFates
@@ -20,12 +22,13 @@ from gradaudit.watching.options import Action
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.scheduler import Scheduler
 from gradaudit.watching.tripwires import early_audit
+from gradaudit.watching.tripwires.known_calls import KnownCalls
 from gradaudit.watching.tripwires.known_graphs import KnownGraphs
 from gradaudit.watching.tripwires.node_kinds import kinds_of
 from gradaudit.watching.tripwires.outline import Outline
 from gradaudit.watching.tripwires.recorded_terms import RecordedTerms
 from gradaudit.watching.tripwires.shape import GraphTerm, Shape
-from gradaudit.watching.tripwires.taps import ALWAYS, NEVER, Tap
+from gradaudit.watching.tripwires.taps import Tap
 from gradaudit.watching.tripwires.trips import Trip, WaitingTrips
 from gradaudit.watching.tripwires.wires import Wire, Wires
 
@@ -44,7 +47,14 @@ class Inspection:
     graph: Graph
     shape: Shape
     whole: Outline
-    scale: Tensor | None  # that a gradient scaler gave the loss
+    scale: Reading | None  # that a gradient scaler gave the loss
+    forward: Forward | None = None
+    calls: dict[Hashable, NotedCall] = field(default_factory=dict)  # of the loss head, by kind
+    new_calls: dict[Hashable, NotedCall] = field(default_factory=dict)
+    is_new: bool = False  # its graph or any of those calls, as of before it runs
+    is_judged_by_head: bool = False  # all that is new in its graph has been audited there
+    has_unjudged_head: bool = False  # a new call uses what a model may have cut from the graph
+    hooks: set[HookRun] = field(default_factory=set)
     inner: list[Outline] = field(default_factory=list)  # as of a reentrant checkpoint
     wires: dict[GraphTerm, Wire] = field(default_factory=dict)
     taps: dict[GraphTerm, Tap] = field(default_factory=dict)
@@ -64,10 +74,10 @@ class Inspection:
         return [term for term in self.shape.terms if not self.is_cut(term)]
 
     def is_cut(self, term: GraphTerm) -> bool:
-        return term in self.taps and self.taps[term].cuts_above == ALWAYS
+        return term in self.taps and self.taps[term].always_cuts
 
-    def tap(self, term: GraphTerm, cuts_above: float = NEVER) -> None:
-        self.taps[term] = Tap(term, self.scale, cuts_above)
+    def tap(self, term: GraphTerm, cuts: bool = False) -> None:
+        self.taps[term] = Tap(term, self.scale, cuts)
 
     def leave_out_faulty_terms(self, recording: LiveRecording) -> None:
         """Make the audit after the backward one of the loss without them."""
@@ -138,16 +148,34 @@ class Tripwires:
         self._log, self._shapes, self._wires = log, RecentShapes(), Wires()
         self._audited = KnownGraphs()
         self._cleared = self._audited if action is None else KnownGraphs()
+        self.calls = KnownCalls()
+        self._gated_sites: set[Hashable] = set()  # whose loss has a detached path behind a zero
 
-    def inspect(self, graph: Graph, scale: Tensor | None) -> Inspection:
-        inspection = Inspection(graph, *self._shapes.of(graph), scale)
-        if self._wires:
-            for term in inspection.shape.terms:
-                if (wire := self._wires.get(term)) is not None:
-                    inspection.wires[term] = wire
-                    inspection.tap(term, ALWAYS if wire.is_cut else NEVER)
+    def inspect(
+        self, graph: Graph, forward: Forward, scale: Reading | None, origin: Origin
+    ) -> Inspection:
+        inspection = self.inspect_second_call(graph, scale)
         self._count(self._outlines(inspection))
+        reads_gates = bool(self._gated_sites) and tuple(origin.calls()) in self._gated_sites
+        inspection.forward, inspection.calls = forward, forward.kinds(reads_gates)
+        if not self.calls.cleared.issuperset(inspection.calls):
+            cleared = self.calls.cleared
+            inspection.new_calls = {
+                k: call for k, call in inspection.calls.items() if k not in cleared
+            }
+        inspection.is_new = bool(inspection.new_calls) or self.has_new_graph(inspection)
         return inspection
+
+    def inspect_second_call(self, graph: Graph, scale: Reading | None) -> Inspection:
+        inspection = Inspection(graph, *self._shapes.of(graph), scale)
+        self.attach_wires(inspection)
+        return inspection
+
+    def attach_wires(self, inspection: Inspection) -> None:
+        for term in inspection.shape.terms if self._wires else ():
+            if (wire := self._wires.get(term)) is not None:
+                inspection.wires[term] = wire
+                inspection.tap(term, cuts=wire.is_cut)
 
     def inspect_inner(self, inspection: Inspection, graph: Graph) -> None:
         """Add the graph of a backward inside the backward, which did not exist before."""
@@ -159,20 +187,49 @@ class Tripwires:
     def has_new_graph(self, inspection: Inspection) -> bool:
         return any(self._cleared.surprise(outline) for outline in self._outlines(inspection))
 
+    def knows_interiors(self, inspection: Inspection) -> bool:
+        forward = inspection.forward
+        return bool(
+            forward and self.calls.knows_interiors(forward, inspection.graph, inspection.shape)
+        )
+
     def has_tripped(self, inspection: Inspection) -> bool:
         """Return whether the backward that has just run needs an audit."""
-        return self.has_new_graph(inspection) or any(self._woken(inspection))
+        graphs = self._new_graphs(inspection) if inspection.is_new or inspection.inner else ()
+        if any(trip.holds_back or trip.needs_audit for trip in graphs):
+            return True
+        has_new_calls = not self.calls.cleared.issuperset(
+            [*inspection.new_calls, *inspection.hooks]
+        )
+        return has_new_calls or any(self._woken(inspection))
 
-    def cut_what_was_not_audited(self, inspection: Inspection) -> None:
-        """Under "drop", cut new and waking terms from a backward that will have no audit."""
+    def cut_what_is_not_audited(self, inspection: Inspection, audit: Callable[[], None]) -> None:
+        """Under "drop", cut new terms, and those that wake unless ``audit`` then clears them."""
         for term, wire in inspection.wires.items():
             if not wire.is_cut and not wire.is_honest_awake:
-                inspection.tap(term, wire.limit)
-        if self.has_new_graph(inspection):
+                inspection.taps[term].wire, inspection.taps[term].before_cutting = wire, audit
+        if self.has_new_graph(inspection) and not inspection.is_judged_by_head:
             new = self._cleared.new_terms(inspection.shape, inspection.kept_terms)
             inspection.new_terms = new if all(term.exits for term in new) else []
             for term in inspection.new_terms:
-                inspection.tap(term, ALWAYS)
+                inspection.tap(term, cuts=True)
+
+    def learn_from_head(
+        self, inspection: Inspection, audit: AuditResult, is_judged: bool, backward: Backward
+    ) -> None:
+        """Learn from an audit of the loss head. Unless it ``is_judged`` whole, a recording must."""
+        is_cleared = self._cleared is self._audited or not (audit.errors or audit.is_undecided)
+        calls = inspection.new_calls.items()
+        inspection.has_unjudged_head = not is_judged and audit.is_complete
+        is_left_to_graph = not inspection.has_unjudged_head
+        self.calls.learn(
+            [k for k, c in calls if is_judged or (c.in_graph and is_left_to_graph)], is_cleared
+        )
+        if is_judged and audit.is_undecided:
+            inspection.new_calls = {}  # on this step they pass, and on the next they are new again
+        inspection.is_judged_by_head = is_judged and self.knows_interiors(inspection)
+        if audit.has_closed_gate:
+            self._gated_sites.add(backward.site)
 
     def tap_quiet_terms(self, inspection: Inspection, view: TapeView) -> None:
         """Measure how much gradient each quiet term sends in a backward that is to be audited."""
@@ -202,7 +259,7 @@ class Tripwires:
                 wire.is_cut = True
                 if not is_asleep:
                     wire.fault = f"{finding.rule} in {wire.title}"
-                inspection.tap(term, ALWAYS)
+                inspection.tap(term, cuts=True)
         return findings
 
     def stop_dropping(self, reason: str) -> None:
@@ -214,8 +271,12 @@ class Tripwires:
         """Learn from the backward's audit if it had one, and return what has tripped."""
         audit, log = backward.audit, self._log
         if audit.is_complete or audit.has_failed:
-            self._learn(inspection, audit.is_complete and not (audit.errors or backward.doubts))
-        trips = list(self._new_graphs(inspection))
+            self._learn(inspection, backward)
+        trips = list(self._new_graphs(inspection)) if inspection.is_new or inspection.inner else []
+        if (inspection.new_calls or inspection.hooks) and not audit.is_complete:
+            trips += self.calls.trips(
+                inspection.new_calls, inspection.hooks, inspection.has_unjudged_head
+            )
         if inspection.wires:
             trips += self._wakings(inspection)
         if self.drops and inspection.taps:
@@ -230,8 +291,17 @@ class Tripwires:
         log.covered("waking-term", backward.step)
         return trips
 
-    def _learn(self, inspection: Inspection, is_clean: bool) -> None:
+    def _learn(self, inspection: Inspection, backward: Backward) -> None:
+        audit = backward.audit
+        is_clean = audit.is_complete and not (audit.errors or backward.doubts)
         is_cleared = is_clean or self._cleared is self._audited
+        is_settled = self._cleared is self._audited or not audit.is_undecided
+        self.calls.learn([*inspection.calls, *inspection.hooks], is_cleared and is_settled)
+        if is_cleared and inspection.forward is not None:
+            self.calls.learn_interiors(inspection.forward, inspection.graph, inspection.shape)
+        (self._gated_sites.add if audit.has_closed_gate else self._gated_sites.discard)(
+            backward.site
+        )
         body = self._shapes.outline_of(inspection.shape, inspection.kept_terms)
         for outline in (body, *self._outlines(inspection)):
             self._audited.learn(outline)
@@ -241,7 +311,7 @@ class Tripwires:
                 self._cleared.doubt(outline)
         if inspection.faulty_terms:
             self._audited.learn(inspection.whole)
-        self._arm_wires(inspection, is_cleared)
+        self.arm_wires(inspection, is_cleared)
         self.waiting.drop_the_cleared()
 
     def _outlines(self, inspection: Inspection) -> list[Outline]:
@@ -267,13 +337,14 @@ class Tripwires:
             if (surprise := self._cleared.surprise(outline)) is None:
                 continue
             is_cut = bool(inspection.new_terms) and outline not in inspection.inner
+            is_judged = inspection.is_judged_by_head and outline not in inspection.inner
             yield Trip(
                 surprise.key,
                 surprise.description,
                 was_audited=partial(_is_known, self._audited, outline),
                 was_cleared=partial(_is_known, settled, outline),
-                holds_back=not is_cut,
-                needs_audit=surprise.adds_something or is_cut,
+                holds_back=not (is_cut or is_judged),
+                needs_audit=(surprise.adds_something or is_cut) and not is_judged,
             )
 
     def _woken(self, inspection: Inspection) -> Iterator[tuple[GraphTerm, Wire]]:
@@ -293,7 +364,7 @@ class Tripwires:
                 needs_audit=not wire.is_honest_awake,
             )
 
-    def _arm_wires(self, inspection: Inspection, is_cleared: bool) -> None:
+    def arm_wires(self, inspection: Inspection, is_cleared: bool) -> None:
         recorded = inspection.recorded
         if recorded is None:
             return
