@@ -28,7 +28,7 @@ from tests import standin
 DEPTHS = (2, 6)
 FIRST_STEPS = 12  # by default, two audited steps, eight ordinary ones, and two sampled ones
 ORDINARY_STEPS = 30
-NEVER = 10**9  # with this as ``every``, each step after the first is an ordinary one
+NEVER = 10**9  # with this as ``every``, only the first step is audited
 MOST_ON_ANY_STEP = 150
 MOST_ON_AN_ORDINARY_STEP = {"watch": 0, "guard": 2}
 
@@ -191,7 +191,8 @@ def extra_waits(job, depth, mode, call=lambda function, *args: function(*args)):
         return [ours - theirs for ours, theirs in zip(waits, plain, strict=True)]
 
     entering, first, second, *later, leaving = extra(FIRST_STEPS)
-    _, _, *ordinary, leaving_later = extra(ORDINARY_STEPS, every=NEVER)
+    # The update of the first three steps is repeated on the host, so they are not ordinary.
+    _, _, _, _, *ordinary, leaving_later = extra(ORDINARY_STEPS, every=NEVER)
     return ExtraWaits(
         first,
         max(second, *later),

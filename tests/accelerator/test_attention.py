@@ -127,7 +127,7 @@ def test_a_guard_lets_torch_change_the_kernel_and_nothing_else(dtype, first_is_p
     model = tiny_llama(num_hidden_layers=1, attention_dropout=0.1).to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     all_but_cudnn = sdpa_kernel([FLASH, EFFICIENT, SDPBackend.MATH])  # which takes both batches
-    with all_but_cudnn, gradaudit.guard(model, optimizer, on_finding=lambda _: None) as guard:
+    with all_but_cudnn, gradaudit.guard(model, action="skip", on_finding=lambda _: None) as guard:
         for step, tokens in enumerate(torch.randint(128, (5, 2, 9))):
             is_padded = first_is_padded == (step < 4)
             mask = torch.arange(9) < torch.tensor([[9], [9 - 3 * is_padded]])

@@ -51,7 +51,7 @@ def test_a_watch_reports_a_nan_soon_after_a_step_that_it_did_not_wait_for():
             optimizer.zero_grad()
             (mse(model) * (torch.nan if step == 15 else 1)).backward()
             optimizer.step()
-    assert only_error(watch.report, "non-finite").step == 15 and 15 < found_at[0] <= 26
+    assert only_error(watch.report, "non-finite").step == 15 and 15 <= found_at[0] <= 26
 
 
 def test_a_write_through_an_old_pointer_is_found_one_step_later():

@@ -403,7 +403,8 @@ def terms_that_are_copied_into_a_new_leaf():
         number = x.square().sum().item()  # cause
         return x.sum() + torch.tensor([number], requires_grad=True).sum()
 
-    loss(leaf(5)).backward()
+    x = leaf(5)
+    loss(x).backward()
 
 
 @unchecked("may be the test's data")

@@ -1,6 +1,7 @@
 """Steps that were not recorded: the loss head is replayed, and a guard calls the model again."""
 
 import random
+import weakref
 from dataclasses import dataclass
 
 import numpy
@@ -249,6 +250,45 @@ def test_a_second_call_with_a_tensor_subclass_and_a_loss_that_is_logged_late():
 
     report = assert_unchanged_and_consistent(steps_of(loss), "stop")
     assert report.coverage.checks["second-call"]
+
+
+@pytest.mark.parametrize("action", ["watch", "stop"])
+def test_a_block_with_a_default_device_around_each_step(action):
+    def loop(model):
+        optimizer, outside = torch.optim.AdamW(model.parameters()), torch.empty(1).device
+        for step in range(AT + 2):
+            inputs = torch.randn(8, 8)
+            with torch.device("meta"):
+                model.zero_grad()
+                outputs = model(inputs)
+                (outputs.square() if step < AT else outputs.exp()).mean().backward()
+            assert torch.empty(1).device == outside
+            optimizer.step()
+
+    assert_unchanged_and_consistent(loop, action)
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.item, torch.Tensor.detach])
+def test_a_logged_number_does_not_keep_a_large_output_alive(keep):
+    def loss(model, step):
+        outputs = model(torch.randn(10_000, 8))
+        memory, logged = weakref.ref(outputs.untyped_storage()), keep(outputs.mean())
+        del outputs
+        is_freed = memory() is None
+        assert step < 2 or is_freed, logged
+        return mse(model)
+
+    assert_unchanged_and_consistent(steps_of(loss, 5), "stop")
+
+
+def test_a_large_output_that_is_detached_on_one_step():
+    def loss(model, step):
+        hidden = model[:2](torch.randn(2000, 8))
+        hidden = hidden.detach() if step == AT else hidden  # cause
+        return model[2](hidden).square().mean()
+
+    finding = only_error(trained(steps_of(loss), "watch")[1], "detached")
+    assert finding.step == AT and is_marked(finding)
 
 
 def test_without_an_optimizer_a_guard_begins_at_train():

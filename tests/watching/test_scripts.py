@@ -78,7 +78,7 @@ def torch_and_accelerate_as_new():
 def marks_of(script):
     text = script.read_text()
     marks = [pytest.mark.slow] if script.stem in NEED_A_PROCESS | TAKE_LONG else []
-    if 'accelerator="cpu"' in text:
+    if 'accelerator="cpu"' in text or "shuffle=True" in text:
         marks.append(pytest.mark.default_device_is_the_host)
     if script.stem == "honest_compiled_dropout_differs_from_eager":
         marks.append(pytest.mark.needs("Inductor"))

@@ -102,7 +102,7 @@ class LiveCallListener(CallListener):
             self._recording.safely(self._listener.on_new_data, args[0])
         result = super().__torch_function__(func, types, args, kwargs)
         if func in _TAKE_ANOTHER_ROUTE and not result.requires_grad:
-            with private.no_dispatch_modes():
+            with private.no_dispatch_modes(), private.no_function_modes():
                 usual = func(*args, **(kwargs or {}))
                 overwrite(result, usual)
             self._recording.safely_unobserved(self._correct_the_tape, result)

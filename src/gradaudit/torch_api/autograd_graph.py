@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -11,6 +12,20 @@ Edge = tuple[Node, int]
 
 NO_GRADIENT = -1  # stands among a node's parents for an input that needs no gradient
 _END_OF_PARENTS = -2
+
+
+class _Farewell:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def when_freed(node: Node, action: Callable[[], None]) -> None:
+    """Run an action once autograd has let go of a node, which takes no weak reference."""
+    metadata: Any = node.metadata
+    metadata.setdefault("gradaudit.farewells", []).append(_Farewell(action))
 
 
 class Graph:

@@ -86,8 +86,16 @@ def autocast_devices() -> list[str]:
 
 def default_device() -> torch.device | None:
     """Return the default device, if one is set. torch's own function would run an operator."""
-    lowest = _C._get_function_stack_at(0) if _C._len_torch_function_stack() else None
-    return lowest.device if isinstance(lowest, DeviceContext) else None
+    for place in reversed(range(_C._len_torch_function_stack())):
+        if isinstance(mode := _C._get_function_stack_at(place), DeviceContext):
+            return mode.device
+    return None
+
+
+def _lowest_free_place(modes: list[Any]) -> int:
+    """``set_default_device`` insists on the lowest, but ``with torch.device`` takes the top off."""
+    own = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return int(bool(modes) and modes[0] is own)
 
 
 @contextmanager
@@ -123,10 +131,8 @@ def beneath_other_modes(dispatch_mode: Any, function_mode: Any) -> Iterator[None
         for mode, length, pop, push in stacks:
             popped = [pop() for _ in range(length())]
             others = [other for other in reversed(popped) if other is not mode]
-            # The default device insists on being the lowest.
-            lowest = int(bool(others) and isinstance(others[0], DeviceContext))
             if present:
-                others.insert(lowest, mode)
+                others.insert(_lowest_free_place(others), mode)
             for each in others:
                 push(each)
 
@@ -151,7 +157,7 @@ def remove_function_mode(mode: Any) -> int | None:
 def add_lowest_function_mode(mode: Any) -> None:
     """Turn a mode on beneath all others, whose ``with`` blocks each take the top one off."""
     modes = [other for other in _pop_function_modes() if other is not mode]
-    modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    modes.insert(_lowest_free_place(modes), mode)
     for each in modes:
         _C._push_on_torch_function_stack(each)
 

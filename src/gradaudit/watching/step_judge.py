@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from gradaudit.numerics.joined_copies import Arrival
 from gradaudit.numerics.readings import send_readings
@@ -38,7 +39,7 @@ class StepJudge:
     ) -> StepVerdict:
         """Return all that stands against a step: from the rules, the peers and its audits."""
         results = peers.compare(record, self._ask(optimizer, record, "before_step"))
-        if record.gradients is not None and record.optimizer is not None:
+        if record.gradients is not None and not record.is_by_hand:
             self._log.covered("gradient-changed", record.step)
         if record.weights_before is not None and record.earlier_steps:
             self._log.covered("weights-changed", record.step)
@@ -66,7 +67,8 @@ class StepJudge:
 
     def judge_later(self, optimizer: WatchedOptimizer, record: StepRecord, peers: Peers) -> None:
         """Start the copy of a finished step's fingerprints, and judge the steps whose have come."""
-        self._waiting.append((optimizer, record, send_readings()))
+        waiting = replace(record, optimizer=None)  # the user may drop it meanwhile, for its memory
+        self._waiting.append((optimizer, waiting, send_readings()))
         while self._waiting and (
             len(self._waiting) > _MOST_STEPS_WAITING or self._waiting[0][2].has_happened()
         ):
@@ -81,7 +83,7 @@ class StepJudge:
 
     def _judge_oldest(self, peers: Peers) -> None:
         optimizer, record, _ = self._waiting.popleft()
-        record = record.with_answers()
+        record = replace(record, optimizer=optimizer.get()).with_answers()
         self.before_step(optimizer, record, peers)
         self.after_step(optimizer, record)
 

@@ -22,7 +22,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from gradaudit.live.calls.nested import replaced, tensors_in
-from gradaudit.live.calls.noted_call import Forward, Inputs, NotedCall, Result
+from gradaudit.live.calls.noted_call import (
+    LARGEST_OUTPUT_ALWAYS_KEPT,
+    Forward,
+    Inputs,
+    NotedCall,
+    Output,
+    Result,
+)
 from gradaudit.live.own_work import OwnWork
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import GlobalRandomState, RandomState, devices_in_use
@@ -30,6 +37,7 @@ from gradaudit.numerics.tensors import Geometry, flat_tensors, is_plain
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.gradient_switches import GradientSwitches
 from gradaudit.torch_api import module_hooks, private
+from gradaudit.torch_api.autograd_graph import when_freed
 from gradaudit.torch_api.call_settings import CallSettings
 from gradaudit.torch_api.call_traits import CallTraits, Effect, call_traits, written_by
 from gradaudit.torch_api.function_hooks import FunctionListener, Views, intercepted_functions
@@ -402,10 +410,16 @@ class CallLog:
             weights = [*call.inputs.others, *(call.module.parameters() if call.module else ())]
             if not (call.inputs.parents or any(weight.requires_grad for weight in weights)):
                 return  # a frozen model, on data
-        if self._reads or not any(tensor.requires_grad for tensor in tensors):
-            self._bytes_without_grad += sum(t.nbytes for t in filter(is_plain, tensors))
+        size = sum(t.nbytes for t in filter(is_plain, [*tensors, *call.inputs.others]))
+        node = next(filter(None, (tensor.grad_fn for tensor in tensors)), None)
+        if node is None:
+            self._bytes_without_grad += size
+        elif size > LARGEST_OUTPUT_ALWAYS_KEPT:
+            when_freed(
+                node, partial(_graph_was_dropped, weakref.ref(self), weakref.ref(call), size)
+            )
         with private.no_dispatch_modes():
-            call.outputs = [(tensor.detach(), tensor.requires_grad) for tensor in tensors]
+            call.outputs = list(map(Output, tensors))
         self._bind(call, tensors)
 
     def _forget_open_call(self) -> None:
@@ -446,6 +460,16 @@ class CallLog:
             return None
         finally:
             self._work.seconds += time.perf_counter() - start
+
+
+def _graph_was_dropped(log: weakref.ref[CallLog], noted: weakref.ref[NotedCall], size: int) -> None:
+    """Let a call's outputs go with its graph, though a logged number still refers to the call."""
+    own, call = log(), noted()
+    if own is not None and call is not None and call.inputs is not None:
+        with private.no_function_modes():
+            for output in call.outputs or ():
+                output.loosen()
+        own._bytes_without_grad += size
 
 
 _NOTHING: tuple[NotedCall | None, AfterWrite] = None, None

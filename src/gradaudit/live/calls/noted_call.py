@@ -1,16 +1,20 @@
 """One noted call, and the calls behind one backward."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradaudit.numerics.random_state import RandomState
+from gradaudit.numerics.tensors import Geometry, is_plain
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.call_settings import CallSettings
 
+LARGEST_OUTPUT_ALWAYS_KEPT = 2**16  # in bytes
 _BITS_IN_A_SIZE_CLASS = 8  # a constant that is 256 times as large may erase what it is added to
 
 
@@ -29,7 +33,29 @@ class Inputs(NamedTuple):
     others: list[Tensor]  # the operands that no noted call gave: weights and constants
 
 
-@dataclass(eq=False, slots=True)
+class Output:
+    """A result of an opaque call, detached, for a replay of the loss head to start from."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.in_graph = tensor.requires_grad
+        self._tensor: Tensor | None = tensor.detach()
+
+    def loosen(self) -> None:
+        """Keep a large one only for as long as something else keeps its memory."""
+        tensor = self._tensor
+        if tensor is not None and is_plain(tensor) and tensor.nbytes > LARGEST_OUTPUT_ALWAYS_KEPT:
+            self._memory = weakref.ref(tensor.untyped_storage())
+            self._form, self._tensor = (Geometry.of(tensor), tensor.dtype), None
+
+    def contents(self) -> Tensor | None:
+        if self._tensor is not None or (memory := self._memory()) is None:
+            return self._tensor
+        where, dtype = self._form
+        empty = torch.empty(0, dtype=dtype, device=memory.device)
+        return empty.set_(memory, where.offset, where.size, where.stride)
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class NotedCall:
     """A call of torch's, or an *opaque* one: of a model, of compiled code or of a Function.
 
@@ -51,7 +77,7 @@ class NotedCall:
     memory: Sequence[object] = ()  # weak references to the storages of its results
     # Of an opaque call:
     nodes: range | None = None  # autograd's numbers for those that it made
-    outputs: list[tuple[Tensor, bool]] | None = None  # detached, with whether each had a gradient
+    outputs: list[Output] | None = None
 
     @property
     def is_opaque(self) -> bool:

@@ -156,13 +156,16 @@ class HeadReplay(Replay):
         if not call.is_opaque:
             is_hook = call_traits(call.function).name == "register_hook"  # which is the user's code
             return [args[0]] if is_hook else super()._make(call, args, kwargs)
-        if call.outputs is None:
+        with private.unobserved():
+            kept = [(output.contents(), output.in_graph) for output in call.outputs or ()]
+        outputs = [(value, in_graph) for value, in_graph in kept if value is not None]
+        if call.outputs is None or len(outputs) < len(kept):
             raise UncheckedError("a model's output has not been kept")
         if call in self.forward.calls:
             inputs: list[Result] = []
             replaced(self._calls[call][:2], inputs.append, Result)
             self.inner_roots += [self._operand(item).clone() for item in inputs]
-        return [self._output(call, n, *output) for n, output in enumerate(call.outputs)]
+        return [self._output(call, n, *output) for n, output in enumerate(outputs)]
 
     def _output(self, call: NotedCall, position: int, value: Tensor, in_graph: bool) -> Tensor:
         """Return a copy of an output. Without gradients, making that copy is the break."""

@@ -24,7 +24,7 @@ class RepeatedUpdate(Rule):
             yield Fault(
                 "repeated-update", Severity.ERROR, summary, reused.parameters, record.origin, label
             )
-        listings = Counter(map(id, parameters_of(record.optimizer)))
+        listings = Counter(map(id, parameters_of(record.optimizer) if record.optimizer else ()))
         twice = [p for p in record.parameters if listings[p.key] > 1 and p.tensor.grad is not None]
         if twice:
             yield Fault(
