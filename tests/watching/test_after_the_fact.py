@@ -291,6 +291,27 @@ def test_a_large_output_that_is_detached_on_one_step():
     assert finding.step == AT and is_marked(finding)
 
 
+@pytest.mark.parametrize("action", ["watch", "stop"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_is_exported_between_steps(strict, action):
+    def loss(model, step):
+        if step in (1, 4):
+            torch.export.export(model, (torch.randn(2, 8),), strict=strict)
+        return mse(model)
+
+    assert_unchanged_and_consistent(steps_of(loss, 6), action)
+
+
+@pytest.mark.parametrize("action", ["watch", "stop"])
+def test_a_transform_of_torch_func_between_steps(action):
+    def loss(model, step):
+        if step == 4:
+            torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(torch.randn(2, 8))
+        return mse(model)
+
+    assert_unchanged_and_consistent(steps_of(loss, 6), action)
+
+
 def test_without_an_optimizer_a_guard_begins_at_train():
     model = network()
     with watch_everything(action="stop") as run:

@@ -88,6 +88,7 @@ class BackwardHook(ABC):
             Patch.TENSOR_BACKWARD: self._around_method,
             Patch.AUTOGRAD_BACKWARD: self._around_function,
             Patch.GLOBAL_HOOK_WARNING: None,
+            Patch.EXPORT: lambda export: self._suspended()(export),
             **training_hooks.compiled_call_patches(
                 self._between_backward_calls(self._enter_compiled),
                 self._between_backward_calls(self._leave_compiled),

@@ -43,6 +43,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def in_func_transform() -> bool:
+    """Return whether ``vmap``, ``grad`` or the like runs. Its tensors are wrappers."""
+    return bool(_C._are_functorch_transforms_active())
+
+
 class unobserved:
     """Our own tensor work: seen by no mode, no autocast and no autograd.
 

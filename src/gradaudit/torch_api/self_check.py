@@ -52,6 +52,7 @@ PRIVATE_NAMES = (
     "torch.nn.utils.stateless._reparametrize_module",
     "torch.utils._device.DeviceContext",
     "torch._GLOBAL_DEVICE_CONTEXT",
+    "torch._C._are_functorch_transforms_active",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
     "torch.utils._python_dispatch._get_current_dispatch_mode_stack",

@@ -162,6 +162,8 @@ class CallLog:
         if not self.is_on or self._open is not None or self._work.is_running:
             return function(*args, **kwargs)
         self.calls_seen += 1
+        if private.in_func_transform():
+            return function(*args, **kwargs)
         if traits.effect is Effect.GETS_GRADIENT:
             self.gradients_fetched += 1
             return function(*args)
@@ -371,7 +373,8 @@ class CallLog:
 
     def _may_open(self) -> bool:
         is_outermost = self._open is None and private.has_function_mode(self._mode)
-        return is_outermost and self._work.is_users_turn() and not private.in_backward()
+        is_ours = is_outermost and self._work.is_users_turn()
+        return is_ours and not (private.in_backward() or private.in_func_transform())
 
     def _open_call(
         self, owner: object, function: Any, identity: object, args: Any, kwargs: Any

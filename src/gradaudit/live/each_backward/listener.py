@@ -71,7 +71,6 @@ class BackwardListener(BackwardHook):
         return super()._patches() | {
             Patch.OPTIMIZER_INIT: after_each_call(lambda optimizer, _: _optimizers.add(optimizer)),
             Patch.SCALER_SCALE: after_each_call(self._note_scaler),
-            Patch.EXPORT: lambda export: self._suspended()(export),
         }
 
     def _is_active(self) -> bool:
