@@ -111,7 +111,7 @@ def test_a_guard_on_a_sharded_model(launched, kind, action):
     for of_rank in launched("on_ranks.guarded"):
         same_bits, raised_at, text = of_rank[f"{kind}, {action}"]
         report = Report.load(text)
-        assert same_bits and raised_at == ([13] if action == "stop" else [])
+        assert same_bits and raised_at == ([12, 13] if action == "stop" else [])
         if action == "honest":
             assert_clean(report)
         assert [refusal.step for refusal in report.refused] == [12, 13] * (action != "honest")

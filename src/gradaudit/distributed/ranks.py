@@ -53,6 +53,7 @@ _CANNOT_DROP = (
     'with sharded parameters or collectives in the loss, "drop" skips the whole step: a term that '
     "one rank cuts could leave the others waiting"
 )
+_DDP = "torch.nn.parallel.distributed"  # which sends buffers, and is left out of a second call
 _watches = count()
 
 
@@ -163,11 +164,9 @@ class Ranks(Peers):
         tensors = (parameter.tensor for parameter in self._monitor.inventory.tracked)
         if any(map(distributed.is_dtensor, tensors)):
             return "its parameters are sharded, so one rank cannot call the model alone"
-        return (
-            "its loss communicates, so one rank cannot call it alone"
-            if self._communicates
-            else None
-        )
+        if self._communicates:
+            return "its loss communicates, so one rank cannot call it alone"
+        return None
 
     def join_audit(
         self,
@@ -179,11 +178,8 @@ class Ranks(Peers):
         monitor, running, unchecked = self._monitor, self._running, examination.analysis.unchecked
         scalings: Scalings = {}
         communicating = (op for op in view.tape.live if op.traits.communicates)
-        by_ddp = (
-            "torch.nn.parallel.distributed"  # which sends buffers, and is left out of a second call
-        )
         self._communicates |= any(
-            not op.origin.outside(by_ddp) or op in view.tape.collectives for op in communicating
+            not op.origin.outside(_DDP) or op in view.tape.collectives for op in communicating
         )
         self._communicates |= bool(view.tape.communicating or view.tape.collectives)
         with unchecked.guard("factors for the number of ranks"):

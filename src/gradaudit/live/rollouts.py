@@ -86,9 +86,7 @@ class Rollouts:
             return False
         made = _made_from(cut, tape.live)
         after = [op for op in tape.live if not made.isdisjoint(op.inputs)]
-        if not before and not any(
-            op.kind is Kind.COMPUTE and op.outputs[0] in made for op in after
-        ):
+        if not before and not any(_reads_data(op) and op.outputs[0] in made for op in after):
             return False  # the weights themselves, which are no record of an earlier step
         reached = (w.name for w in tape.weights.values() if w.name and w in differentiated)
         trained = {name for own in reached for name in analysis.stand_ins.get(own, [own])}
@@ -126,6 +124,11 @@ def rejoins_as_a_number(values: Iterable[Value]) -> bool:
             elif value.shape.numel() == 1:
                 return True
     return False
+
+
+def _reads_data(op: Op) -> bool:
+    constants = (value for value in op.inputs if not value.depends_on_weights)
+    return op.kind is Kind.COMPUTE and any(value.shape.numel() > 1 for value in constants)
 
 
 def _made_from(values: list[Value], ops: list[Op]) -> set[Value]:

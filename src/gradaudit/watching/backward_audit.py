@@ -56,9 +56,7 @@ class RunningBackward:
     # If it was not recorded:
     head_audit: AuditResult | None = None
     second_call: "Conclusion | None" = None
-    delivered_again: tuple[Fingerprints, float] | None = (
-        None  # by that, and how far they may be off
-    )
+    delivered_again: tuple[Fingerprints, float] | None = None  # by that, with their tolerance
     obstacle: str | None = None  # to a second call
     is_second_call: bool = False
     # The optimizers that have stepped inside it, each with whether ranks compared that step.

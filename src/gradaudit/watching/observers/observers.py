@@ -184,6 +184,7 @@ class Observers(TensorListener):
             self._report_weight_and_state_edits(optimizer)
         if record.is_audited and not optimizer.is_by_hand:
             optimizer.events.extend(self.logged_sums.left_out(optimizer))
+        if (record.is_audited or record.is_routine) and not optimizer.is_by_hand:
             changes["in_no_optimizer"] = self._optimizers.in_no_optimizer()
         if self.buffers.names:
             changes |= {"buffers": self.buffers.fingerprints(), "buffer_names": self.buffers.names}
