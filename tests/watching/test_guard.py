@@ -104,7 +104,7 @@ def test_drop_sees_through_every_disguise(term):
 @pytest.mark.filterwarnings("ignore:gradaudit. the guard applied no step")
 def test_a_term_of_zero_from_a_copy_that_looks_like_a_rollout(action):
     def loss(model, step):
-        copied = model.head.weight.detach().clone()
+        copied = model.head.weight.detach() * torch.ones(model.head.weight.shape)
         return task_loss(model) + (model.head.weight - copied).sum()
 
     trained = train(loss, 4, action)

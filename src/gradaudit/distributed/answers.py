@@ -124,10 +124,6 @@ class _OptimizerState:
         return [problem for problem in problems if problem.names]
 
 
-def _is_collective(origin: Origin | None) -> bool:
-    return origin is not None and bool(origin.outside("torch.distributed.distributed_c10d"))
-
-
 class StepComparer:
     """Posts this rank's statements, and turns the answers into results. A guard ``waits``."""
 
@@ -161,7 +157,7 @@ class StepComparer:
         own = [
             edit
             for edit, line in zip(edits, lines, strict=True)
-            if line not in self._editing_lines and not _is_collective(edit.origin)
+            if line not in self._editing_lines and not edit.by_collective
         ]
         for result in results:
             if isinstance(result, InNoOptimizer):

@@ -167,6 +167,8 @@ class GradientCleared(ParameterEvent):
 class GradientEdited(ParameterEvent):
     """Gradients were changed, other than by one factor for all or by clipping."""
 
+    by_collective: bool = False  # one has written to them, so the edit may be an average
+
 
 class GradientKept(ParameterEvent):
     """A gradient that a step has used is still there when the next one is computed."""

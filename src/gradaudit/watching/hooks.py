@@ -83,11 +83,13 @@ class Hooks(BackwardHook):
     def _pause(self) -> None:
         self._recorder.discard()
         self._monitor.calls.turn_off()
+        self._monitor.observers.plan(is_audited=False)  # which takes their module hook off
 
     def _take_modes_off(self) -> None:
         self._monitor.take_modes_off()
 
     def _resume(self) -> None:
+        self._work.check(self._monitor.observers.plan, self._monitor.plan.audit)
         self._monitor.follow_plan()
 
     def _enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:

@@ -20,7 +20,7 @@ class EditedGradient(Fault):
 
     def __init__(self, edit: events.GradientEdited) -> None:
         super().__init__("gradient-changed", Severity.ERROR, _EDITED, edit.parameters, edit.origin)
-        self.label, self.mark = "this changes it", edit.mark
+        self.label, self.mark, self.by_collective = "this changes it", edit.mark, edit.by_collective
 
 
 class GradientChanged(Rule):
