@@ -205,5 +205,7 @@ def test_a_fault_on_some_steps_is_never_consistent_and_never_applied(fault, reci
 def test_many_more(recipe, choice, steps):
     if choice in FAULTS:
         check_fault(recipe, choice, steps)
+    elif choice == "watch":  # it cannot look inside a layer that is called once and never again
+        assert_unchanged_and_consistent(replace(recipe, rare_head=frozenset()), choice, Network)
     else:
         assert_unchanged_and_consistent(recipe, choice, Network)
