@@ -21,6 +21,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw
 from gradaudit.numerics.reductions import dot
 from gradaudit.tape.graph import Escape, Kind, Op, Value, ancestors, lies_within
+from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
 from gradaudit.tape.replay.backward import BackwardPass
 from gradaudit.tape.replay.forward import contents, run
@@ -29,6 +30,7 @@ from gradaudit.tape.replay.point import Point
 _MOST_STEPS = 16  # after which a constant that still seems to follow has no simple formula
 _MOST_SUMMANDS = 4  # lines whose numbers are tried as a weighted sum
 _MOST_SITES = 4096
+_SINGLE_ROUNDING = 2e-7
 _LABEL = "this number leaves torch, and comes back into the loss as a constant"
 
 Site = Hashable  # a place in the code
@@ -69,11 +71,14 @@ class _History:
 class ReturnedNumbers:
     def __init__(self) -> None:
         self.needs_another_step = False  # to decide on a constant that the last audit has seen
+        # Where no other step will come, as in a test: the reads that it may well be made from.
+        self.lists_suspects = False
+        self.suspects: list[Origin] = []
         self._histories: dict[Site, _History] = {}
 
     def check(self, view: TapeView, step: int, analysis: Analysis) -> Iterator[Cause]:
         """Enter this step's constants, and yield a cause for each read that one is made from."""
-        self.needs_another_step, tape = False, view.tape
+        self.needs_another_step, self.suspects, tape = False, [], view.tape
         # To this loss, what only another optimizer's weights decide is a constant.
         reads = {e: _first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
@@ -82,14 +87,20 @@ class ReturnedNumbers:
             self._histories.clear()
         first_read = {n: escape for escape in reversed(reads) for n in reads[escape]}
         uses: dict[Escape, list[Constant]] = {}
+        undecided: dict[Escape, list[Constant]] = {}
         for op in ancestors(tape.live, tape.seeds):
             if op.serial < next(iter(reads)).serial or lies_within(op, analysis.black_boxes):
                 continue
             for constant in constants_of(op):
                 history = self._histories.setdefault(constant.site, _History())
                 sources = self._equal_reads(constant, history, first_read, view, step)
-                for source in sources or self._followed_reads(constant, history, reads, step):
+                sources = sources or self._followed_reads(constant, history, reads, step)
+                for source in sources:
                     uses.setdefault(source, []).append(constant)
+                if not sources and self.lists_suspects and _may_be_a_term(constant):
+                    latest = [escape for escape in reads if escape.serial <= op.serial][-1]
+                    undecided.setdefault(latest, []).append(constant)
+        self.suspects = [escape.origin for escape in _that_count(undecided, view)]
         for escape in _that_count(uses, view):
             ops = [constant.op for constant in uses[escape]]
             reach = partial(_everywhere, escape.value)
@@ -159,6 +170,13 @@ def constants_of(op: Op) -> list[Constant]:
         arguments: list[tuple[int | str, object]] = [*enumerate(op.args), *op.kwargs.items()]
         found = [Constant(op, key, [item]) for key, item in arguments if isinstance(item, float)]
     return [c for c in found if c.numbers and all(map(math.isfinite, c.numbers))]
+
+
+def _may_be_a_term(constant: Constant) -> bool:
+    """Return whether it is added to a scalar, and has too many digits to be a setting."""
+    op, number = constant.op, constant.numbers[0]
+    is_added = op.traits.name in ("add", "sub", "rsub") and not op.outputs[0].shape
+    return is_added and not math.isclose(number, float(f"{number:.4g}"), rel_tol=_SINGLE_ROUNDING)
 
 
 def _first_numbers(value: Value) -> list[float]:
@@ -238,7 +256,8 @@ def _that_count(uses: dict[Escape, list[Constant]], view: TapeView) -> list[Esca
         net = abs(sum(float(change.sum()) for change in changes))
         gross = sum(float(change.abs().sum()) for change in changes)
         rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(escape.value.dtype)
-        if net > max(thresholds.SAME_GRADIENT_WITHIN, rounding) * gross:
+        is_drawn_with = any(c.op.traits.seeded for c in constants)  # a replay repeats the draw
+        if is_drawn_with or net > max(thresholds.SAME_GRADIENT_WITHIN, rounding) * gross:
             counting.append(escape)
     return counting
 

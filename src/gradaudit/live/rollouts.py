@@ -26,6 +26,7 @@ class _Held:
 
 class Rollouts:
     def __init__(self) -> None:
+        self.leaves_may_be_inputs = False  # as in a test, whose data may require a gradient
         self._held: dict[Line, _Held] = {}
         self._known: set[Line] = set()  # lines whose results have been seen to be stored
         self._real: set[Line] = set()  # and those that are computed anew for each step
@@ -86,7 +87,8 @@ class Rollouts:
             return False
         made = _made_from(cut, tape.live)
         after = [op for op in tape.live if not made.isdisjoint(op.inputs)]
-        if not before and not any(_reads_data(op) and op.outputs[0] in made for op in after):
+        computing = [op for op in after if op.kind is Kind.COMPUTE and op.outputs[0] in made]
+        if not before and not any(self.leaves_may_be_inputs or _reads_data(op) for op in computing):
             return False  # the weights themselves, which are no record of an earlier step
         reached = (w.name for w in tape.weights.values() if w.name and w in differentiated)
         trained = {name for own in reached for name in analysis.stand_ins.get(own, [own])}
@@ -128,7 +130,7 @@ def rejoins_as_a_number(values: Iterable[Value]) -> bool:
 
 def _reads_data(op: Op) -> bool:
     constants = (value for value in op.inputs if not value.depends_on_weights)
-    return op.kind is Kind.COMPUTE and any(value.shape.numel() > 1 for value in constants)
+    return any(value.shape.numel() > 1 for value in constants)
 
 
 def _made_from(values: list[Value], ops: list[Op]) -> set[Value]:

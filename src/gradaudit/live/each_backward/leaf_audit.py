@@ -55,6 +55,7 @@ class LeafAuditor:
         self._inventory = Inventory(None, None)
         acceptance.aliases = self._inventory.aliases
         self._auditor = Auditor(self._inventory, acceptance, Kernels())
+        self._auditor.numbers.lists_suspects = self._auditor.rollouts.leaves_may_be_inputs = True
         self._prepared: set[Location | None] = set()
         self._updates = 0  # how often weights have moved between two backward calls
         self._last_weights: list[weakref.ref[Tensor]] = []
@@ -96,6 +97,11 @@ class LeafAuditor:
             log.add(finding, self._audited)
         for item in result.unchecked:
             log.unchecked.mark(item)
+        for origin in self._auditor.numbers.suspects:
+            log.unchecked.mark(
+                f"a number that leaves torch{origin.at_line()} and seems to come back into the "
+                "loss as a constant; audit() can judge it"
+            )
         for note in (*result.notes, *[IN_PARTS] * self._auditor.caches.drop_delivered()):
             log.note(note)
         self._audited += 1
