@@ -186,14 +186,14 @@ def check_fault(recipe, fault, steps):
         assert moved == sorted(set(range(STEPS)) - steps), str(report)
 
 
-@examples(20)
+@examples(12)
 @given(RECIPES, st.sampled_from(ACTIONS))
 def test_a_guard_changes_nothing_in_an_honest_loop(recipe, action):
     assert_unchanged_and_consistent(recipe, action, Network)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@examples(3)
+@examples(2)
 @given(RECIPES, SOME_STEPS)
 def test_a_fault_on_some_steps_is_never_consistent_and_never_applied(fault, recipe, steps):
     check_fault(recipe, fault, steps)

@@ -19,7 +19,7 @@ def test_a_watch_is_consistent(build, steps):
     assert report.coverage.checks["audit"] <= 12
 
 
-@pytest.mark.parametrize("action", ["stop", "drop"])
+@pytest.mark.parametrize("action", ["stop", pytest.param("drop", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("build", MODELS)
 @pytest.mark.usefixtures("repeatable")
 def test_a_guard_changes_nothing(build, action, steps):
