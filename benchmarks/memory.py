@@ -203,6 +203,6 @@ def tight():
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (checkpointed, deep, billion, lora, tight)}
+    measures = {f.__name__: f for f in (checkpointed, ordinary, deep, billion, lora, tight)}
     for name in sys.argv[1:] or measures:
         measures[name]()
