@@ -1,5 +1,7 @@
 """The account of the update on ordinary steps, also for tensors larger than their fingerprints."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch import nn
 import gradaudit
 from tests.fixtures.devices import run_device
 from tests.fixtures.loops import mse
+from tests.fixtures.scripts import watch_everything
 from tests.fixtures.training import nothing
 from tests.fixtures.twins import assert_same_bits, assert_unchanged_and_consistent, trained
 from tests.support import is_marked, only_error
@@ -189,6 +192,44 @@ def test_statistics_that_a_skipped_step_leaves_nan():
     assert finding.step == AT and "1.running_mean" in finding.evidence
     model, _ = trained(overflowing(), "skip", with_batch_norm)
     assert_same_bits(model, trained(overflowing(leaves_out=True), None, with_batch_norm)[0])
+
+
+def diverged():
+    model = with_batch_norm()
+    model(torch.full((8, 8), torch.nan))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_model_that_diverged_earlier_is_not_held_against_the_next(is_dropped):
+    earlier = [diverged(), diverged()]  # as in a notebook's earlier cells
+    with watch_everything(action="skip") as run:
+        model = with_batch_norm()
+        for step in range(8):
+            if is_dropped and step == 4:
+                del earlier[0]
+                gc.collect()
+            model.zero_grad()
+            mse(model).backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.1 * weight.grad
+    assert not run.report.findings and not run.report.refused, str(run.report)
+
+
+def test_a_guard_refuses_once_for_a_nan_that_it_cannot_take_back():
+    def loop(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(8):
+            optimizer.zero_grad()
+            mse(model).backward()
+            optimizer.step()
+            if step == 3:
+                model[1].running_mean = torch.full((16,), torch.nan)
+                model[1].num_batches_tracked = model[1].num_batches_tracked.int()  # another form
+
+    report = trained(loop, "skip", with_batch_norm)[1]
+    assert [refusal.step for refusal in report.refused] == [4], str(report)
 
 
 def with_masters(micro_batches=1, scale=1.0, fault=None, adds_to_masters=False):

@@ -1,7 +1,7 @@
 """Everything that happened to one optimizer's parameters, from one step to the next."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, TypeVar
@@ -65,12 +65,19 @@ class StepRecord:
     gradients: Fingerprints | None = None  # as the update finds them
     weights_before: Fingerprints | None = None
     weights_after: Fingerprints | None = None
-    buffers: Fingerprints | None = None  # of the models, by their places among ``buffer_names``
-    buffer_names: Sequence[str] = ()
+    buffers: Fingerprints | None = None  # of the models; after a refusal, as a guard has left them
+    buffer_names: Mapping[int, str] = field(default_factory=dict)
     traced_non_finite: tuple[Origin | None, str] | None = None  # by a second call
     # On an optimizer's first steps and on audited ones, each parameter with a gradient has one.
     samples: Mapping[Tracked, UpdateSample] = field(default_factory=dict)
     in_no_optimizer: Sequence[Tracked] = ()  # parameters of the models that have a gradient
+
+    def with_fields(self, **changes: Any) -> "StepRecord":
+        """Like ``dataclasses.replace``, which is too slow for the several that each step takes."""
+        record = object.__new__(StepRecord)
+        vars(record).update(vars(self), **changes)
+        vars(record).pop("applied", None)
+        return record
 
     def all(self, kind: type[T]) -> list[T]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -110,7 +117,7 @@ class StepRecord:
             outcome = Outcome.OVERFLOWED
         if outcome is self.outcome and _SETTLED.issuperset(map(type, self.events)):
             return self
-        return replace(self, events=resolved(self.events), outcome=outcome)
+        return self.with_fields(events=resolved(self.events), outcome=outcome)
 
     @property
     def reached(self) -> Masks:

@@ -13,55 +13,53 @@ from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.tensors import overwrite
 from gradaudit.torch_api import private
 
-Place = tuple[nn.Module, str]
-
 
 class Buffers:
-    """Follows the small ones, and the large ones that have been seen to change."""
+    """Follows the small ones, and the large ones that have been seen to change.
+
+    Each has a key that stands for its place in its module, since two models may share a name.
+    """
 
     def __init__(self, inventory: Inventory) -> None:
-        self.names: list[str] = []  # in the order of the fingerprints' keys
+        self.names: dict[int, str] = {}
         self._inventory = inventory
-        self._followed: WeakKeyDictionary[nn.Module, list[tuple[dict[str, Any], str]]]
+        self._followed: WeakKeyDictionary[nn.Module, dict[int, tuple[dict[str, Any], str]]]
         self._followed = WeakKeyDictionary()
-        self._write_counts: dict[str, tuple[int, int] | None] = {}  # None once it has changed
-        self._copies: list[Tensor] = []
+        self._write_counts: dict[int, tuple[int, int] | None] = {}  # None once it has changed
+        self._copies: dict[int, Tensor] = {}
 
     def search(self) -> None:
-        self.names = []
+        self.names = {}
         for model in self._inventory.models:
-            followed = self._followed[model] = []
-            for name, table, key in private.buffer_entries(model):
-                if type(buffer := table[key]) is not Tensor:  # as a lazy one, or None
+            followed = self._followed[model] = {}
+            for name, table, entry in private.buffer_entries(model):
+                if type(buffer := table[entry]) is not Tensor:  # as a lazy one, or None
                     continue
-                count = private.write_count(buffer)
-                if self._write_counts.setdefault(name, count) != count:
-                    self._write_counts[name] = None
-                if (
-                    buffer.numel() <= thresholds.LARGEST_COPIED_CONSTANT
-                    or not self._write_counts[name]
-                ):
-                    followed.append((table, key))
-                    self.names.append(name)
+                key, count = hash((id(table), entry)), private.write_count(buffer)
+                if self._write_counts.setdefault(key, count) != count:
+                    self._write_counts[key] = None
+                is_small = buffer.numel() <= thresholds.LARGEST_COPIED_CONSTANT
+                if is_small or not self._write_counts[key]:
+                    followed[key], self.names[key] = (table, entry), name
 
     def fingerprints(self) -> Fingerprints | None:
-        buffers = [(n, each) for n, each in enumerate(self._now()) if each.is_floating_point()]
+        buffers = [(key, each) for key, each in self._now().items() if each.is_floating_point()]
         return Fingerprints(buffers) if buffers else None
 
     def remember(self) -> None:
         """Copy them before a step's forward, for a guard that may have to go back to them."""
         buffers = self._now()
         if self._are_copies_of(buffers):
-            private.copy_all(self._copies, buffers)
+            private.copy_all([*self._copies.values()], [*buffers.values()])
         else:
-            self._copies = [buffer.clone() for buffer in buffers]
+            self._copies = {key: buffer.clone() for key, buffer in buffers.items()}
 
     def restore_if_non_finite(self) -> None:
         """Put them back if a NaN batch has spoiled any, which happens long before its step."""
         buffers, prints = self._now(), self.fingerprints()
         if prints is not None and self._are_copies_of(buffers):
             spoiled = prints.non_finite()
-            if any(self._copies[n].isfinite().all() for n in spoiled):
+            if any(self._copies[key].isfinite().all() for key in spoiled):
                 _overwrite_all(buffers, self._copies)
 
     @contextmanager
@@ -69,7 +67,7 @@ class Buffers:
         """For a second call, whose own writes to them are undone afterwards."""
         with private.unobserved():
             buffers = self._now()
-            now = [buffer.clone() for buffer in buffers]
+            now = {key: buffer.clone() for key, buffer in buffers.items()}
         try:
             if self._are_copies_of(buffers):
                 _overwrite_all(buffers, self._copies)
@@ -77,16 +75,23 @@ class Buffers:
         finally:
             _overwrite_all(buffers, now)
 
-    def _now(self) -> list[Tensor]:
-        found = [table.get(key) for own in self._followed.values() for table, key in own]
-        return [buffer for buffer in found if buffer is not None]
+    def _now(self) -> dict[int, Tensor]:
+        return {
+            key: buffer
+            for followed in self._followed.values()
+            for key, (table, entry) in followed.items()
+            if (buffer := table.get(entry)) is not None
+        }
 
-    def _are_copies_of(self, buffers: list[Tensor]) -> bool:
-        forms = [[(t.shape, t.dtype, t.device) for t in each] for each in (buffers, self._copies)]
-        return bool(buffers) and forms[0] == forms[1]
+    def _are_copies_of(self, buffers: dict[int, Tensor]) -> bool:
+        return bool(buffers) and _forms(buffers) == _forms(self._copies)
 
 
-def _overwrite_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+def _forms(tensors: dict[int, Tensor]) -> list[tuple[object, ...]]:
+    return [(key, tensor.shape, tensor.dtype, tensor.device) for key, tensor in tensors.items()]
+
+
+def _overwrite_all(targets: dict[int, Tensor], sources: dict[int, Tensor]) -> None:
     with private.unobserved():
-        for target, source in zip(targets, sources, strict=True):
-            overwrite(target, source)
+        for key, target in targets.items():
+            overwrite(target, sources[key])

@@ -211,6 +211,8 @@ class Observers(TensorListener):
                 self.state.note_own_entries(optimizer)
             self.gradients.mark_used(optimizer, optimizer.parameters)
             changes["weights_after"] = self.weights.remember(optimizer.parameters)
+        if outcome is Outcome.REFUSED:
+            changes["buffers"] = self.buffers.fingerprints()
         if self.wants_operands:
             self._reads.forget()
         if record.samples:

@@ -43,8 +43,7 @@ class NonFinite(Rule):
         # While the weights stay non-finite, all else follows from this.
         self._cause: Fault | None = None
         self._masked: dict[int, Flags] | None = None  # the infinities that parameters began with
-        self._spoiled_buffers: set[str] | None = None
-        self._newly_spoiled: set[str] = set()
+        self._has_nan: dict[int, bool] = {}  # each buffer, when it was last looked at
         self._fault_of_step: Fault | None = None
         self._skipped_in_a_row = 0
         self._skips_for_ever = False
@@ -64,10 +63,8 @@ class NonFinite(Rule):
         elif record.outcome is Outcome.APPLIED:
             self._skipped_in_a_row, self._source_of_skips, self._skips_for_ever = 0, None, False
             yield from self._in_weights(record)
-        else:  # a guard has put the buffers back
-            self._spoiled_buffers = (
-                self._spoiled_buffers and self._spoiled_buffers - self._newly_spoiled
-            )
+        else:  # a guard may have put the buffers back
+            self._has_nan |= _nan_by_buffer(record)
         if self._skipped_in_a_row in _SKIPS_AT_WHICH_TO_AUDIT:
             yield AuditRequest()
 
@@ -78,7 +75,7 @@ class NonFinite(Rule):
         if self._cause is not None:
             return
         unscaled = [backward for backward in record.applied if backward.scale is None]
-        if unscaled and (fault := self._in_loss_or_gradients(replace(record, events=unscaled))):
+        if unscaled and (fault := self._in_loss_or_gradients(record.with_fields(events=unscaled))):
             yield fault  # the run may have stopped because of this one
         if record.earlier_steps and (masks := self._spoiled_weights(record)):
             yield Fault("non-finite", Severity.ERROR, _WEIGHTS, masks)
@@ -102,20 +99,19 @@ class NonFinite(Rule):
         return fault
 
     def _in_buffers(self, record: StepRecord) -> Fault | None:
-        """An infinity does not count: it is how a mask or a running minimum begins."""
-        prints, names = record.buffers, record.buffer_names
-        keys = [] if prints is None else prints.non_finite()
-        spoiled = {
-            names[n] for n in keys if prints and prints.is_exact(n) and np.isnan(prints.of(n)).any()
-        }
-        if self._spoiled_buffers is None:  # a NaN may also stand for "not yet set"
-            self._spoiled_buffers = set() if record.has_non_finite_gradient else spoiled
-        self._newly_spoiled, self._spoiled_buffers = spoiled - self._spoiled_buffers, spoiled
-        if not self._newly_spoiled:
+        """One that has a NaN when it is first met may be "not yet set", or of an earlier run."""
+        earlier, now = self._has_nan, _nan_by_buffer(record)
+        self._has_nan = now
+        if not any(now.values()):
             return None
+        is_old_if_unknown = not record.has_non_finite_gradient
+        new = [key for key in now if now[key] and not earlier.get(key, is_old_if_unknown)]
+        if not new:
+            return None
+        names = sorted(record.buffer_names[key] for key in new)
         fault = Fault("non-finite", Severity.ERROR, _BUFFERS, {})
         fault.origin, fault.label = record.source_of_non_finite or (None, "")
-        fault.evidence = f"it is in {', '.join(sorted(self._newly_spoiled)[:_MOST_BUFFERS_NAMED])}"
+        fault.evidence = f"it is in {', '.join(names[:_MOST_BUFFERS_NAMED])}"
         fault.advice = "evaluation will give NaN; keep this batch from the model, or reset them"
         return fault
 
@@ -167,6 +163,16 @@ class NonFinite(Rule):
             f"gradient is still not finite at a scale of {scale:.2g}"
         )
         yield fault
+
+
+def _nan_by_buffer(record: StepRecord) -> dict[int, bool]:
+    """An infinity does not count: it is how a mask or a running minimum begins."""
+    if (prints := record.buffers) is None:
+        return {}
+    found = dict.fromkeys(prints.keys, False)
+    for key in prints.non_finite():
+        found[key] = prints.is_exact(key) and bool(np.isnan(prints.of(key)).any())
+    return found
 
 
 def _infinities(prints: Fingerprints, key: int) -> Flags:
