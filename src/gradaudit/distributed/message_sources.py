@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradaudit.distributed.statement import Message, group_id
 from gradaudit.distributed.transfers import Reading, Traffic, Transfer
-from gradaudit.live.returned_numbers import constants_of
+from gradaudit.live.python_constants import constants_of
 from gradaudit.numerics.dependence import is_no_coincidence
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import is_plain

@@ -95,11 +95,21 @@ class AuditTask:
 
 
 class Auditor:
-    """Audits one backward after another, and keeps the findings that a later one must settle."""
+    """Audits one backward after another, and keeps the findings that a later one must settle.
 
-    def __init__(self, inventory: Inventory, acceptance: Acceptance, kernels: Kernels) -> None:
-        self.kernels, self.rollouts, self.caches = kernels, Rollouts(), CachedGradients()
-        self.numbers = ReturnedNumbers()
+    ``in_a_test`` no later step may come, and the data may require a gradient.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        acceptance: Acceptance,
+        kernels: Kernels,
+        in_a_test: bool = False,
+    ) -> None:
+        self.kernels, self.caches = kernels, CachedGradients()
+        self.rollouts = Rollouts(leaves_may_be_inputs=in_a_test)
+        self.numbers = ReturnedNumbers(lists_suspects=in_a_test)
         self.acceptance, self._inventory = acceptance, inventory
 
     def audit_backward(self, recording: LiveRecording, task: AuditTask) -> AuditResult:

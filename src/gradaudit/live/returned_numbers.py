@@ -5,26 +5,27 @@ follows it by a formula from step to step, is a detached path. A schedule does n
 """
 
 import math
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.live.python_constants import (
+    Constant,
+    Site,
+    constants_of,
+    first_numbers,
+    reads_that_count,
+)
 from gradaudit.live.rollouts import rejoins_as_a_number
-from gradaudit.numerics import dependence, thresholds
-from gradaudit.numerics.noise import eps
-from gradaudit.numerics.precision import Precision
+from gradaudit.numerics import dependence
 from gradaudit.numerics.random_pool import draw
-from gradaudit.numerics.reductions import dot
 from gradaudit.tape.graph import Escape, Kind, Op, Value, ancestors, lies_within
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
-from gradaudit.tape.replay.backward import BackwardPass
-from gradaudit.tape.replay.forward import contents, run
 from gradaudit.tape.replay.point import Point
 
 _MOST_STEPS = 16  # after which a constant that still seems to follow has no simple formula
@@ -32,21 +33,6 @@ _MOST_SUMMANDS = 4  # lines whose numbers are tried as a weighted sum
 _MOST_SITES = 4096
 _SINGLE_ROUNDING = 2e-7
 _LABEL = "this number leaves torch, and comes back into the loss as a constant"
-
-Site = Hashable  # a place in the code
-
-
-@dataclass(frozen=True)
-class Constant:
-    """Numbers from Python that an operation uses: one argument, or a new tensor's first ones."""
-
-    op: Op
-    argument: int | str | None
-    numbers: list[float]
-
-    @property
-    def site(self) -> Site:
-        return self.op.origin.instruction(), self.op.traits.name, self.argument
 
 
 @dataclass
@@ -69,10 +55,11 @@ class _History:
 
 
 class ReturnedNumbers:
-    def __init__(self) -> None:
+    """With ``lists_suspects`` it names the reads that only another step could clear."""
+
+    def __init__(self, lists_suspects: bool) -> None:
         self.needs_another_step = False  # to decide on a constant that the last audit has seen
-        # Where no other step will come, as in a test: the reads that it may well be made from.
-        self.lists_suspects = False
+        self._lists_suspects = lists_suspects
         self.suspects: list[Origin] = []
         self._histories: dict[Site, _History] = {}
 
@@ -80,7 +67,7 @@ class ReturnedNumbers:
         """Enter this step's constants, and yield a cause for each read that one is made from."""
         self.needs_another_step, self.suspects, tape = False, [], view.tape
         # To this loss, what only another optimizer's weights decide is a constant.
-        reads = {e: _first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
+        reads = {e: first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
             return
         if len(self._histories) > _MOST_SITES:
@@ -97,11 +84,11 @@ class ReturnedNumbers:
                 sources = sources or self._followed_reads(constant, history, reads, step)
                 for source in sources:
                     uses.setdefault(source, []).append(constant)
-                if not sources and self.lists_suspects and _may_be_a_term(constant):
+                if not sources and self._lists_suspects and _may_be_a_term(constant):
                     latest = [escape for escape in reads if escape.serial <= op.serial][-1]
                     undecided.setdefault(latest, []).append(constant)
-        self.suspects = [escape.origin for escape in _that_count(undecided, view)]
-        for escape in _that_count(uses, view):
+        self.suspects = [escape.origin for escape in reads_that_count(undecided, view)]
+        for escape in reads_that_count(uses, view):
             ops = [constant.op for constant in uses[escape]]
             reach = partial(_everywhere, escape.value)
             cause = Cause("detached", escape.origin, DETACHED, _LABEL, ops, reach, exact=False)
@@ -161,28 +148,11 @@ class ReturnedNumbers:
         return [latest[site] for site in history.sources if site in latest]
 
 
-def constants_of(op: Op) -> list[Constant]:
-    if not any(value.continuous for value in op.outputs):
-        return []  # a threshold only decides
-    if op.traits.name == "lift_fresh":
-        found = [Constant(op, None, _first_numbers(op.inputs[0]))]
-    else:
-        arguments: list[tuple[int | str, object]] = [*enumerate(op.args), *op.kwargs.items()]
-        found = [Constant(op, key, [item]) for key, item in arguments if isinstance(item, float)]
-    return [c for c in found if c.numbers and all(map(math.isfinite, c.numbers))]
-
-
 def _may_be_a_term(constant: Constant) -> bool:
     """Return whether it is added to a scalar, and has too many digits to be a setting."""
     op, number = constant.op, constant.numbers[0]
     is_added = op.traits.name in ("add", "sub", "rsub") and not op.outputs[0].shape
     return is_added and not math.isclose(number, float(f"{number:.4g}"), rel_tol=_SINGLE_ROUNDING)
-
-
-def _first_numbers(value: Value) -> list[float]:
-    if not value.dtype.is_floating_point or not value.is_strided:
-        return []
-    return contents(value).flatten()[: thresholds.NUMBERS_COMPARED].tolist()
 
 
 def _read_before(
@@ -238,57 +208,3 @@ def _may_be_data(constant: Constant, sources: list[Escape], view: TapeView) -> b
 
 def _everywhere(value: Value, point: Point) -> dict[Value, Tensor]:
     return {value: point.precision.cast(draw(value, seed=0, away_from_zero=True))}
-
-
-def _that_count(uses: dict[Escape, list[Constant]], view: TapeView) -> list[Escape]:
-    """Leave out the numbers whose uses cancel, as a maximum that is taken away and added again."""
-    if not uses:
-        return []
-    results = {constant.op.index for own in uses.values() for constant in own}
-    gradients = _gradients_at(results, view)
-    counting = []
-    for escape, constants in uses.items():
-        changes = [
-            dot(gradients[constant.op.index], _change_by(constant))
-            for constant in constants
-            if constant.op.index in gradients
-        ]
-        net = abs(sum(float(change.sum()) for change in changes))
-        gross = sum(float(change.abs().sum()) for change in changes)
-        rounding = thresholds.ROUNDINGS_OF_A_SUM * eps(escape.value.dtype)
-        is_drawn_with = any(c.op.traits.seeded for c in constants)  # a replay repeats the draw
-        if is_drawn_with or net > max(thresholds.SAME_GRADIENT_WITHIN, rounding) * gross:
-            counting.append(escape)
-    return counting
-
-
-def _gradients_at(operations: set[int], view: TapeView) -> dict[int, Tensor]:
-    """Return the loss's derivative at these operations' results, as if they came from weights."""
-    tape = view.derive().tape
-    try:
-        for op in tape.live:
-            if op.index in operations or any(value.depends_on_weights for value in op.inputs):
-                for value in op.outputs:
-                    value.depends_on_weights = value.continuous
-        ops = [op for op in tape.live if op.index >= min(operations)]
-        return {
-            value.op.index: gradient
-            for value, gradient in BackwardPass(Point(), tape.seeds).run(ops)
-            if gradient is not None and value.op and value.op.index in operations
-        }
-    finally:
-        tape.unlink()
-
-
-def _change_by(constant: Constant) -> Tensor:
-    """Return how the operation's result changes when the constant grows by a small share."""
-    op, factor = constant.op, 1 + thresholds.JVP_STEP
-    inputs = list(map(contents, op.inputs))
-    if constant.argument is None:
-        scattered = draw(inputs[0], op.index).abs() if inputs[0].dim() else 1.0
-        return Precision.SINGLE.cast(inputs[0]) * scattered * thresholds.JVP_STEP
-    args, kwargs = list(op.args), dict(op.kwargs)
-    arguments = args if isinstance(constant.argument, int) else kwargs
-    arguments[constant.argument] *= factor  # type: ignore[index]
-    moved = replace(op, args=tuple(args), kwargs=kwargs)
-    return torch.sub(*(run(each, inputs, Precision.DOUBLE)[0] for each in (moved, op)))

@@ -25,8 +25,8 @@ class _Held:
 
 
 class Rollouts:
-    def __init__(self) -> None:
-        self.leaves_may_be_inputs = False  # as in a test, whose data may require a gradient
+    def __init__(self, leaves_may_be_inputs: bool) -> None:
+        self._leaves_may_be_inputs = leaves_may_be_inputs
         self._held: dict[Line, _Held] = {}
         self._known: set[Line] = set()  # lines whose results have been seen to be stored
         self._real: set[Line] = set()  # and those that are computed anew for each step
@@ -88,7 +88,8 @@ class Rollouts:
         made = _made_from(cut, tape.live)
         after = [op for op in tape.live if not made.isdisjoint(op.inputs)]
         computing = [op for op in after if op.kind is Kind.COMPUTE and op.outputs[0] in made]
-        if not before and not any(self.leaves_may_be_inputs or _reads_data(op) for op in computing):
+        uses_data = any(self._leaves_may_be_inputs or _reads_data(op) for op in computing)
+        if not before and not uses_data:
             return False  # the weights themselves, which are no record of an earlier step
         reached = (w.name for w in tape.weights.values() if w.name and w in differentiated)
         trained = {name for own in reached for name in analysis.stand_ins.get(own, [own])}

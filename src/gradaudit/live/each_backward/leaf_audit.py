@@ -54,8 +54,7 @@ class LeafAuditor:
         self._audited = 0
         self._inventory = Inventory(None, None)
         acceptance.aliases = self._inventory.aliases
-        self._auditor = Auditor(self._inventory, acceptance, Kernels())
-        self._auditor.numbers.lists_suspects = self._auditor.rollouts.leaves_may_be_inputs = True
+        self._auditor = Auditor(self._inventory, acceptance, Kernels(), in_a_test=True)
         self._prepared: set[Location | None] = set()
         self._updates = 0  # how often weights have moved between two backward calls
         self._last_weights: list[weakref.ref[Tensor]] = []

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gradaudit.live.inventory import Inventory, unique_name
 from gradaudit.live.listeners import TensorListener
+from gradaudit.live.python_constants import constants_of
 from gradaudit.live.recording import LiveRecording
-from gradaudit.live.returned_numbers import constants_of
 from gradaudit.live.tracked import Tracked
 from gradaudit.live.variables import models_and_tensors
 from gradaudit.numerics import thresholds
