@@ -1,6 +1,8 @@
 """Steps that were not recorded: the loss head is replayed, and a guard calls the model again."""
 
 import random
+import subprocess
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -310,6 +312,50 @@ def test_a_transform_of_torch_func_between_steps(action):
         return mse(model)
 
     assert_unchanged_and_consistent(steps_of(loss, 6), action)
+
+
+EXPORTS_LATE = """
+import sys, torch, gradaudit
+from torch.export import export
+model, inputs = torch.nn.Linear(4, 2), torch.ones(3, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with gradaudit.guard(model, optimizer) as run:
+    assert "torch.export._trace" not in sys.modules
+    for step in range(5):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        if step == 2:
+            export(model, (inputs,), strict=True)
+assert run.report.verdict == "consistent"
+"""
+
+
+def test_the_exporter_is_not_imported_until_the_run_uses_it():
+    subprocess.run([sys.executable, "-c", EXPORTS_LATE], check=True)
+
+
+class NamedOtherwise(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def descend(self, closure):
+        closure()
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= 0.1 * weight.grad
+
+    step = descend
+
+
+@pytest.mark.parametrize("action", ["watch", "stop"])
+def test_a_step_that_is_defined_under_another_name(action):
+    def loop(model):
+        optimizer = NamedOtherwise(model.parameters())
+        for _ in range(6):
+            optimizer.zero_grad()
+            optimizer.step(lambda: mse(model).backward())
+
+    assert assert_unchanged_and_consistent(loop, action).coverage.steps == 6
 
 
 def test_without_an_optimizer_a_guard_begins_at_train():

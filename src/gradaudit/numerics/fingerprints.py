@@ -40,15 +40,16 @@ class Fingerprints:
     def __init__(self, tensors: Iterable[tuple[int, Tensor]], with_norms: bool = False) -> None:
         self.keys: list[int] = []
         self._forms: list[tuple[torch.Size, torch.dtype]] = []
+        self._non_finite: list[int] | None = None
         parts, measured = [], []
         for key, given in tensors:
             tensor = _ordinary(given)
             self.keys.append(key)
-            self._forms.append((tensor.shape, tensor.dtype))
-            parts.append(_fingerprint(tensor))
+            self._forms.append((shape := tensor.shape, tensor.dtype))
+            parts.append(_fingerprint(tensor, shape))
             if with_norms:
                 measured.append(private.sparse_rows(tensor)[1] if tensor.is_sparse else tensor)
-        self._lengths = [part.shape[0] for part in parts]
+        self._lengths = list(map(Tensor.numel, parts))
         self._numbers = Reading(_joined(parts))
         self._norms = Reading(_joined(private.norms(measured), torch.stack)) if measured else None
 
@@ -67,9 +68,11 @@ class Fingerprints:
         return self.keys == other.keys and self.numbers.tobytes() == other.numbers.tobytes()
 
     def non_finite(self) -> list[int]:
-        if np.isfinite(self.numbers).all():
-            return []
-        return [key for key in self.keys if not np.isfinite(self.of(key)).all()]
+        if self._non_finite is None:
+            is_finite = np.isfinite(self.numbers)
+            keys = self.keys if np.count_nonzero(is_finite) < is_finite.size else ()
+            self._non_finite = [key for key in keys if not is_finite[self._places[key][1]].all()]
+        return self._non_finite
 
     def form(self, key: int) -> tuple[torch.Size, torch.dtype]:
         return self._forms[self._places[key][0]]
@@ -150,16 +153,16 @@ def _ordinary(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.float()
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    dimensions = tensor.dim()
-    if tensor.numel() <= _MOST_NUMBERS:
+def _fingerprint(tensor: Tensor, shape: torch.Size) -> Tensor:
+    dimensions = len(shape)
+    if shape.numel() <= _MOST_NUMBERS:
         return tensor if dimensions == 1 else tensor.reshape(-1)
     if tensor.is_sparse:
         rows, entries = private.sparse_rows(tensor)
         tensor = entries.new_zeros(len(tensor)).index_add_(0, rows, _projected(entries.flatten(1)))
     elif dimensions > 1:
         tensor = _projected(tensor if dimensions == 2 else tensor.flatten(1))
-    if (length := tensor.shape[0]) <= _MOST_NUMBERS:
+    if (length := shape[0]) <= _MOST_NUMBERS:
         return tensor
     width = math.ceil(length / _MOST_NUMBERS)
     blocks, rest = tensor.split([length - length % width, length % width])

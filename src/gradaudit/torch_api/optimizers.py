@@ -81,15 +81,19 @@ def _has_second_moments(state: Iterable[object]) -> bool:
     return any(item.is_floating_point() and item.any() and item.min() >= 0 for item in tensors)
 
 
-def enclosing_optimizers() -> list[Any]:
+def enclosing_optimizers(known: Iterable[Optimizer]) -> list[Any]:
     """The optimizers and wrappers whose ``step`` has been called and has not yet returned.
 
-    The call stack stays right after an exception, which fires no hook.
+    The call stack stays right after an exception, which fires no hook. The ``step`` of a ``known``
+    optimizer is found by its code. An unknown wrapper's can only be found by that name, since
+    reading the variables of every frame would keep the user's tensors alive.
     """
+    steps = (inspect.unwrap(type(each).step) for each in known)
+    codes = [getattr(step, "__code__", None) for step in steps]
     found = []
     for frame in call_stack():
         code = frame.f_code
-        if code.co_name == "step" and code.co_argcount:
+        if (code.co_name == "step" or code in codes) and code.co_argcount:
             owner = frame.f_locals.get(code.co_varnames[0])
             if isinstance(owner, Optimizer) or _acts_as_optimizer(owner):
                 found.append(owner)

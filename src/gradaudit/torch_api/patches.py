@@ -14,6 +14,7 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
+from gradaudit.torch_api.late_imports import once_imported
 from gradaudit.torch_api.self_check import resolve
 
 _INHERITED = object()  # stands for an attribute that its owner did not define itself
@@ -34,6 +35,18 @@ class Attribute:
         if not self.may_be_missing and not hasattr(owner, self.name):
             resolve(f"{self.owner}.{self.name}")  # raises, with the name
         with _replaced(owner, self.name, wrap):
+            yield
+
+
+@dataclass(frozen=True)
+class AttributeOnceImported(Attribute):
+    """Of a module that most runs never import, and that would delay each of them."""
+
+    @contextmanager
+    def install(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            patch = Attribute(self.owner, self.name).install(wrap)
+            stack.enter_context(once_imported(str(self.owner), lambda: stack.enter_context(patch)))
             yield
 
 
@@ -111,7 +124,7 @@ class Patch(Enum):
     )
     FUNCTION_LOOKUP = Attribute("torch.autograd.function.FunctionMeta", "__getattribute__")
     # torch.export.export calls this, however it was imported. A strict one fails on global hooks.
-    EXPORT = Attribute("torch.export._trace", "_export")
+    EXPORT = AttributeOnceImported("torch.export._trace", "_export")
     # One rank runs its compiled code again, and the others are not waiting for it.
     DDP_FORWARD = Attribute("torch.nn.parallel.DistributedDataParallel", "forward")
     # init_process_group calls this, however it was imported.

@@ -86,7 +86,7 @@ def leaves_with_paths(tree: object) -> list[tuple[str, object]]:
 
 def autocast_devices() -> list[str]:
     """Return the types of device for which autocast is on."""
-    return [kind for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)]
+    return list(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
 
 
 def default_device() -> torch.device | None:

@@ -295,14 +295,10 @@ class Monitor:
             trips = self._tripwires.conclude(inspection, backward)
         view = None if recording is None or recording.failure else recording.view
         if doubts := [trip.description for trip in trips if trip.holds_back]:
-            why = (
-                f"; it could not be audited after the fact: {running.obstacle}"
-                if running.obstacle
-                else ""
-            )
-            backward = replace(
-                backward, doubts=(*backward.doubts, *(doubt + why for doubt in doubts))
-            )
+            if running.obstacle:
+                why = f"it could not be audited after the fact: {running.obstacle}"
+                doubts = [f"{doubt}; {why}" for doubt in doubts]
+            backward = replace(backward, doubts=(*backward.doubts, *doubts))
         backward = self.observers.completed(backward, reach, view)
         for trip in trips:
             self._tripwires.waiting.add(trip, backward)
@@ -470,10 +466,8 @@ class Monitor:
         assert record is not None
         if not self._repeatable or record.outcome is not Outcome.APPLIED or private.in_backward():
             return
-        if (
-            not self.work.check(lambda: record.has_non_finite_gradient)
-            or record.source_of_non_finite
-        ):
+        has_nan = self.work.check(lambda: record.has_non_finite_gradient)
+        if not has_nan or record.source_of_non_finite:
             return
         own = [
             (backward, running)
@@ -485,7 +479,7 @@ class Monitor:
         sources = (
             self._after_the_fact.trace_non_finite(running) for _, running in with_bad_loss or own
         )
-        optimizer.record = replace(record, traced_non_finite=next(filter(None, sources), None))
+        optimizer.record = record.with_fields(traced_non_finite=next(filter(None, sources), None))
 
     def _step_inside_backward(
         self, running: RunningBackward, optimizer: WatchedOptimizer, step: int
@@ -668,11 +662,8 @@ class Monitor:
             # An ordinary step keeps nothing large, and should not pay for a mode.
             self.work.workspace = self.budget.workspace if self.plan.audit else nullcontext
             self.observers.plan(self.plan.audit)
-        if (
-            self.action is not None
-            and not self.scheduler.backwards
-            and self.observers.buffers.names
-        ):
+        is_before_forward = not self.scheduler.backwards
+        if self.action is not None and is_before_forward and self.observers.buffers.names:
             self.observers.buffers.remember()
 
     def _add_new_optimizer(self, optimizer: Optimizer) -> None:

@@ -25,6 +25,7 @@ from gradaudit.watching.step_record import StepRecord
 
 _MOST_EVENTS = 1024  # between two steps, for an optimizer that never steps
 _MOST_EVENTS_DEFERRED = 256
+_BLANK_RECORD = StepRecord()
 _numbers = count()
 # The id of each optimizer's state, as a watch has left it. Loading replaces that object.
 _states_left: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -58,10 +59,10 @@ class WatchedOptimizer:
         self.is_partitioned = False  # its parameters' gradients are not in their ``.grad``
 
     def new_record(self, step: int, **fields: Any) -> StepRecord:
-        return StepRecord(
-            self.parameters,
-            tuple(self.events),
-            step,
+        return _BLANK_RECORD.with_fields(
+            parameters=self.parameters,
+            events=tuple(self.events),
+            step=step,
             number=self.number,
             is_by_hand=self.is_by_hand,
             is_partitioned=self.is_partitioned,
@@ -74,7 +75,7 @@ class WatchedOptimizer:
         """Replace the open step's record with one that has all events so far, and return it."""
         assert self.record is not None
         if changes or self.record.events != tuple(self.events):
-            self.record = replace(self.record, events=tuple(self.events), **changes)
+            self.record = self.record.with_fields(events=tuple(self.events), **changes)
         return self.record
 
     def add_later(self, find: Callable[[], Sequence[Event]]) -> None:

@@ -275,7 +275,7 @@ class StepHooks(ExitStack):
 
     def forget_ended_steps(self, also_running: Optimizer | None = None) -> list[Any]:
         """Close the steps that an exception has ended. Return the optimizers that are stepping."""
-        enclosing = enclosing_optimizers()
+        enclosing = enclosing_optimizers(filter(None, (r.optimizer() for r in self.running)))
         alive = set(map(id, [*enclosing, also_running]))
         while self.running and id(self.running[-1].optimizer() or self) not in alive:
             ended = self.running.pop()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
 from gradaudit.numerics.joined_copies import Arrival
 from gradaudit.numerics.readings import send_readings
@@ -67,7 +66,7 @@ class StepJudge:
 
     def judge_later(self, optimizer: WatchedOptimizer, record: StepRecord, peers: Peers) -> None:
         """Start the copy of a finished step's fingerprints, and judge the steps whose have come."""
-        waiting = replace(record, optimizer=None)  # the user may drop it meanwhile, for its memory
+        waiting = record.with_fields(optimizer=None)  # the user may drop it, for its memory
         self._waiting.append((optimizer, waiting, send_readings()))
         while self._waiting and (
             len(self._waiting) > _MOST_STEPS_WAITING or self._waiting[0][2].has_happened()
@@ -83,7 +82,7 @@ class StepJudge:
 
     def _judge_oldest(self, peers: Peers) -> None:
         optimizer, record, _ = self._waiting.popleft()
-        record = replace(record, optimizer=optimizer.get()).with_answers()
+        record = record.with_fields(optimizer=optimizer.get()).with_answers()
         self.before_step(optimizer, record, peers)
         self.after_step(optimizer, record)
 

@@ -172,7 +172,7 @@ def _run(func: Any, arguments: Arguments, workspace: Workspace | None) -> Any:
         if is_last or workspace is None:
             break
         workspace.make_way()
-    can_be_sliced = traits.pointwise and not written
+    can_be_sliced = traits.pointwise and not written and any(t.dim() for t in tensors)
     if (DeviceKernelsOnly.entered and not can_be_sliced) or not all(map(is_plain, tensors)):
         raise torch.OutOfMemoryError(shortage)
     try:
