@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradaudit.numerics.random_state import GlobalRandomState, HostGenerator, devices_in_use
 from gradaudit.numerics.reductions import moved_by_a_share
-from gradaudit.numerics.tensors import is_dense_block, is_plain, like_layout, overwrite
+from gradaudit.numerics.tensors import is_dense_block, is_freed, is_plain, like_layout, overwrite
 from gradaudit.report.failures import logger
 from gradaudit.tape.flags import Flag, as_small_mask, bits_differ, read_now, read_together
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -164,12 +164,16 @@ class SavedState:
 
 def _put_back(pairs: list[tuple[Tensor, StoredTensor]]) -> None:
     """In this order. Memory that has not changed is not written to: it may be read-only."""
-    pairs = [pair for pair in pairs if not (pair[0].is_meta or private.is_fake(pair[0]))]
+    pairs = [pair for pair in pairs if _has_memory(pair[0])]
     have_changed = read_together([_has_changed(*pair) for pair in pairs])
     changed = {_memory_key(tensor) for tensor, _ in compress(pairs, have_changed)}
     for tensor, original in pairs if changed else ():
         if _memory_key(tensor) in changed:  # an earlier pair may have written over this one
             _overwrite(tensor, original)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or private.is_fake(tensor) or is_freed(tensor))
 
 
 def _has_changed(tensor: Tensor, original: StoredTensor) -> Flag:
