@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 SOURCE = ROOT / "src" / "gradaudit"
 JUDGING = ("numerics", "tape", "auditing", "live", "watching", "distributed", "diffing")
+JUDGING += ("comparing",)
 # Their numbers belong to file formats, and decide nothing about a model.
 FILE_READERS = ("files.py", "worker.py")
 # Indices, dimensions, halves and squares, and the widths of dtypes in bytes.

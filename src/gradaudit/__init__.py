@@ -14,6 +14,7 @@ from gradaudit.report.report import InconsistentGradientError, Report
 if TYPE_CHECKING:
     from gradaudit.auditing.audit_loss import assert_consistent, audit
     from gradaudit.auditing.audit_operator import assert_op, audit_op
+    from gradaudit.comparing.losses import assert_same, compare
     from gradaudit.diffing.comparison import diff
     from gradaudit.watching.session import guard, watch
 
@@ -25,8 +26,10 @@ __all__ = [
     "UsageError",
     "assert_consistent",
     "assert_op",
+    "assert_same",
     "audit",
     "audit_op",
+    "compare",
     "diff",
     "guard",
     "intended",
@@ -39,6 +42,8 @@ _NEEDS_TORCH = {
     "assert_op": "gradaudit.auditing.audit_operator",
     "audit": "gradaudit.auditing.audit_loss",
     "audit_op": "gradaudit.auditing.audit_operator",
+    "assert_same": "gradaudit.comparing.losses",
+    "compare": "gradaudit.comparing.losses",
     "watch": "gradaudit.watching.session",
     "guard": "gradaudit.watching.session",
     "diff": "gradaudit.diffing.comparison",

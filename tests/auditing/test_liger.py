@@ -98,3 +98,11 @@ def test_the_manuals_triton_example(installed, tmp_path, factor, status):
     result = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == status, result.stdout
     assert ("wrong-backward" in result.stdout) == bool(status)
+
+
+def test_ligers_kernels_take_the_same_step_as_torchs(with_liger):
+    results = with_liger(CURRENT, "liger_against_torch")
+    assert len(results) == 20
+    for result in results:
+        report = Report.load(result)
+        assert report.verdict == "consistent", str(report)

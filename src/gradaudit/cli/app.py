@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gradaudit.cli.accept import accept
+from gradaudit.cli.compare import compare
 from gradaudit.cli.diff import diff
 from gradaudit.cli.lab import lab
 from gradaudit.cli.outcome import (
@@ -149,6 +150,7 @@ def run(
     raise SystemExit(ending.code)
 
 
+app.command()(compare)
 app.command()(diff)
 
 

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 
 from gradaudit.cli.startup import sitecustomize
+from gradaudit.comparing.launch import Launch
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Run
@@ -42,15 +43,9 @@ class Job:
     json: str | None  # as the root has claimed it; None for a stream, which is the root's alone
     html: str | None
 
-    @staticmethod
-    def decode(text: str) -> "Job":
-        job: Job = pickle.loads(zlib.decompress(base64.b64decode(text)))
-        return job
-
     def export(self) -> None:
         """Every Python that starts from now on joins the job."""
-        text = base64.b64encode(zlib.compress(pickle.dumps(self))).decode()
-        variables = {sitecustomize.JOB_VARIABLE: text, sitecustomize.FOLDER_VARIABLE: self.folder}
+        variables = _own_variables(self, self.folder)
         try:
             os.environ.update(variables | sitecustomize.path_variables(os.environ))
         except ValueError as error:  # Windows limits the length of a variable
@@ -63,4 +58,20 @@ class Job:
 
 def outer_job() -> Job | None:
     text = os.environ.get(sitecustomize.JOB_VARIABLE)
-    return Job.decode(text) if text else None
+    job = decode(text) if text else None
+    return job if isinstance(job, Job) else None
+
+
+def variables_for(job: Job | Launch, folder: str) -> dict[str, str]:
+    """Return what to add to an environment, so that each Python that starts in it joins the job."""
+    return _own_variables(job, folder) | sitecustomize.path_variables(os.environ)
+
+
+def decode(text: str) -> Job | Launch:
+    job: Job | Launch = pickle.loads(zlib.decompress(base64.b64decode(text)))
+    return job
+
+
+def _own_variables(job: Job | Launch, folder: str) -> dict[str, str]:
+    text = base64.b64encode(zlib.compress(pickle.dumps(job))).decode()
+    return {sitecustomize.JOB_VARIABLE: text, sitecustomize.FOLDER_VARIABLE: folder}

@@ -8,8 +8,9 @@ from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+from gradaudit.cli.compared_process import record_this_process
 from gradaudit.cli.first_sign import FirstSign
-from gradaudit.cli.job import Job
+from gradaudit.cli.job import Job, decode
 from gradaudit.cli.job_files import JobFiles
 from gradaudit.cli.pool_worker import PoolWorker
 from gradaudit.cli.process_end import ProcessEnd
@@ -118,8 +119,10 @@ class ProcessWatch:
 
 def follow_this_process(encoded_job: str) -> None:
     """For a process that the job has started, unless it is itself a ``gradaudit run``."""
-    if ProcessWatch.current is None:
-        job = Job.decode(encoded_job)
+    job = decode(encoded_job)
+    if not isinstance(job, Job):
+        record_this_process(job)
+    elif ProcessWatch.current is None:
         may_inherit = "multiprocessing" in " ".join(sys.orig_argv)
         ProcessWatch(job, JobFiles.of_child(job), may_inherit)
         ProcessEnd(_finish_current)

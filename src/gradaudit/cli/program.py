@@ -29,7 +29,7 @@ def is_program(name: str) -> bool:
     path = Path(name)
     if name.startswith("-") or path.suffix.lower() in _PYTHON_SUFFIXES:
         return False
-    if (found := _find(name)) is None:
+    if (found := find_program(name)) is None:
         return False
     if path.suffix.lower() in _program_suffixes():
         return True
@@ -40,7 +40,7 @@ def is_program(name: str) -> bool:
     return bool(_SHELL_SCRIPT_OR_BINARY.match(header)) and not zipfile.is_zipfile(found)
 
 
-def _find(name: str) -> str | None:
+def find_program(name: str) -> str | None:
     """Find a program as a shell does. Windows by itself would prefer the folder of this Python."""
     if Path(name).name == name:
         return shutil.which(name)
@@ -69,7 +69,9 @@ class Program:
                 signal.signal(number, self._forward)
         name = self.command[0]
         try:
-            self._process = subprocess.Popen(self.command, executable=_find(name), close_fds=False)
+            self._process = subprocess.Popen(
+                self.command, executable=find_program(name), close_fds=False
+            )
         except OSError as error:
             raise UsageError(f"cannot run {name}: {error.strerror}") from None
         for early in self._early_signals:

@@ -64,6 +64,18 @@ class Movement:
 
 
 @dataclass
+class LayerDifference:
+    """How far one tensor of a comparison is from the reference's, as a share of its size."""
+
+    quantity: str  # "output" of a module, "loss", or "gradient" or "update" of a parameter
+    name: str
+    error: float | None  # None if only one side is finite
+    limit: float  # the most that rounding explains
+    differs: bool
+    step: int | None = None
+
+
+@dataclass
 class Run:
     """What a watch was watching, and when. Times are ISO 8601, with their offset."""
 
@@ -112,6 +124,7 @@ class Report:
     run: Run | None = None
     refused: list[Refusal] = field(default_factory=list)
     origin: ReportOrigin | None = field(default_factory=ReportOrigin.here, compare=False)
+    differences: list[LayerDifference] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:

@@ -66,14 +66,17 @@ RULES = {
         ("Test the operator alone with gradaudit.assert_op(fn, inputs).", _ACCEPT),
     ),
     "reference-mismatch": RuleText(
-        "An operator's values or gradients differ from those of its reference.",
+        "An operator, a loss or a step differs from its reference by more than rounding.",
         (
+            "A mask, a label or a position lets padding or another document into the loss.",
+            "The loss is divided by another count: of tokens, micro-batches or ranks.",
             "The forward is wrong, and the backward is the derivative of that wrong forward.",
             "The kernel ignores strides, or takes another path when an input is frozen.",
             "The kernel computes in a narrower dtype than the reference does.",
         ),
         (
-            "Look at the named elements: a last row or column points at a mask or a block size.",
+            "Start at the named module or elements. A last row or column points at a mask or a "
+            "block size, and a round factor at a count.",
             "If the narrower arithmetic is meant, make the reference cast in the same way.",
         ),
     ),

@@ -24,7 +24,7 @@ _DETAILS = "unchecked_details"  # the fields of each item of "unchecked", in the
 # Left out while empty, so that a report without them is written back as it was read.
 _OPTIONAL_KEYS = (
     *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
-    *("term_is_zero", "module", "qualname", "cell"),
+    *("term_is_zero", "module", "qualname", "cell", "differences"),
 )
 _OWN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 

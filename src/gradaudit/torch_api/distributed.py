@@ -25,6 +25,10 @@ def world_size() -> int:
     return dist.get_world_size() if is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if is_initialized() else 0
+
+
 def _c10d() -> Any:
     return dist.distributed_c10d
 
@@ -43,6 +47,11 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
+def is_partial(tensor: Any) -> bool:
+    """Return whether it is a DTensor whose ranks hold summands, and not slices."""
+    return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
 def inner(tensor: Tensor) -> Tensor:
     """The ordinary tensor within. A collective may still be writing to it."""
     while (attribute := _INNER_TENSOR.get(type(tensor).__name__)) is not None:
@@ -56,6 +65,12 @@ def finished_inner(tensor: Any) -> Tensor:
         tensor = tensor._local_tensor
     part: Tensor = tensor.trigger_wait() if is_wrapper(type(tensor)) else tensor
     return part
+
+
+def whole_tensor(tensor: Any) -> Tensor:
+    """Gather a DTensor, which all of its ranks must do together. The result has no graph."""
+    tensor = tensor.detach()
+    return finished_inner(tensor.full_tensor() if is_dtensor(tensor) else tensor)
 
 
 def placements_of(tensor: Any) -> Hashable:

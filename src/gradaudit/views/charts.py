@@ -10,6 +10,7 @@ _BLANK = (238, 240, 244)
 # From faint to strong. Red is kept for findings: that a weight moves is no fault.
 _RAMPS = {"fault": ((253, 208, 162), (166, 28, 14)), "movement": ((198, 219, 239), (33, 102, 172))}
 _LONGEST_SIDE = 256  # above that of any picture that gradaudit makes; a saved report may be edited
+_DECADES = 8  # below 100%, on the scale of a comparison; one more lies above
 
 
 def heat_image(cells: Sequence[Sequence[float]], ramp: str = "fault") -> str:
@@ -43,6 +44,14 @@ def _palette(last: int, faint: Sequence[int], strong: Sequence[int]) -> bytes:
         for a, b in zip(faint, strong, strict=True)
     )
     return bytes([*_BLANK, *ramp])
+
+
+def on_log_scale(share: float | None) -> float:
+    """Return a share's place from 0 to 100. None, for what is not finite, lies at the far end."""
+    if share is None:
+        return 100.0
+    place = (math.log10(share) + _DECADES) / (_DECADES + 1) if share > 0 else 0.0
+    return round(100 * min(max(place, 0.0), 1.0), 1)
 
 
 def polyline(steps: Sequence[int], values: Sequence[float], last_step: int) -> str:

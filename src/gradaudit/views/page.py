@@ -22,6 +22,10 @@ _HEADLINES_OF_A_DIFF = _HEADLINES | {
     Verdict.CONSISTENT: "In all that was checked, the data and weight decay explain what moved.",
     Verdict.MISMATCH: "Some weights changed in a way that training on this data does not explain.",
 }
+_HEADLINES_OF_A_COMPARISON = _HEADLINES | {
+    Verdict.CONSISTENT: "In all that was compared, rounding explains what differs.",
+    Verdict.MISMATCH: "The candidate is not the same step as the reference.",
+}
 
 
 def page(report: Report) -> str:
@@ -30,7 +34,7 @@ def page(report: Report) -> str:
     steps += [step for entry in report.ledger for step in entry.steps]
     return _template().render(
         report=report,
-        headline=(_HEADLINES_OF_A_DIFF if report.movement else _HEADLINES)[report.verdict],
+        headline=_headlines(report)[report.verdict],
         last_step=max((report.coverage.steps or 1) - 1, *steps, 1),
         style=_asset("page.css"),
         script=script,
@@ -45,6 +49,12 @@ def notebook_frame(report: Report) -> str:
         f'<iframe title="gradaudit report" sandbox="allow-scripts" srcdoc="{escape(page(report))}" '
         f'style="width:100%;height:{height}px;border:0;resize:vertical"></iframe>'
     )
+
+
+def _headlines(report: Report) -> dict[Verdict, str]:
+    if report.differences:
+        return _HEADLINES_OF_A_COMPARISON
+    return _HEADLINES_OF_A_DIFF if report.movement else _HEADLINES
 
 
 def _visible(value: object) -> object:

@@ -31,7 +31,7 @@ def rounding_of(op: Op) -> float:
     """The relative rounding of an operation's arithmetic."""
     values = [value for value in (*op.inputs, *op.outputs) if value.continuous]
     coarsest = max((eps(value.dtype) for value in values), default=0.0)
-    return max(coarsest, _TF32_EPS) if _may_use_tf32(op) else coarsest
+    return max(coarsest, product_rounding(op.traits.name, op.outputs[0]))
 
 
 def function_rounding(call: FunctionCall) -> float:
@@ -43,12 +43,12 @@ def function_rounding(call: FunctionCall) -> float:
     return min(max(rounding_of(op) for op in call.ops), eps(torch.bfloat16))
 
 
-def _may_use_tf32(op: Op) -> bool:
-    first = op.outputs[0]
-    if first.device.type != "cuda" or first.dtype not in (torch.float32, torch.complex64):
-        return False
-    settings = _TF32_SETTINGS.get(op.traits.name.removesuffix("_backward"))
-    return settings is not None and settings.fp32_precision == "tf32"
+def product_rounding(operator: str, result: Value | Tensor) -> float:
+    """Return TF32's rounding if the operator may have used it for this result, and else 0."""
+    if result.device.type != "cuda" or result.dtype not in (torch.float32, torch.complex64):
+        return 0.0
+    settings = _TF32_SETTINGS.get(operator.removesuffix("_backward"))
+    return _TF32_EPS if settings is not None and settings.fp32_precision == "tf32" else 0.0
 
 
 class Jitter(Point):

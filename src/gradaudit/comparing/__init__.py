@@ -1,0 +1,1 @@
+"""Holds one training step against another that should be the same."""
