@@ -150,6 +150,15 @@ def test_equal_draws_are_judged_and_unequal_ones_are_not(rows):
     assert_inconclusive(gradaudit.compare(side(model, rows), side(other.eval(), rows)), "only one")
 
 
+def test_a_gradient_that_is_parallel_by_chance():
+    weight = torch.ones(4, requires_grad=True)
+
+    def side(draws):
+        return (lambda: weight.sum() * (10 + torch.rand(draws).mean())), [weight]
+
+    assert_inconclusive(gradaudit.compare(side(1), side(50)), "different random numbers")
+
+
 def test_draws_from_python_are_chance_too(rows):
     loss, model = side(Net(), rows)
     twice = (lambda: loss() * max(random.random(), 1 + random.random())), model

@@ -18,6 +18,7 @@ from gradaudit.report.finding import Finding, Severity, percent
 
 RULE = "reference-mismatch"
 _MOST_NAMED = 3
+_NEAR_A_COUNT = 0.005
 _MOSTLY_A_FACTOR = 0.1  # the share of a difference that such a factor may leave
 
 
@@ -54,8 +55,8 @@ def cause_in_gradient(measurement: Measurement, layers: Layers, step: Step) -> C
     if factor is not None:
         finding.message = f"the gradient is {factor.text} times the reference's"
         finding.advice = "look at what the loss is divided by: micro-batches, ranks or tokens"
-    is_certain = factor is not None and factor.is_exact
-    is_scaled_loss = is_certain and differing[Quantity.LOSS]
+    is_certain = factor is not None and factor.is_a_count
+    is_scaled_loss = factor is not None and factor.is_exact and differing[Quantity.LOSS]
     parting = None if is_scaled_loss else _first_module(measurement, layers, differing)
     if parting and not (parting.stage is Stage.INPUT and _is_reordered(measurement, parting, step)):
         _blame_module(finding, parting)
@@ -106,6 +107,7 @@ def finding_for(measurement: Measurement, keys: list[Key]) -> Finding:
 class Factor(NamedTuple):
     text: str
     is_exact: bool  # rounding explains all that it leaves
+    is_a_count: bool = False  # or one over a count. Other batches can give a parallel gradient too
 
 
 def common_factor(measurement: Measurement, quantity: Quantity, step: Step) -> Factor | None:
@@ -120,7 +122,9 @@ def common_factor(measurement: Measurement, quantity: Quantity, step: Step) -> F
     left = math.hypot(*(offset_of(found, scale * expected)[0].whole for found, expected in pairs))
     limit = totals.limit * max(abs(scale), 1)
     if left <= limit < totals.error:
-        return Factor(_as_factor(scale), is_exact=True)
+        times = max(abs(scale), 1 / abs(scale))
+        is_whole = round(times) > 1 and abs(times / round(times) - 1) <= _NEAR_A_COUNT
+        return Factor(_as_factor(scale), is_exact=True, is_a_count=is_whole)
     is_mostly = left <= _MOSTLY_A_FACTOR * min(totals.error, abs(scale) * totals.size)
     return Factor(f"about {_as_factor(scale)}", is_exact=False) if is_mostly else None
 

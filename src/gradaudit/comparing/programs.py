@@ -95,7 +95,8 @@ def compare_programs(starts: tuple[Start, Start], steps: int, folder: Path) -> R
             "seed before they build the model, or load the same checkpoint"
         )
     elif any(names):
-        shapes = {name: theirs.names(s)[name] for s, own in enumerate(names) for name in own}
+        known = {n: shape for step in range(len(names)) for n, shape in theirs.names(step).items()}
+        shapes = {name: known[name] for own in names for name in own}
         scope = f"{len(names)} step{'s' * (len(names) > 1)} of two programs"
         weights = sum(map(prod, shapes.values()))
         report.coverage = Coverage(scope, len(shapes), weights, report.coverage.notes)
