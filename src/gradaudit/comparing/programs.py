@@ -19,8 +19,9 @@ from gradaudit.comparing.step_findings import (
     judge_losses,
     judge_updates,
 )
-from gradaudit.comparing.verdict import judge, mark_unpaired, some_of
+from gradaudit.comparing.verdict import judge, mark_unpaired
 from gradaudit.report.acceptance import Acceptance
+from gradaudit.report.finding import some_of
 from gradaudit.report.report import Coverage, Report
 from gradaudit.report.unchecked import UncheckedError
 

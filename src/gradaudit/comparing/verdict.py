@@ -9,10 +9,8 @@ from gradaudit.comparing.layers import Layers
 from gradaudit.comparing.measurement import FROM_THE_FORWARD, ROLES, Measurement, too_noisy
 from gradaudit.comparing.sample import Quantity, Step
 from gradaudit.report.acceptance import Acceptance
-from gradaudit.report.finding import percent
+from gradaudit.report.finding import percent, some_of
 from gradaudit.report.report import LayerDifference, Report
-
-_MOST_NAMES = 3
 
 
 def judge(measurement: Measurement, acceptance: Acceptance, report: Report) -> None:
@@ -59,12 +57,6 @@ def mark_unpaired(theirs: list[str], ours: list[str], report: Report) -> None:
     for names, role in zip((theirs, ours), ROLES, strict=True):
         if names:
             report.unchecked.append(f"{some_of(names)}: only the {role} trains such weights")
-
-
-def some_of(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _rows(measurement: Measurement, layers: Layers, step: Step) -> Iterator[LayerDifference]:

@@ -11,12 +11,13 @@ from gradaudit.diffing.checkpoint import Checkpoint
 from gradaudit.diffing.decay import DecayFit, fit_decay
 from gradaudit.diffing.movement import comparable
 from gradaudit.diffing.stored import Stored
+from gradaudit.diffing.tied_rows import FEWEST_IDLE_ROWS, fit_tied_rows
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.affected_weights import AffectedWeights
 from gradaudit.numerics.reductions import mostly
 from gradaudit.numerics.regions import boxes, heat_map
 from gradaudit.report.errors import UsageError
-from gradaudit.report.finding import Severity
+from gradaudit.report.finding import Finding, Severity, percent
 from gradaudit.report.report import Report
 
 _UNRELATED_COSINE = 0.1  # random rows of a hundred elements or more stay below it
@@ -29,6 +30,7 @@ _TOKEN_TABLE = re.compile(
     r"(\.weight|\.lora_embedding_A)?$"
 )
 _MOST_ROWS_NAMED = 8
+_PROBABLY_TIED = "with no output layer saved, the embeddings are probably tied"
 
 
 class IdleTableRows:
@@ -36,6 +38,8 @@ class IdleTableRows:
         self, before: Checkpoint, after: Checkpoint, used: Collection[int], special: Collection[int]
     ) -> None:
         self._before, self._after, self._used, self._special = before, after, used, special
+        self.judged: list[str] = []  # the tables whose idle rows were held against a decay
+        self.explained_rows: dict[str, set[int]] = {}  # by the data, or by a finding
         self._tables = {
             name: (_tokens_as_rows(name, before.tensors[name]), _tokens_as_rows(name, new))
             for name, new in after.tensors.items()
@@ -59,6 +63,7 @@ class IdleTableRows:
                 "are these the tokens of this model's tokenizer?"
             )
         for name in names:
+            self.explained_rows[name] = {*self._used, *self._special}
             length = self._tables[name][1].length
             if length > thresholds.MOST_TOKENS:
                 report.unchecked.append(
@@ -111,10 +116,9 @@ class IdleTableRows:
             notes.append(
                 f"rows {old.length:,} and up of {name} are new, and have no past to compare"
             )
-        tied = f"idle rows of {name}: the output layer shares it, so every row moves honestly"
         is_frozen = any(t.name == name and t.status == "same" for t in report.movement)
         if not is_frozen and name not in self._after.untied and self._is_tied(name):
-            report.unchecked.append(f"{tied} (tied embeddings)")
+            self._judge_tied(name, idle, "the output layer shares it (tied embeddings)", report)
             return
         if not idle.any():
             report.unchecked.append(f"idle rows of {name}: it has none, since every token is used")
@@ -126,15 +130,47 @@ class IdleTableRows:
         flagged = fit.unexplained & idle
         enough = idle.sum() >= _FEWEST_IDLE_ROWS_TO_GENERALISE
         if enough and mostly(flagged[idle]) and (why := self._why_most_moved(name, fit)):
-            report.unchecked.append(f"idle rows of {name}: most of them moved; {why}")
+            if why == _PROBABLY_TIED:
+                self._judge_tied(name, idle, f"most of them moved; {why}", report)
+            else:
+                report.unchecked.append(f"idle rows of {name}: most of them moved; {why}")
             return
+        self.judged.append(f"{name}, which did not move" if is_frozen else name)
         report.coverage.parameters += 1
         report.coverage.weights += int(idle.sum()) * new.shape[1]
         notes.append(
             f"{int(idle.sum()):,} idle rows of {name} were held against a decay to {fit.factor:.6f}"
         )
         if flagged.any():
-            self._report(name, flagged, fit, report)
+            finding = self._finding(name, flagged, fit.distance, "weight decay")
+            finding.error = float(fit.deviation[flagged].nan_to_num(1.0).max())
+            finding.noise = fit.allowance
+            finding.evidence = (
+                f"an element is {finding.error:.1e} of its size from the fitted decay; "
+                f"rounding allows {fit.allowance:.0e}"
+            )
+            report.findings.append(finding)
+
+    def _judge_tied(self, name: str, idle: Tensor, why: str, report: Report) -> None:
+        """Every row moves honestly, so only one that moves unlike the others can be told."""
+        item = f"idle rows of {name}: {why}, so every row moves honestly"
+        if idle.sum() < FEWEST_IDLE_ROWS:
+            report.unchecked.append(item)
+            return
+        old, new = self._tables[name]
+        fit = fit_tied_rows(old, new, idle, fit_decay(old, new, idle).factor)
+        if fit.row_size:
+            least = percent(fit.limit / fit.row_size)
+            item += f"; a change of {least} of a row, unlike the others' changes, would have shown"
+        report.unchecked.append(item)
+        if fit.unexplained.any():
+            finding = self._finding(name, fit.unexplained, fit.residual, "the output layer")
+            finding.error, finding.noise = float(fit.residual[fit.unexplained].max()), fit.limit
+            finding.evidence = (
+                f"the change is {finding.error:.1e} from the directions in which the other idle "
+                f"rows moved; theirs allow {fit.limit:.1e}"
+            )
+            report.findings.append(finding)
 
     def _heads(self, name: str) -> list[Stored]:
         shape = self._after.tensors[name].shape
@@ -161,7 +197,7 @@ class IdleTableRows:
         if abs(fit.likeness) < _UNRELATED_COSINE and not self._used_rows_resemble(name):
             return "the two checkpoints seem unrelated"
         if not self._heads(name):
-            return "with no output layer saved, the embeddings are probably tied"
+            return _PROBABLY_TIED
         if fit.shrinking > thresholds.NEARLY_ALL:
             return "they shrank unevenly, as under an L2 penalty with Adam"
         return None
@@ -172,11 +208,12 @@ class IdleTableRows:
             bool(used.any()) and fit_decay(*self._tables[name], used).likeness > _UNRELATED_COSINE
         )
 
-    def _report(self, name: str, flagged: Tensor, fit: DecayFit, report: Report) -> None:
+    def _finding(self, name: str, flagged: Tensor, distance: Tensor, honest_cause: str) -> Finding:
         rows, width = flagged.nonzero().flatten().tolist(), self._tables[name][1].shape[1]
+        self.explained_rows[name].update(rows)
         spans = [(*box, (0, width)) for box in boxes(flagged)]
         picture = replace(
-            heat_map((fit.distance.nan_to_num(1.0) * flagged)[:, None]), shape=(len(flagged), width)
+            heat_map((distance.nan_to_num(1.0) * flagged)[:, None]), shape=(len(flagged), width)
         )
         regions = [box[::-1] for box in spans] if name.endswith("lora_embedding_A") else spans
         affected = AffectedWeights({name: regions}, {name: picture}, len(rows) * width)
@@ -184,18 +221,10 @@ class IdleTableRows:
             len(rows) > _MOST_ROWS_NAMED
         )
         which = f"row {listed}" if len(rows) == 1 else f"{len(rows):,} rows ({listed})"
-        summary = f"{which} moved without data, in a way that weight decay does not explain"
+        summary = f"{which} moved without data, in a way that {honest_cause} does not explain"
         finding = affected.finding("idle-rows", Severity.ERROR, summary)
-        finding.error, finding.noise = (
-            float(fit.deviation[flagged].nan_to_num(1.0).max()),
-            fit.allowance,
-        )
-        finding.evidence = (
-            f"an element is {finding.error:.1e} of its size from the fitted decay; "
-            f"rounding allows {fit.allowance:.0e}"
-        )
         finding.advice = "if the list of used tokens lacks these, add them"
-        report.findings.append(finding)
+        return finding
 
 
 def _is_real_matrix(tensor: Stored) -> bool:

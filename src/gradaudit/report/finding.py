@@ -1,7 +1,10 @@
 """One thing that an audit found, and where."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+_MOST_NAMED = 3
 
 Box = tuple[tuple[int, int], ...]
 """One half-open ``(start, stop)`` per dimension."""
@@ -89,3 +92,10 @@ class Finding:
 def percent(share: float) -> str:
     """Two digits are enough to tell a rounding slip from a missing term."""
     return f"{float(f'{100 * share:.2g}'):,.12g}%"
+
+
+def some_of(names: Iterable[str]) -> str:
+    """Return the first few of these for a sentence, and how many more there are."""
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _MOST_NAMED
+    return ", ".join(distinct[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -80,6 +80,19 @@ RULES = {
             "If the narrower arithmetic is meant, make the reference cast in the same way.",
         ),
     ),
+    "outlier": RuleText(
+        "Between two checkpoints, a tensor or a row moved far beyond its peers or its own size.",
+        (
+            "A conversion scaled a layer, or loaded it from another model.",
+            "A layer or a token was initialised anew.",
+        ),
+        ("Find what wrote to these weights. Training seldom moves one part so far alone.",),
+    ),
+    "missing-tensor": RuleText(
+        "A tensor of the earlier checkpoint is not in the later one, and nothing replaces it.",
+        ("A shard was lost, or a name was changed in a conversion.",),
+        ("Save the model again, and load it with strict=True.",),
+    ),
     "precision-loss": RuleText(
         "Low precision lost far more of the gradient than rounding explains.",
         (
