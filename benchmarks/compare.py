@@ -38,6 +38,7 @@ def cost(device="cpu"):
     for name, sides in {
         "SDPA against eager attention": (side(model), side(eager)),
         "float32 against bfloat16": (side(model), side(model, autocast=True)),
+        "twice the loss": (side(model), (lambda: 2 * side(eager)[0](), eager)),
         "another epsilon": (side(model), side(wrong)),
     }.items():
         action = partial(gradaudit.compare, *sides)
