@@ -14,6 +14,7 @@ from gradaudit.report.report import InconsistentGradientError, Report
 if TYPE_CHECKING:
     from gradaudit.auditing.audit_loss import assert_consistent, audit
     from gradaudit.auditing.audit_operator import assert_op, audit_op
+    from gradaudit.capturing.captured_step import load_step
     from gradaudit.comparing.losses import assert_same, compare
     from gradaudit.diffing.comparison import diff
     from gradaudit.watching.session import guard, watch
@@ -33,6 +34,7 @@ __all__ = [
     "diff",
     "guard",
     "intended",
+    "load_step",
     "watch",
 ]
 
@@ -47,6 +49,7 @@ _NEEDS_TORCH = {
     "watch": "gradaudit.watching.session",
     "guard": "gradaudit.watching.session",
     "diff": "gradaudit.diffing.comparison",
+    "load_step": "gradaudit.capturing.captured_step",
     "lab": "gradaudit.lab",
 }
 

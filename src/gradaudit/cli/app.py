@@ -30,6 +30,7 @@ from gradaudit.cli.outcome import (
 )
 from gradaudit.cli.program import Program, end_by_signal, is_program
 from gradaudit.cli.script import Script
+from gradaudit.cli.verify import verify
 from gradaudit.cli.watched import WatchedJob
 from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report, ReportOrigin
@@ -122,6 +123,10 @@ def run(
         bool, typer.Option("--check", help="Exit by the verdict, not with the script's status.")
     ] = False,
     guard: GuardOption = None,
+    capture: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save bad steps there, with their training data."),
+    ] = None,
     trust: TrustOption = None,
     json: JsonOption = None,
     html: HtmlOption = None,
@@ -134,7 +139,7 @@ def run(
     """
     with clear_errors(), Outputs(json, html, sarif=sarif, is_watch=True) as outputs:
         target = Program(arguments) if is_program(arguments[0]) else Script(arguments)
-        watched = WatchedJob(target, outputs, every, max_memory, guard, trust or None)
+        watched = WatchedJob(target, outputs, every, max_memory, guard, trust or None, capture)
         report, ending = watched.run()
     if watched.was_stopped and not isinstance(ending.error, KeyboardInterrupt):
         raise typer.Exit(1)
@@ -152,6 +157,7 @@ def run(
 
 app.command()(compare)
 app.command()(diff)
+app.command()(verify)
 
 
 @app.command()

@@ -5,6 +5,7 @@ import os
 import pickle
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from gradaudit.cli.startup import sitecustomize
 from gradaudit.comparing.launch import Launch
@@ -20,6 +21,7 @@ class Options:
     max_memory: int | None = None
     action: Action | None = None
     trust: list[str] | None = None
+    capture: Path | None = None
 
     def within(self, outer: "Options") -> "Options":
         """A run inside another takes from it the options that it does not set."""
@@ -28,6 +30,7 @@ class Options:
             self.max_memory or outer.max_memory,
             self.action or outer.action,
             self.trust or outer.trust,
+            self.capture or outer.capture,
         )
 
 

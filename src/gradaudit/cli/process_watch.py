@@ -78,9 +78,8 @@ class ProcessWatch:
             self._patches.enter_context(applied({Patch.AUTOGRAD_BACKWARD: self._noting_training}))
             self._files.has_trained = has_trained
             given = options.every, self._announce, self._files, options.max_memory
-            watch = Watch(
-                Inventory(None, None), *given, self._job.acceptance, options.action, self._run
-            )
+            of_the_job = self._job.acceptance, options.action, self._run, options.capture
+            watch = Watch(Inventory(None, None), *given, *of_the_job)
             self._files.has_applied_a_step = lambda: watch._has_applied_a_step
             self._watch = watch._start(0, optimizer)
         if self._watch is None:

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 from dataclasses import replace
 from io import StringIO
+from pathlib import Path
 
 from rich.console import Console
 
@@ -30,7 +31,7 @@ from gradaudit.report.sizes import parse_size
 from gradaudit.report.standard_error import tell
 from gradaudit.report.storage import is_stream
 from gradaudit.views import terminal
-from gradaudit.watching.options import parse_action, require_valid_every
+from gradaudit.watching.options import capture_folder, parse_action, require_valid_every
 from gradaudit.watching.run_header import launched_rank, new_run
 
 
@@ -43,11 +44,12 @@ class WatchedJob:
         max_memory: str | None,
         guard: str | None,
         trust: list[str] | None,
+        capture: Path | None,
     ) -> None:
         require_valid_every(every)
         action = None if guard is None else parse_action(guard)
-        options, outer = Options(every, parse_size(max_memory), action, trust), outer_job()
-        if outer is not None:
+        options = Options(every, parse_size(max_memory), action, trust, capture_folder(capture))
+        if (outer := outer_job()) is not None:
             options = options.within(outer.options)
         self._target, self._outputs = target, outputs
         self._job = Job(

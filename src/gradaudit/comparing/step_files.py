@@ -21,7 +21,7 @@ from gradaudit.comparing.sample import Draw, Key, ModuleCall, Place, Quantity, S
 from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.tensors import dense, memory_of
 from gradaudit.report.storage import write_bytes
-from gradaudit.torch_api.distributed import Part
+from gradaudit.torch_api.distributed import Part, window_of
 
 _RECORD = ".record"
 
@@ -187,10 +187,6 @@ class RecordedRun(Mapping[Key, Tensor]):
                 self._numbers[Key(quantity, step)] = torch.tensor(total, dtype=dtype, device="cpu")
 
 
-def window_of(whole: Tensor, part: Part, shape: tuple[int, ...]) -> Tensor:
-    return whole[tuple(slice(at, at + size) for at, size in zip(part.offsets, shape, strict=True))]
-
-
 def _joined(pieces: list[Piece]) -> Tensor:
     first = pieces[0]
     if len(pieces) == 1 and first.file.shape == first.whole_shape:
@@ -198,6 +194,6 @@ def _joined(pieces: list[Piece]) -> Tensor:
     whole = torch.zeros(first.whole_shape, dtype=first.file.dtype, device="cpu")
     for piece in pieces:
         if all(piece.file.shape):
-            window = window_of(whole, piece.part, piece.file.shape)
+            window = window_of(whole, piece.part.offsets, piece.file.shape)
             window.add_(piece.file.load(), alpha=piece.part.share)
     return whole

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from gradaudit.comparing.launch import Launch
 from gradaudit.comparing.names import partners
 from gradaudit.comparing.sample import Key, Quantity
-from gradaudit.comparing.step_files import Piece, RecordedRun, StepEntry, TensorFile, window_of
+from gradaudit.comparing.step_files import Piece, RecordedRun, StepEntry, TensorFile
 from gradaudit.live.inventory import Inventory
 from gradaudit.live.tracked import Tracked
 from gradaudit.numerics.reductions import sample
@@ -113,7 +113,8 @@ class UpdateRecorder:
         is_update = key.quantity is Quantity.UPDATE
         whole = self._leader.weights_after(key) if is_update else self._leader[key]
         target = distributed.finished_inner(tensor.detach())
-        source = window_of(whole, own.part, own.file.shape).to(target.device, target.dtype)
+        source = distributed.window_of(whole, own.part.offsets, own.file.shape)
+        source = source.to(target.device, target.dtype)
         overwrite(target, like_layout(source if factor == 1 else source * factor, target))
         return True
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from gradaudit.diffing.pickles import state_dict_in, tensors_in
 from gradaudit.diffing.stored import Stored, require_within_limits, stored_bytes, stored_tensors
 from gradaudit.report.errors import UsageError
 
+T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
 
 _WRAPPERS = re.compile(
@@ -44,13 +45,13 @@ def open_checkpoint(source: Source, role: str) -> Checkpoint:
     if isinstance(source, nn.Module):
         return _of_module(source, role)
     if isinstance(source, Mapping):
-        return Checkpoint(role, _plainly_named(_in_memory(source, role)))
+        return Checkpoint(role, plainly_named(_in_memory(source, role)))
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{role} must be a path or a state dict, not {type(source).__name__}")
     path = locations.local_path(source)
     path = locations.weights_in(path) if path.is_dir() else path
     checkpoint = Checkpoint(str(source), {})
-    checkpoint.tensors = _plainly_named(_on_disk(path, checkpoint))
+    checkpoint.tensors = plainly_named(_on_disk(path, checkpoint))
     if locations.belongs_to_its_folder(path):
         checkpoint.folder = path.parent
         checkpoint.config = locations.read_settings(path.parent / "config.json")
@@ -62,11 +63,11 @@ def open_checkpoint(source: Source, role: str) -> Checkpoint:
 def _of_module(model: nn.Module, role: str) -> Checkpoint:
     tensors = _in_memory(model.state_dict(), role)
     merged = peft_models.merged(model, tensors)
-    names = dict(zip(merged.tensors, _plainly_named(merged.tensors), strict=True))
+    names = dict(zip(merged.tensors, plainly_named(merged.tensors), strict=True))
     transposed = [tensors[name] for name in transposed_weights(model) & tensors.keys()]
     return Checkpoint(
         role,
-        _plainly_named(merged.tensors),
+        plainly_named(merged.tensors),
         trained_rows={names[name]: rows for name, rows in merged.trained_rows.items()},
         unadapted=merged.unadapted,
         transposed={merged.adapted.get(tensor, tensor) for tensor in transposed},
@@ -90,6 +91,7 @@ def _on_disk(path: Path, checkpoint: Checkpoint) -> dict[str, Stored]:
     return tensors
 
 
-def _plainly_named(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def plainly_named(tensors: dict[str, T]) -> dict[str, T]:
+    """Drop the parts that wrappers add to names, unless two would then be the same."""
     renamed = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
     return renamed if len(renamed) == len(tensors) else tensors

@@ -10,6 +10,7 @@ from gradaudit.report.unchecked import UncheckedItem, UncheckedKind
 from gradaudit.report.unmatched import keep_shared_notes
 
 _MOST_NAMED = 8
+_BYTES_IN_A_MESSAGE = 2**22  # torch's store refuses 8 MB, which the digests of a long run exceed
 
 
 def merged_report(registry: RankRegistry, own: Callable[[], Report], is_patient: bool) -> Report:
@@ -19,7 +20,7 @@ def merged_report(registry: RankRegistry, own: Callable[[], Report], is_patient:
     if is_patient:
         wait_until(lambda: registry.count("finished") >= registry.count("present"), patience)
     report = own()
-    store.set(f"report/{registry.rank}", report.to_json())
+    _send(registry, f"report/{registry.rank}", report)
     registry.sign("reported")
     if not is_patient:
         if registry.size > 1:
@@ -31,9 +32,9 @@ def merged_report(registry: RankRegistry, own: Callable[[], Report], is_patient:
     registry.sign("readers")
     wait_until(lambda: registry.count("reported") >= registry.count("finished"), patience)
     if store.add("gatherers", 1) == 1:
-        store.set("merged", _gather(registry).to_json())
+        _send(registry, "merged", _gather(registry))
     if wait_until(lambda: registry.has("merged"), patience):
-        merged = Report.load(store.get("merged").decode())
+        merged = _receive(registry, "merged")
         absorb(report, merged)
         keep_shared_notes(report, [merged])
     else:
@@ -47,9 +48,7 @@ def merged_report(registry: RankRegistry, own: Callable[[], Report], is_patient:
 
 def _gather(registry: RankRegistry) -> Report:
     merged, reported, present = Report(), registry.signed("reported"), registry.signed("present")
-    parts = [
-        Report.load(registry.store.get(f"report/{rank}").decode()) for rank in sorted(reported)
-    ]
+    parts = [_receive(registry, f"report/{rank}") for rank in sorted(reported)]
     for part in parts:
         absorb(merged, part)
     keep_shared_notes(merged, parts)
@@ -60,6 +59,19 @@ def _gather(registry: RankRegistry) -> Report:
             _missing(f"{_ranks(late)}: dead, or too late for this report", late)
         )
     return merged
+
+
+def _send(registry: RankRegistry, key: str, report: Report) -> None:
+    text = report.to_json().encode()
+    starts = range(0, len(text), _BYTES_IN_A_MESSAGE)
+    for number, start in enumerate(starts):
+        registry.store.set(f"{key}/{number}", text[start : start + _BYTES_IN_A_MESSAGE])
+    registry.store.set(key, str(len(starts)))
+
+
+def _receive(registry: RankRegistry, key: str) -> Report:
+    parts = (registry.store.get(f"{key}/{n}") for n in range(int(registry.store.get(key))))
+    return Report.load(b"".join(parts).decode())
 
 
 def _missing(text: str, ranks: set[int]) -> UncheckedItem:

@@ -2,6 +2,7 @@
 
 import random
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from gradaudit.distributed.zero import ZeroSteps
 from gradaudit.live.listeners import TensorListener
 from gradaudit.live.recording import LiveRecording
 from gradaudit.live.tracked import Tracked
+from gradaudit.report.errors import UsageError
 from gradaudit.report.report import Report
 from gradaudit.report.unchecked import Unchecked, item_for_failure
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -93,6 +95,9 @@ class Ranks(Peers):
         self._lockstep = Lockstep(registry)
         is_guarded = monitor.action is not None
         self._vote = StepVote(registry) if is_guarded and self._size > 1 else None
+        captures = monitor.capturer is not None and self._size > 1
+        self._capture_vote = StepVote(registry, "capture") if captures else None
+        self.job = store.compare_set("job", "", uuid.uuid4().hex).decode()
         self._zero = stack.enter_context(ZeroSteps(monitor, deliver))
         self._communicates = False  # within the loss, as far as audits have seen
         self._unchecked = Unchecked()  # that arises between two steps' comparisons
@@ -229,6 +234,23 @@ class Ranks(Peers):
 
     def vote(self, decision: Decision) -> Decision:
         return decision if self._vote is None else self._vote.vote(decision)
+
+    def agree_on_capture(self, request: str | None, is_for_an_error: bool) -> str | None:
+        """Ranks that do not step together each capture alone from then on."""
+        if self._capture_vote is None:
+            return request
+        try:
+            patience = self._registry.patience
+            return self._capture_vote.first_objection(request, is_for_an_error, patience)
+        except UsageError as error:
+            self._capture_vote.withdraw()
+            self._capture_vote = None
+            self._monitor.log.note(f"ranks captured steps each on its own, since {error}")
+            return request
+
+    def wait_for_capture(self, failure: str | None) -> str | None:
+        vote = self._capture_vote
+        return failure if vote is None else vote.first_objection(failure, is_for_an_error=True)
 
     # DDP's join(), and the end
 

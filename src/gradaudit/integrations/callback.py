@@ -58,6 +58,10 @@ class WatchingCallback:
             self._write(is_logging_step=True)
             self._loggers = []
 
+    def _checkpoint(self) -> None:
+        if self._watch is not None and self._watch._stack is not None:
+            self._watch.checkpoint()
+
     def _write(self, is_logging_step: bool) -> None:
         """Write what is new. A report is costly to make, so else only the counts are repeated."""
         if self._watch is None or not self._loggers:

@@ -33,6 +33,9 @@ class WatchCallback(WatchingCallback, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._write(is_logging_step=control.should_log)
 
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._checkpoint()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
         error, self._late_error = self._late_error, None

@@ -28,6 +28,9 @@ class WatchCallback(WatchingCallback, Callback):
         if step > earlier:
             self._write(is_logging_step=gap > 0 and step // gap > earlier // gap)
 
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._checkpoint()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
 

@@ -31,7 +31,7 @@ from gradaudit.report.finding import Finding, Severity
 from gradaudit.tape.flags import has_non_finite, select
 from gradaudit.tape.graph import Kind, Op, Value, is_compiled
 from gradaudit.tape.operators import GATHERS, PRODUCTS
-from gradaudit.tape.origin import Origin
+from gradaudit.tape.origin import Origin, installed_packages_in
 from gradaudit.tape.record.view import TapeView
 from gradaudit.tape.replay.forward import contents
 from gradaudit.torch_api import private
@@ -48,6 +48,8 @@ class AuditResult:
     findings: tuple[Finding, ...] = ()
     # Those that do not concern this backward's gradient, each with the step that it does concern.
     other_findings: tuple[tuple[Finding, int], ...] = ()
+    cut_findings: tuple[Finding, ...] = ()  # in terms that a guard has cut from this backward
+    faulty_since: int | None = None  # an earlier step, if it took several to tell
     unchecked: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     checks: tuple[str, ...] = ()  # that ran, by their names in a report
@@ -65,11 +67,11 @@ class AuditResult:
 
     def joined(self, part: "AuditResult") -> "AuditResult":
         """Return it with the results of an audit of some part of the same backward."""
-        lists = ("findings", "other_findings", "unchecked", "notes", "checks")
+        lists = ("findings", "other_findings", "cut_findings", "unchecked", "notes", "checks")
         both: dict[str, Any] = {name: getattr(self, name) + getattr(part, name) for name in lists}
-        return replace(
-            self, non_finite_source=self.non_finite_source or part.non_finite_source, **both
-        )
+        both["faulty_since"] = part.faulty_since if self.faulty_since is None else self.faulty_since
+        both["non_finite_source"] = self.non_finite_source or part.non_finite_source
+        return replace(self, **both)
 
 
 @dataclass
@@ -111,6 +113,7 @@ class Auditor:
         self.rollouts = Rollouts(leaves_may_be_inputs=in_a_test)
         self.numbers = ReturnedNumbers(lists_suspects=in_a_test)
         self.acceptance, self._inventory = acceptance, inventory
+        self.packages: set[str] = set()  # whose code has been on an audited tape
 
     def audit_backward(self, recording: LiveRecording, task: AuditTask) -> AuditResult:
         """Audit the backward that has just run through the recording's view."""
@@ -118,6 +121,7 @@ class Auditor:
             raise recording.failure
         assert recording.view is not None
         view = recording.view
+        self.packages |= installed_packages_in(op.origin for op in view.tape.ops)
         if task.meant is not None:
             # A critic's loss depends on the generator's weights, but is not meant to move them.
             reached = {n for n, w in view.tape.weights.items() if w.stored_grad is not None}
@@ -169,6 +173,7 @@ class Auditor:
             is_complete=True,
             findings=tuple(findings),
             other_findings=tuple(settled),
+            faulty_since=self.numbers.used_since,
             unchecked=tuple(unchecked.items),
             notes=(*notes, *recording.notes),
             checks=tuple(ran),

@@ -40,9 +40,12 @@ class FindingLog:
         known.append(finding)
         return True
 
-    def note(self, text: str) -> None:
-        if len(self._notes) < _MOST_NOTES:
+    def note(self, text: str) -> bool:
+        """Add a note, and return whether it is new."""
+        is_new = text not in self._notes and len(self._notes) < _MOST_NOTES
+        if is_new:
             self._notes[text] = None
+        return is_new
 
     def report_on(self, sizes: list[int]) -> Report:
         """Return a copy of all that was collected, for parameters of these sizes."""

@@ -39,8 +39,8 @@ class Inventory:
 
     def __init__(self, model: object, optimizer: object) -> None:
         self.open_ended = model is None
-        self.given_models = _each(model, nn.Module, "model")
-        self.given_optimizers = _each(optimizer, Optimizer, "optimizer")
+        self.given_models = each_of(model, nn.Module, "model")
+        self.given_optimizers = each_of(optimizer, Optimizer, "optimizer")
         self.sizes: dict[str, int] = {}  # of all that has ever been trainable
         # Accept entries may also use numbered names, such as optimizer0.params[0].
         self.aliases: dict[str, str] = {}
@@ -127,7 +127,7 @@ class Inventory:
         held: list[Tracked] = []
         for model, entry in list(self._models.items()):
             parameters = []
-            for name, tensor in _named_parameters(model).items():
+            for name, tensor in named_parameters(model).items():
                 if tensor.requires_grad or id(tensor) in self._tracked:
                     parameter = self._tracked.setdefault(id(tensor), Tracked(tensor))
                     self._name(parameter, entry.prefix + name, entry.numbered_prefix + name)
@@ -155,7 +155,7 @@ class Inventory:
 
     def _adopt(self, model: nn.Module, variable: str | None) -> None:
         """Name a model's parameters. If their names are taken, prefix the model's variable."""
-        own = _named_parameters(model)
+        own = named_parameters(model)
         keys = set(map(id, own.values()))
         self._scan_models()
         others = [p for p in self.tracked if p.name and p.key not in keys]
@@ -182,7 +182,7 @@ class Inventory:
             if any(isinstance(tensor, nn.Parameter) for tensor in nameless):
                 self._adopt_owners(tracked, instances_of(nn.Module), names)
         for module in modules:
-            for name, tensor in _named_parameters(module).items():
+            for name, tensor in named_parameters(module).items():
                 names.setdefault(id(tensor), f"{names.get(id(module), 'self')}.{name}")
         taken = {parameter.name for parameter in self.tracked}
         for index, parameter in enumerate(tracked):
@@ -221,15 +221,24 @@ def unique_name(name: str, taken: set[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _named_parameters(model: nn.Module) -> dict[str, Tensor]:
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     if "_modules" not in vars(model):  # its constructor has only just begun
         return {}
+    return {plain_name(name): tensor for name, tensor in unwrapped(model).named_parameters()}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside the wrappers of ``torch.compile`` and of data parallelism."""
     model = getattr(model, "_orig_mod", model)
     inner = model.module if isinstance(model, DistributedDataParallel | DataParallel) else model
-    return {_WRAPPERS.sub("", name): tensor for name, tensor in inner.named_parameters()}
+    return getattr(inner, "_orig_mod", inner)
 
 
-def _each(given: Any, kind: type[T], what: str) -> list[T]:
+def plain_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def each_of(given: Any, kind: type[T], what: str) -> list[T]:
     if given is None or isinstance(given, kind):
         return [] if given is None else [given]
     items = given.values() if isinstance(given, dict) else given

@@ -39,6 +39,7 @@ _LABEL = "this number leaves torch, and comes back into the loss as a constant"
 class _History:
     """One site's constant, on the steps on which it had changed."""
 
+    first_step: int
     steps: list[int] = field(default_factory=list)
     constants: list[float] = field(default_factory=list)
     numbers: list[dict[tuple[Site, str], float]] = field(default_factory=list)  # read before it
@@ -59,6 +60,7 @@ class ReturnedNumbers:
 
     def __init__(self, lists_suspects: bool) -> None:
         self.needs_another_step = False  # to decide on a constant that the last audit has seen
+        self.used_since: int | None = None  # the first step of one that it has just decided on
         self._lists_suspects = lists_suspects
         self.suspects: list[Origin] = []
         self._histories: dict[Site, _History] = {}
@@ -66,6 +68,7 @@ class ReturnedNumbers:
     def check(self, view: TapeView, step: int, analysis: Analysis) -> Iterator[Cause]:
         """Enter this step's constants, and yield a cause for each read that one is made from."""
         self.needs_another_step, self.suspects, tape = False, [], view.tape
+        self.used_since = None
         # To this loss, what only another optimizer's weights decide is a constant.
         reads = {e: first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
@@ -79,9 +82,12 @@ class ReturnedNumbers:
             if op.serial < next(iter(reads)).serial or lies_within(op, analysis.black_boxes):
                 continue
             for constant in constants_of(op):
-                history = self._histories.setdefault(constant.site, _History())
+                history = self._histories.setdefault(constant.site, _History(step))
+                was_known = bool(history.sources)
                 sources = self._equal_reads(constant, history, first_read, view, step)
                 sources = sources or self._followed_reads(constant, history, reads, step)
+                if sources and not was_known and history.first_step < step:
+                    self.used_since = history.first_step
                 for source in sources:
                     uses.setdefault(source, []).append(constant)
                 if not sources and self._lists_suspects and _may_be_a_term(constant):

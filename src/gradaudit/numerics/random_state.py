@@ -59,6 +59,21 @@ class GlobalRandomState(RandomState):
         self._others = list(others)
         self._restorers = [_restorer(generator) for generator in self._others]
 
+    def as_table(self) -> dict[str, Any]:
+        """Return the states of the global generators as tensors and plain values."""
+        devices = {device.type: state for device, state in self._devices.items()}
+        name, words, *rest = self._numpy
+        own = {"python": self._python, "numpy": (name, list(map(int, words)), *rest)}
+        return {"cpu": self._cpu, **devices, **own}
+
+    @staticmethod
+    def from_table(table: dict[str, Any], devices: Iterable[torch.device]) -> "GlobalRandomState":
+        """Rebuild one for those of the devices that are of a kind which it has a state for."""
+        state = GlobalRandomState()
+        state._cpu, state._python, state._numpy = table["cpu"], table["python"], table["numpy"]
+        state._devices = {d: table[d.type] for d in devices if d.type in table.keys() - {"cpu"}}
+        return state
+
     def _as_it_is_now(self) -> RandomState:
         return GlobalRandomState(self._devices, self._others)
 

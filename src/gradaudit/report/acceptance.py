@@ -8,6 +8,7 @@ from gradaudit.report.entries import Entry, entries_of, parse_entries
 from gradaudit.report.finding import Finding, Severity
 from gradaudit.report.intent import Mark
 from gradaudit.report.known_mismatches import find_known_mismatch
+from gradaudit.report.provenance import Provenance
 from gradaudit.report.report import Report
 from gradaudit.report.scope import Scope
 from gradaudit.report.settings import read_settings
@@ -31,11 +32,18 @@ class Acceptance:
         self._given = parse_entries(accept, "accept=", settings.folder)
         self._of_project = entries_of(settings)
         self._matched: set[Entry] = set()
+        self._self_excused: dict[str, None] = {}
         self._uses_known_list = settings.known_mismatches
         # By rule and parameter: why its seen lines are known, or None once one was not accepted.
         self._known_by_parameter: dict[tuple[str, str], str | None] = {}
         self.trust = Trust(trust, settings, trusts_packages)
         self.aliases: dict[str, str] = {}  # a second name by which an entry may call a parameter
+
+    def as_provenance(self) -> Provenance:
+        """Return what is in force, as a report states it."""
+        entries = [entry.in_full() for entry in self._given + self._of_project]
+        trust, excused = self.trust.in_force, list(self._self_excused)
+        return Provenance(None, trust, excused, entries, self._uses_known_list)
 
     def reason(
         self,
@@ -51,6 +59,8 @@ class Acceptance:
         names = [[name, self.aliases.get(name, name)] for name in parameters]
         covering = [e for e in self._given + self._of_project if e.covers(rule, scopes, names)]
         self._matched.update(covering)
+        if not covering and (module := self.trust.excusing_package(mark)):
+            self._self_excused[module] = None
         own = self.trust.reason(mark) or (covering[0].reason if covering else None)
         if scopes is None:
             return own or self._known_at_earlier_steps(rule, parameters)

@@ -66,6 +66,10 @@ class Entry:
             return any(matches(name, self.module) for name in (file.stem, import_name(file)))
         return False
 
+    def in_full(self) -> str:
+        where = filter(None, (self.module, self.function, *self.parameters))
+        return f"{self.rule}: {', '.join(where)} ({self.reason})"
+
     def __str__(self) -> str:
         where = [self.module, self.function, *self.parameters[:1]]
         more = ", ..." if len(self.parameters) > 1 else ""

@@ -5,7 +5,7 @@ from gradaudit.report.report import Report
 
 
 def absorb(report: Report, other: Report) -> None:
-    """Add the findings, unchecked items, notes and refusals that ``report`` does not have yet."""
+    """Add to ``report`` what another has found or vouches for, and it does not have yet."""
     known = {_identity(finding) for finding in report.findings}
     report.findings += [finding for finding in other.findings if _identity(finding) not in known]
     report.findings.sort(key=lambda finding: list(Severity).index(finding.severity))
@@ -14,6 +14,10 @@ def absorb(report: Report, other: Report) -> None:
     # Ranks refuse a step together, so each step is listed once.
     refused = {refusal.step: refusal for refusal in other.refused + report.refused}
     report.refused = [refused[step] for step in sorted(refused)]
+    report.captures = list(dict.fromkeys(report.captures + other.captures))
+    report.timeline = report.timeline or other.timeline
+    ours, theirs = report.provenance, other.provenance
+    report.provenance = ours.joined(theirs) if ours and theirs else ours or theirs
 
 
 def _identity(finding: Finding) -> object:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from gradaudit.report.finding import Finding, Location, Severity
+from gradaudit.report.provenance import Provenance
 
 Outcome = Literal["stopped", "skipped", "trimmed"]
 
@@ -114,6 +115,23 @@ class Refusal:
     rank: int | None = None  # on which the reason arose
 
 
+@dataclass(frozen=True)
+class Capture:
+    """A step that was written to disk, for ``load_step``."""
+
+    step: int
+    path: str
+    reason: str
+
+
+@dataclass
+class Timeline:
+    """A run in a few hundred points. Each stands for the highest loss of a stretch of steps."""
+
+    losses: list[tuple[int, float | None]] = field(default_factory=list)  # None if not finite
+    audits: list[int] = field(default_factory=list)
+
+
 @dataclass(repr=False)
 class Report:
     findings: list[Finding] = field(default_factory=list)
@@ -125,6 +143,9 @@ class Report:
     refused: list[Refusal] = field(default_factory=list)
     origin: ReportOrigin | None = field(default_factory=ReportOrigin.here, compare=False)
     differences: list[LayerDifference] = field(default_factory=list)
+    timeline: Timeline | None = None
+    captures: list[Capture] = field(default_factory=list)
+    provenance: Provenance | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -132,6 +153,13 @@ class Report:
             return Verdict.MISMATCH
         unfinished = self.run is not None and not self.run.finished
         return Verdict.INCONCLUSIVE if self.unchecked or unfinished else Verdict.CONSISTENT
+
+    @property
+    def is_kept_from_weights(self) -> bool:
+        """Whether it has errors, and a guard has kept every one of them from the weights."""
+        own = self.provenance
+        is_guarded = own is not None and own.guard is not None and own.breach is None
+        return is_guarded and self.verdict is Verdict.MISMATCH
 
     def to_json(self) -> str:
         """Return strict JSON with a format version."""

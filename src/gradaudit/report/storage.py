@@ -25,6 +25,7 @@ _DETAILS = "unchecked_details"  # the fields of each item of "unchecked", in the
 _OPTIONAL_KEYS = (
     *("relative_error", "on_operator", "outputs", "condition", "run", "refused", "origin"),
     *("term_is_zero", "module", "qualname", "cell", "differences"),
+    *("timeline", "captures", "provenance"),
 )
 _OWN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 

@@ -24,11 +24,24 @@ class Trust:
         self._patterns += _parse(settings.trust, f"{settings.path}, [tool.gradaudit]: trust")
         self._packages = packages
 
+    @property
+    def in_force(self) -> list[str]:
+        """The modules whose marks count, for a report."""
+        if self._is_named:
+            return [*self._patterns]
+        return ["all modules" if self._packages else "all modules that are not installed"]
+
     def reason(self, mark: Mark | None) -> str | None:
         """That of the innermost block which counts."""
         if mark is None:
             return None
         return next((each.reason for each in mark.with_outer_ones() if self._counts(each)), None)
+
+    def excusing_package(self, mark: Mark | None) -> str | None:
+        """Return the installed module whose mark counts though nobody has chosen to trust it."""
+        if mark is None or self._is_named or not self._packages:
+            return None
+        return mark.module if all(is_installed(m.file) for m in mark.with_outer_ones()) else None
 
     def _counts(self, mark: Mark) -> bool:
         if self._is_named:

@@ -233,16 +233,29 @@ def _replayed_origin(frame: FrameType | None) -> Origin | None:
 
 
 def any_is_compiled(origins: Iterable[Origin]) -> bool:
-    seen: set[int] = set()  # callers that several origins share are looked at once
+    codes = (code for flat in _distinct_stretches(origins) for code in flat[:-1:3])
+    return any(code.co_name == "compile_wrapper" for code in codes)
+
+
+def installed_packages_in(origins: Iterable[Origin]) -> set[str]:
+    """Return the import names of those with code on any of these stacks, plumbing aside."""
+    spaces = {id(space): space for flat in _distinct_stretches(origins) for space in flat[2::3]}
+    files = {str(each.get("__name__")): each.get("__file__") or "" for each in spaces.values()}
+    modules = [
+        name for name, file in files.items() if not _is_plumbing(name) and is_installed(file)
+    ]
+    return {module.partition(".")[0] for module in modules}
+
+
+def _distinct_stretches(origins: Iterable[Origin]) -> Iterator[tuple[Any, ...]]:
+    """Yield the frames of all, and the callers that several origins share only once."""
+    seen: set[int] = set()
     for origin in origins:
         flat = origin.flat
         while flat and id(flat) not in seen:
             seen.add(id(flat))
-            for code in flat[:-1:3]:
-                if code.co_name == "compile_wrapper":
-                    return True
+            yield flat
             flat = flat[-1] if len(flat) % 3 else ()
-    return False
 
 
 def _flat_stack(frame: FrameType | None) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """What gradaudit needs to know of ``torch.distributed``, and torch does not say in public."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -99,6 +99,16 @@ def part_of(tensor: Any, rank: int) -> Part:
             share /= mesh.size(dimension)
     everyone = tuple(sorted(mesh.mesh.flatten().tolist()))
     return Part(tuple(offsets), int(siblings.min()), share, everyone)
+
+
+def window_of(whole: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """Return the view of a whole tensor that one rank's part fills."""
+    return whole[tuple(slice(at, at + size) for at, size in zip(offsets, shape, strict=True))]
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Return whether the first FSDP keeps it in a flat buffer, of which each rank has a stretch."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
 
 
 def frozen_in_place(models: Iterable[nn.Module]) -> WeakIdKeyDictionary:

@@ -328,8 +328,20 @@ def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [table for table in tables if isinstance(table, dict)]  # a scripted module has others
 
 
-def buffer_entries(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Yield each buffer's name, the dictionary that holds it, and its key in that."""
+StateEntry = tuple[str, dict[str, Any], str]
+"""A tensor's name in its model, the dictionary that holds it, and its key in that."""
+
+
+def state_entries(model: torch.nn.Module) -> Iterator[StateEntry]:
+    """Yield what ``state_dict`` would, without its hooks, which may wait for other ranks."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for table in (module._parameters, module._buffers):
+            for key, _ in table.items():
+                if key not in module._non_persistent_buffers_set:
+                    yield f"{prefix}.{key}".removeprefix("."), table, key
+
+
+def buffer_entries(model: torch.nn.Module) -> Iterator[StateEntry]:
     for prefix, module in model.named_modules():
         if isinstance(module._buffers, dict):  # a scripted module has another kind
             for key in module._buffers:

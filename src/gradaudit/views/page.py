@@ -11,7 +11,7 @@ import jinja2
 from gradaudit.report.printable import printable
 from gradaudit.report.report import Report, Verdict
 from gradaudit.report.rules import RULES
-from gradaudit.views import charts, wording
+from gradaudit.views import charts, timeline, wording
 
 _HEADLINES = {
     Verdict.CONSISTENT: "In all that was checked, what moves the weights is what it should be.",
@@ -30,12 +30,10 @@ _HEADLINES_OF_A_COMPARISON = _HEADLINES | {
 
 def page(report: Report) -> str:
     script = _asset("page.js")
-    steps = [f.last_step or f.step or 0 for f in report.findings]
-    steps += [step for entry in report.ledger for step in entry.steps]
     return _template().render(
         report=report,
-        headline=_headlines(report)[report.verdict],
-        last_step=max((report.coverage.steps or 1) - 1, *steps, 1),
+        headline=wording.outcome_of_guard(report) or _headlines(report)[report.verdict],
+        last_step=timeline.last_step(report),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -44,7 +42,7 @@ def page(report: Report) -> str:
 
 def notebook_frame(report: Report) -> str:
     """In a frame, so that the page and the notebook keep their own styles."""
-    height = 640 if report.findings or report.movement or report.ledger else 300
+    height = 640 if report.findings or report.movement or report.run else 300
     return (
         f'<iframe title="gradaudit report" sandbox="allow-scripts" srcdoc="{escape(page(report))}" '
         f'style="width:100%;height:{height}px;border:0;resize:vertical"></iframe>'
@@ -73,5 +71,5 @@ def _template() -> jinja2.Template:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.finalize = _visible
-    environment.globals.update(wording=wording, charts=charts, rules=RULES)
+    environment.globals.update(wording=wording, charts=charts, timeline=timeline, rules=RULES)
     return environment.from_string(_asset("page.html"))

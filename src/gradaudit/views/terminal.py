@@ -30,12 +30,15 @@ def plain_text(report: Report) -> str:
 
 
 def render(report: Report) -> Text:
-    sections = [render_finding(finding) for finding in report.findings]
+    outcome = wording.outcome_of_guard(report)
+    sections = [Text(outcome, "bold")] if outcome else []
+    sections += [render_finding(finding) for finding in report.findings]
     sections += [_refused(report)] if report.refused else []
     sections += [_ledger(report)] if len(report.ledger) > 1 else []
     sections += [_movement(report)] if report.movement else []
     closing = [Text.assemble(("not checked: ", "yellow"), printable(i)) for i in report.unchecked]
     closing += [Text(f"note: {printable(note)}", "dim") for note in report.coverage.notes]
+    closing += [Text(printable(f"captured: {c.path} ({c.reason})")) for c in report.captures]
     if report.coverage.checks:
         checks = wording.steps_checked(report.coverage)
         closing.append(Text(printable(f"checks that ran: {checks}"), "dim"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from gradaudit.report.command_line import HIDDEN
 from gradaudit.report.finding import Box, Finding, Location, Severity
 from gradaudit.report.home_folder import with_tilde
-from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run
+from gradaudit.report.report import Coverage, LedgerEntry, Movement, Refusal, Report, Run, Verdict
 
 _MOST_BOXES_SHOWN = 3
 
@@ -90,17 +90,56 @@ def tally(report: Report) -> str:
 
 def refusals(report: Report) -> list[tuple[str, str, str]]:
     """The steps, the outcome and the reason. Steps in a row with one story share a line."""
+    rows = []
+    for run in runs_of_refusals(report):
+        rank = "" if run[0].rank is None else f"rank {run[0].rank}: "
+        rows.append((steps_of(run), str(run[0].outcome), rank + run[0].reason))
+    return rows
+
+
+def steps_of(run: list[Refusal]) -> str:
+    first, last = run[0].step, run[-1].step
+    return f"steps {first:,} to {last:,}" if last > first else f"step {first:,}"
+
+
+def runs_of_refusals(report: Report) -> list[list[Refusal]]:
     runs: list[list[Refusal]] = []
     for refusal in report.refused:
         if runs and replace(runs[-1][-1], step=runs[-1][-1].step + 1) == refusal:
             runs[-1].append(refusal)
         else:
             runs.append([refusal])
-    rows = []
-    for first, *later in runs:
-        steps = f"steps {first.step:,} to {later[-1].step:,}" if later else f"step {first.step:,}"
-        rank = "" if first.rank is None else f"rank {first.rank}: "
-        rows.append((steps, str(first.outcome), rank + first.reason))
+    return runs
+
+
+def outcome_of_guard(report: Report) -> str:
+    """Say what has become of a guarded run's errors, or nothing if there are none."""
+    provenance = report.provenance
+    if provenance is None or provenance.guard is None or report.verdict is not Verdict.MISMATCH:
+        return ""
+    if provenance.breach is not None:
+        step = provenance.breach.step
+        return f"An error at step {step:,} may have reached the weights, in spite of the guard."
+    rest = ", but not everything could be judged" if report.unchecked else ""
+    return f"The guard kept this from the weights{rest}."
+
+
+def provenance_facts(report: Report) -> list[tuple[str, str]]:
+    """Return what was in force during a run, what computed its loss, and what it loaded."""
+    own = report.provenance
+    if own is None:
+        return []
+    known = "" if own.known_mismatches else "; the list of known mismatches was off"
+    rows = [
+        ("mode", "a watch" if own.guard is None else f'a guard, with the action "{own.guard}"'),
+        ("trusted", f"the intended marks of {', '.join(own.trust) or 'no module'}{known}"),
+        *(("accepted", entry) for entry in own.accept),
+        ("packages", ", ".join(f"{name} {version}" for name, version in own.packages.items())),
+    ]
+    for load in own.loads:
+        repeats = f", the first of {load.count:,} times" if load.count > 1 else ""
+        where = f" at {load.place}" if load.place else ""
+        rows.append(("loaded", f"into {load.into}{where}, at step {load.step:,}{repeats}"))
     return rows
 
 

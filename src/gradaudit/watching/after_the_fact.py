@@ -121,7 +121,8 @@ class AfterTheFact:
         if running.second_call is not None:
             audit, doubts = running.second_call
             findings = (*own.audit.other_findings, *audit.other_findings)
-            return Conclusion(replace(audit, other_findings=findings), doubts)
+            cut = (*own.audit.cut_findings, *audit.cut_findings)
+            return Conclusion(replace(audit, other_findings=findings, cut_findings=cut), doubts)
         if running.obstacle and running.head_audit is None and inspection.is_new:
             self._audit_head(running, inspection)
         return (

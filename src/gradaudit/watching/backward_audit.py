@@ -146,7 +146,7 @@ class BackwardAuditor:
             audit = replace(early, is_complete=True)
         elif running.recording is not None:
             audit, doubts = self._audit_if_due(running, running.recording, reach, step)
-            audit = replace(audit, other_findings=early.other_findings + audit.other_findings)
+            audit = replace(audit, cut_findings=early.cut_findings)
         caches = self._auditor.caches
         if caches.is_waiting and self._work.check(caches.drop_delivered):
             audit = replace(audit, is_complete=True, notes=(*audit.notes, IN_PARTS))
@@ -185,7 +185,7 @@ class BackwardAuditor:
         names = view.tape.weights if meant is None else {*meant, *(p.name for p in reached)}
         own = recording.own(view.derive({name: name for name in names}))
         findings = tripwires.cut_faulty_terms(inspection, own, self._auditor)
-        running.early_audit = AuditResult(other_findings=tuple((f, step) for f in findings))
+        running.early_audit = AuditResult(cut_findings=tuple(findings))
         inspection.leave_out_faulty_terms(recording)
         inspection.audited_early = True
 

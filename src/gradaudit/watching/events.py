@@ -65,6 +65,10 @@ class Backward:
         """The lines by which it was called."""
         return tuple(self.origin.calls())
 
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self.scale is None else float(self.scale) or 1.0
+
     def weights_differ(self, other: "Backward", key: int) -> bool:
         """Return whether a parameter is known to have moved between the two."""
         first, second = self.weights, other.weights

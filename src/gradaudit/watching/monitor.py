@@ -10,17 +10,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit.auditing.kernels import Kernels
 from gradaudit.live.audit import Auditor, AuditResult
 from gradaudit.live.backward_hook import BackwardCall
 from gradaudit.live.calls.call_log import CallLog
-from gradaudit.live.calls.noted_call import Forward
+from gradaudit.live.calls.noted_call import Forward, NotedCall
 from gradaudit.live.compiled_call import kind_of_call
 from gradaudit.live.function_checks import FunctionChecks
 from gradaudit.live.gradient_hooks import GradientHooks
@@ -34,6 +35,7 @@ from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.readings import Reading
 from gradaudit.report.errors import UsageError
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.provenance import Moment
 from gradaudit.report.report import Refusal, Report
 from gradaudit.report.unchecked import UncheckedItem, item_for_failure
 from gradaudit.tape.memory.budget import MemoryBudget
@@ -45,16 +47,19 @@ from gradaudit.torch_api.optimizers import fires_hooks, steps_taken
 from gradaudit.torch_api.scalers import loss_scale_in
 from gradaudit.watching.after_the_fact import AfterTheFact
 from gradaudit.watching.backward_audit import BackwardAuditor, Conclusion, RunningBackward
+from gradaudit.watching.capture.capturer import Capturer
 from gradaudit.watching.events import NOT_AUDITED, Backward, GradientFates, NotChecked
 from gradaudit.watching.holding_back import discard_gradients
 from gradaudit.watching.ledger import Ledger
 from gradaudit.watching.observers.observers import Observers, Update
 from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
 from gradaudit.watching.options import Action
+from gradaudit.watching.packages import versions_of
 from gradaudit.watching.peers import Peers
 from gradaudit.watching.rules.rule import Context
 from gradaudit.watching.run_log import RunLog
 from gradaudit.watching.scheduler import Plan, Reason, Scheduler
+from gradaudit.watching.snapshots import Snapshots
 from gradaudit.watching.step_judge import StepJudge, doubts_among
 from gradaudit.watching.step_record import Outcome, StepRecord
 from gradaudit.watching.tripwires.tripwires import Tripwires
@@ -72,7 +77,10 @@ _FROM_COMPILED_CODE = AuditResult(
 
 
 class Monitor:
-    """``action`` is a guard's, and None in a watch. ``raises`` is set if an error ends the run."""
+    """``action`` is a guard's, and None in a watch. ``raises`` is set if an error ends the run.
+
+    ``capture`` is the folder for bad steps. With ``hashes`` it takes digests of the weights.
+    """
 
     def __init__(
         self,
@@ -82,6 +90,8 @@ class Monitor:
         max_memory: int | None = None,
         action: Action | None = None,
         raises: bool = False,
+        capture: Path | None = None,
+        hashes: bool = False,
     ) -> None:
         self.inventory, self.log, self.action = inventory, log, action
         self.peers, self.plan = Peers(), Plan()
@@ -97,9 +107,14 @@ class Monitor:
         self._functions = FunctionChecks(
             inventory, log.acceptance, work, budget, self._is_recording
         )
+        seen = inventory, optimizers, observers
+        self.capturer = None if capture is None else Capturer(capture, *seen, log)
+        self.snapshots = Snapshots(*seen, work) if hashes else None
+        is_repeated = is_guarded or capture is not None
         self.calls = CallLog(
-            work, observers, self._functions, self.recorder.sit_out_evaluation, is_guarded
+            work, observers, self._functions, self.recorder.sit_out_evaluation, is_repeated
         )
+        self.calls.on_model_call = self._before_model_call if capture or hashes else None
         observers.calls = self.calls
         self.gradient_hooks = GradientHooks(work)
         self._judge = StepJudge(Context(inventory, fates), log, self._request_audit, is_guarded)
@@ -111,7 +126,7 @@ class Monitor:
             self._audits, *shared, observers, inventory, work, budget, is_guarded
         )
         self._ledger = Ledger(fates)
-        self._waits_for_devices = raises or is_guarded
+        self._waits_for_devices = raises or is_repeated
         self._running: RunningBackward | None = None
         # The last backward calls, while a NaN in their step could be traced by a second call.
         self._repeatable: deque[tuple[Backward, RunningBackward]] = deque(maxlen=_MOST_REPEATABLE)
@@ -120,7 +135,13 @@ class Monitor:
         self._requests: list[tuple[Reason, WatchedOptimizer]] = []  # for when those have ended
         self._dead: list[WatchedOptimizer] = []
 
-    # A backward
+    # A forward and its backward
+
+    def _before_model_call(self, call: NotedCall, args: Any, kwargs: Any) -> None:
+        if self.snapshots is not None and call.module is not None:
+            self.snapshots.before_call(call.module)
+        if self.capturer is not None:
+            self.capturer.before_call(call, args, kwargs)
 
     def backward(self, call: BackwardCall, run: Callable[[], None]) -> Decision:
         """Observe the user's backward, which ``run`` runs. By hand, it also counts as a step."""
@@ -185,6 +206,8 @@ class Monitor:
             details=details,
         )
         running.inspection = inspection
+        if self.capturer is not None:
+            self.capturer.before_backward(running.forward, call.roots)
 
     def _prepare_audits(self, running: RunningBackward, hooks: ExitStack) -> None:
         running.has_new_function_call = (
@@ -306,6 +329,8 @@ class Monitor:
             self._ledger.add(backward)
         self.observers.after_backward(backward, reach, view, self.peers.grad_is_own)
         self.peers.after_backward(backward, reach.parameters)
+        if self.capturer is not None:
+            self.capturer.after_backward(backward, reach.parameters)
         return backward
 
     # A step
@@ -340,6 +365,10 @@ class Monitor:
         if late_errors:
             verdict = verdict._replace(errors=verdict.errors + late_errors)
         self.log.has_unannounced_error |= bool(verdict.errors)
+        if is_first and self.snapshots is not None and not (optimizer.steps and optimizer.get()):
+            self.work.check(self.snapshots.before_update, optimizer)
+        if is_first and self.capturer is not None:
+            self.work.check(self.capturer.before_update, optimizer.record, self.peers)
         if self.budget.is_on_a_card:
             self.work.check(self.budget.give_way)
         return APPLY if self.action is None else self._decide(optimizer, verdict)
@@ -515,6 +544,7 @@ class Monitor:
             self.log.has_unanswered_error = False
             if decision.kind != "apply":
                 self._refuse(optimizer, record, decision)
+                self.log.breaches.kept_out(verdict.errors, record.step)
         return decision
 
     def _refuse(self, optimizer: WatchedOptimizer, record: StepRecord, decision: Decision) -> None:
@@ -619,6 +649,7 @@ class Monitor:
 
         def resume() -> None:
             if (watched := self.optimizers.find(optimizer)) is not None:
+                self.log.note_load(optimizer, self.optimizers.latest_step + 1)
                 self.observers.state_loaded(watched)
                 if any(optimizer.state.values()):
                     self.optimizers.resume_at(steps_taken(optimizer) or self.earlier_steps)
@@ -626,6 +657,16 @@ class Monitor:
         self.work.check(resume)
         if not self.optimizers.steps:
             self.plan_again()
+
+    def weights_loaded(self, module: nn.Module) -> None:
+        self.observers.weights_loaded(module)
+        self.log.note_load(module, self.optimizers.latest_step + 1)
+        if self.snapshots is not None:
+            self.snapshots.weights_loaded(module, Origin.here().at_line())
+
+    def take_snapshot(self, moment: Moment) -> None:
+        if self.snapshots is not None:
+            self.work.check(self.snapshots.take, moment)
 
     def enter_compiled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         is_training = torch.is_grad_enabled() and not self._open_steps
@@ -642,12 +683,17 @@ class Monitor:
 
     def error_raised(self) -> None:
         """Audit the next step, since the caller may catch the error and go on."""
+        self._capture_without_update()
         self.scheduler.start_step_again()
         for optimizer in self.optimizers.watched:
             optimizer.was_interrupted = True
         for optimizer in self.optimizers.active:
             self.scheduler.request(Reason.RAISED_ERROR, optimizer)
         self.plan_again()
+
+    def _capture_without_update(self) -> None:
+        if self.capturer is not None:
+            self.work.check(self.capturer.without_update)
 
     def _make_plan(self) -> None:
         if self._dead:
@@ -727,6 +773,7 @@ class Monitor:
         self.recorder.discard()
         self.calls.turn_off()
         self.work.check(self._give_up_waiting, None, math.inf)
+        self.take_snapshot("end")
         self._dead = [*self.optimizers.watched, self.optimizers.by_hand]
         self.work.check(self._end_dead_optimizers, True)
         self.detach()
@@ -743,7 +790,16 @@ class Monitor:
 
     def report(self) -> Report:
         sizes, pending = list(self.inventory.sizes.values()), self.pending_items()
-        return self.log.report(self.optimizers.steps, sizes, self._ledger.entries, pending)
+        report = self.log.report(self.optimizers.steps, sizes, self._ledger.entries, pending)
+        report.provenance = replace(
+            self.log.acceptance.as_provenance(),
+            guard=self.action,
+            packages=versions_of(self._auditor.packages),
+            loads=[*self.log.loads.values()],
+            breach=self.log.breaches.first,
+            weights=[] if self.snapshots is None else self.snapshots.histories(self.peers.job),
+        )
+        return report
 
     def pending_items(self) -> list[UncheckedItem]:
         """Return the unchecked items that an audit may yet take back."""
@@ -787,6 +843,8 @@ class Monitor:
             self._judge.at_end(
                 optimizer, optimizer.new_record(step, is_the_end=is_the_end, **prints)
             )
+            if is_the_end:
+                self._capture_without_update()
             if optimizer.lacks_audit and optimizer.first_origin and self.log.audited_steps:
                 where = optimizer.first_origin.at_line()
                 self.log.unchecked.mark(f"the steps of {optimizer.title}{where}: none was audited")

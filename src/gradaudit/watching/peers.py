@@ -26,6 +26,7 @@ class Peers:
 
     # Whether ``.grad`` holds only what this process's backward delivered, and no average.
     grad_is_own = True
+    job: str | None = None  # a name that all of its processes have, and no others
 
     def refreshed(self) -> "Peers":
         """Return the peers as they are now. A process may join a job at any time."""
@@ -82,6 +83,14 @@ class Peers:
     def vote(self, decision: Decision) -> Decision:
         """Return the decision that all processes take."""
         return decision
+
+    def agree_on_capture(self, request: str | None, is_for_an_error: bool) -> str | None:
+        """Return the request for a capture that all processes follow, if any has one."""
+        return request
+
+    def wait_for_capture(self, failure: str | None) -> str | None:
+        """Wait until all have written their part. Return why one could not, if so."""
+        return failure
 
     def merge(self, own: Callable[[], Report], is_patient: bool) -> Report:
         """Return the report of the whole job. A process that has failed waits for no other."""

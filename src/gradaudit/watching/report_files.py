@@ -25,6 +25,10 @@ class ReportFiles:
         return self._json is not None or self._html is not None
 
     @property
+    def has_json(self) -> bool:
+        return self._json is not None
+
+    @property
     def is_due(self) -> bool:
         """So that a killed run loses little, saving takes a fixed share of the time."""
         return self.are_wanted and time.monotonic() >= self._next_save

@@ -1,8 +1,10 @@
 """Joins the report of a resumed run to that of the run before it."""
 
 import copy
+from dataclasses import replace
 
 from gradaudit.report.finding import Finding, Severity
+from gradaudit.report.provenance import Breach, Moment, Provenance, Snapshot
 from gradaudit.report.report import LedgerEntry, Report
 from gradaudit.watching.run_header import NO_STEP_APPLIED, NOTHING_AUDITED, UNFINISHED, scope_of
 
@@ -33,6 +35,38 @@ def continue_from(earlier: Report | None, report: Report, first_step: int) -> No
     report.unchecked = list(dict.fromkeys(inherited + report.unchecked))
     report.refused[:0] = [refusal for refusal in earlier.refused if refusal.step < first_step]
     report.ledger = _joined(earlier.ledger, report.ledger, first_step)
+    report.captures[:0] = earlier.captures
+    if earlier.timeline is not None and report.timeline is not None:
+        report.timeline.losses[:0] = [p for p in earlier.timeline.losses if p[0] < first_step]
+        report.timeline.audits[:0] = [step for step in earlier.timeline.audits if step < first_step]
+    if report.provenance is not None:
+        report.provenance = _continued(earlier, report.provenance, first_step)
+
+
+def _continued(earlier: Report, later: Provenance, first_step: int) -> Provenance:
+    """Vouch for both runs. A history goes back only through weights that both have hashed."""
+    before = earlier.provenance or Provenance()
+    errors = [f for f in earlier.findings if f.severity is Severity.ERROR]
+    if earlier.provenance is None and errors:  # it is from before reports said what a guard kept
+        before.breach = Breach(min(error.step or 0 for error in errors), errors[0].message)
+    if before.breach is not None and before.breach.step >= first_step:
+        before.breach = None
+    for history in later.weights:
+        start, *rest = history.snapshots
+        if leading := _leading_to(start, before):
+            gap = leading[-1].gap
+            history.snapshots = leading + [replace(each, gap=gap or each.gap) for each in rest]
+    return later.joined(replace(before, weights=[]))
+
+
+def _leading_to(start: Snapshot, earlier: Provenance) -> list[Snapshot]:
+    """Return an earlier run's snapshots, up to the one that this run has started from."""
+    for history in earlier.weights:
+        for place, snapshot in enumerate(history.snapshots):
+            if start.digests and set(start.digests) <= set(snapshot.digests):
+                moment: Moment = "checkpoint" if place else "start"
+                return [*history.snapshots[:place], replace(snapshot, moment=moment)]
+    return []
 
 
 def _identity(finding: Finding) -> object:

@@ -3,18 +3,22 @@
 import copy
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
 from gradaudit.live.audit import AuditResult
 from gradaudit.live.fault import Fault
 from gradaudit.live.finding_log import FindingLog
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import Finding, Severity
-from gradaudit.report.report import LedgerEntry, Refusal, Report
+from gradaudit.report.provenance import Load
+from gradaudit.report.report import Capture, LedgerEntry, Refusal, Report
 from gradaudit.report.unchecked import UncheckedItem
 from gradaudit.tape.origin import Origin
+from gradaudit.watching.breaches import Breaches
 from gradaudit.watching.refusal_notices import RefusalNotices
 from gradaudit.watching.rules.rule import Covered, Note, Result
 from gradaudit.watching.run_header import NOTHING_AUDITED, scope_of
+from gradaudit.watching.timeline import TimelineLog
 from gradaudit.watching.verdict import StepVerdict
 
 CHECKS = (
@@ -44,7 +48,10 @@ class RunLog(FindingLog):
         self.has_unannounced_error = False  # a repeat counts too
         self.has_unanswered_error = False  # since a guard's last decision
         self.refused: dict[int, Refusal] = {}  # by step
-        self.notices = RefusalNotices()
+        self.notices, self.breaches, self.timeline = RefusalNotices(), Breaches(), TimelineLog()
+        self.errors: list[Finding] = []  # the distinct ones, in the order in which they came
+        self.captures: list[Capture] = []
+        self.loads: dict[tuple[str, str], Load] = {}
         self.first_applied: int | None = None  # the first step that no optimizer was kept from
         self._last_refused: int | None = None
         self._covered: Counter[str] = Counter(dict.fromkeys(CHECKS, 0))
@@ -56,9 +63,11 @@ class RunLog(FindingLog):
         return self._covered["audit"]
 
     def add(self, finding: Finding, step: int, kind: str = "") -> bool:
+        is_new = super().add(finding, step, kind)
         if finding.severity is Severity.ERROR:
             self.has_unannounced_error = self.has_unanswered_error = True
-        is_new = super().add(finding, step, kind)
+            self.breaches.found(finding, step)
+            self.errors += [finding] if is_new else []
         self.unannounced += [finding] if is_new else []
         return is_new
 
@@ -90,8 +99,14 @@ class RunLog(FindingLog):
         return self._repeats[key]
 
     def enter_audit(self, audit: AuditResult, step: int) -> None:
-        for finding, its_step in (*audit.other_findings, *((f, step) for f in audit.findings)):
+        own = [(finding, step) for finding in (*audit.cut_findings, *audit.findings)]
+        for finding, its_step in (*audit.other_findings, *own):
             self.add(finding, its_step)
+        self.breaches.kept_out(audit.cut_findings, step)
+        if audit.errors and audit.faulty_since is not None:
+            self.breaches.found(audit.errors[0], audit.faulty_since)
+        if "audit" in audit.checks:
+            self.timeline.add_audit(step)
         for item in audit.unchecked:
             self.unchecked.mark(item, step)
         for text in audit.notes:
@@ -118,6 +133,12 @@ class RunLog(FindingLog):
             self._last_refused = refusal.step
             self.first_applied = None if self.first_applied == refusal.step else self.first_applied
 
+    def note_load(self, target: object, step: int) -> None:
+        """Count a call of ``load_state_dict`` on a module or an optimizer."""
+        key = type(target).__name__, Origin.here().at_line().removeprefix(" at ")
+        first = self.loads.get(key) or Load(*key, step, count=0)
+        self.loads[key] = replace(first, count=first.count + 1)
+
     def note_first_applied(self, step: int) -> None:
         if step != self._last_refused:
             self.first_applied = step
@@ -133,4 +154,5 @@ class RunLog(FindingLog):
         report.coverage.steps, report.coverage.checks = steps, dict(self._covered)
         report.coverage.scope = scope_of(report.coverage)
         report.ledger, report.refused = copy.deepcopy(ledger), list(self.refused.values())
+        report.timeline, report.captures = self.timeline.as_timeline(), [*self.captures]
         return report

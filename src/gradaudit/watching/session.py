@@ -5,12 +5,13 @@ import os
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import replace
 from io import StringIO
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -30,7 +31,7 @@ from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.interrupts import interrupts_deferred
 from gradaudit.watching.hooks import Hooks
 from gradaudit.watching.monitor import Monitor
-from gradaudit.watching.options import Action, parse_action, require_valid_every
+from gradaudit.watching.options import Action, capture_folder, parse_action, require_valid_every
 from gradaudit.watching.report_files import ReportFiles
 from gradaudit.watching.resume import continue_from
 from gradaudit.watching.run_header import NO_STEP_APPLIED, UNFINISHED, new_run, now
@@ -52,17 +53,20 @@ def watch(
     max_memory: int | str | None = None,
     accept: AcceptEntries = None,
     trust: TrustedModules = None,
+    capture: str | os.PathLike[str] | None = None,
 ) -> "Watch":
     """Watch the training loop inside a ``with`` block, without changing what it computes.
 
     By default the first steps and then random ones are audited, within a time budget; ``every=n``
     runs every check on each n-th step. ``on_finding`` is ``"warn"``, ``"raise"`` (for errors; it
     warns of the rest) or a function that gets each new ``Finding``. ``path`` keeps the report on
-    disk. What does not fit in ``max_memory`` goes to a temporary file. ``trust`` names the
-    modules whose ``intended`` marks count; by default all do.
+    disk, with digests of the weights. What does not fit in ``max_memory`` goes to a temporary
+    file. ``trust`` names the modules whose ``intended`` marks count; by default all do.
+    ``capture`` names a folder for the steps with the first errors or a spike; see ``load_step``.
     """
     inventory, files = _inventory(model, optimizer), _files(path)
-    return Watch(inventory, every, on_finding, files, max_memory, Acceptance(accept, trust))
+    given = inventory, every, on_finding, files, max_memory, Acceptance(accept, trust)
+    return Watch(*given, capture=capture_folder(capture))
 
 
 def guard(
@@ -76,6 +80,7 @@ def guard(
     max_memory: int | str | None = None,
     accept: AcceptEntries = None,
     trust: TrustedModules = None,
+    capture: str | os.PathLike[str] | None = None,
 ) -> "Watch":
     """A watch that keeps a step with an error, or one that it cannot judge, from the weights.
 
@@ -88,7 +93,8 @@ def guard(
     """
     inventory, files = _inventory(model, optimizer), _files(path)
     acceptance = Acceptance(accept, trust, trusts_packages=False)
-    return Watch(inventory, every, on_finding, files, max_memory, acceptance, parse_action(action))
+    given = inventory, every, on_finding, files, max_memory, acceptance, parse_action(action)
+    return Watch(*given, capture=capture_folder(capture))
 
 
 def _inventory(model: object, optimizer: object) -> Inventory:
@@ -108,6 +114,8 @@ def _files(path: str | os.PathLike[str] | None) -> ReportFiles:
 class Watch:
     """A watch in progress or finished. ``report`` is up to date at any time."""
 
+    _started: ClassVar[Callable[[], "Watch | None"]] = staticmethod(lambda: None)
+
     def __init__(
         self,
         inventory: Inventory,
@@ -118,13 +126,15 @@ class Watch:
         acceptance: Acceptance,
         action: Action | None = None,
         run: Run | None = None,
+        capture: Path | None = None,
     ) -> None:
         require_valid_every(every)
         if not callable(on_finding) and on_finding not in ("warn", "raise"):
             raise UsageError(unknown_name("on_finding", on_finding, ("warn", "raise")))
         acceptance.aliases = inventory.aliases
         self._log, limit = RunLog(acceptance), parse_size(max_memory)
-        self._monitor = Monitor(inventory, self._log, every, limit, action, on_finding == "raise")
+        options = every, limit, action, on_finding == "raise", capture, files.has_json
+        self._monitor = Monitor(inventory, self._log, *options)
         self._on_finding, self._files = on_finding, files
         self._run = run or new_run(sys.argv)
         self._is_in_job = run is not None  # of gradaudit run, which shows the report and fails
@@ -178,6 +188,36 @@ class Watch:
         unchecked = len(log.unchecked.items), len(self._monitor.pending_items())
         counts = log.audited_steps, len(log.findings), len(log.refused)
         return *counts, *unchecked, self._final is None
+
+    def start(self) -> "Watch":
+        """Begin without a ``with`` block, as in a notebook, and go on until ``stop``.
+
+        It stops the last watch that was begun this way, since its cell may have been run again.
+        """
+        earlier = Watch._started()
+        if earlier is not None and earlier is not self and earlier._stack is not None:
+            tell("gradaudit: the watch that was started earlier has been stopped\n")
+            earlier.__exit__(SystemExit)
+        Watch._started = weakref.ref(self._start())
+        return self
+
+    def stop(self) -> Report:
+        """End the watch, as the end of its ``with`` block would, and return the report."""
+        if self._stack is None and self._final is None:
+            raise UsageError("this watch has not been started")
+        self.__exit__(None)
+        return self.report
+
+    def checkpoint(self) -> None:
+        """Add the digests of the weights as they are now, so that ``verify`` knows this checkpoint.
+
+        Every rank must call it. Without ``path`` it does nothing.
+        """
+        if self._stack is None:
+            raise UsageError("checkpoint() must be called while the watch runs")
+        if self._monitor.snapshots is not None:
+            self._monitor.take_snapshot("checkpoint")
+            self._save()
 
     def __enter__(self) -> "Watch":
         return self._start()

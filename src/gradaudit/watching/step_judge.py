@@ -59,6 +59,7 @@ class StepJudge:
         return StepVerdict(errors, doubts)
 
     def after_step(self, optimizer: WatchedOptimizer, record: StepRecord) -> StepVerdict:
+        self._log.timeline.add_step(record)
         return self._log.enter(self._ask(optimizer, record, "after_step"), record.step)
 
     def at_end(self, optimizer: WatchedOptimizer, record: StepRecord) -> None:

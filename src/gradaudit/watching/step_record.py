@@ -95,6 +95,16 @@ class StepRecord:
         return backwards
 
     @property
+    def loss(self) -> float | None:
+        """The sum of the losses that it applies. A backward that was given a gradient has none."""
+        losses = [
+            sum(backward.loss.numbers.tolist()) / backward.loss_scale
+            for backward in self.applied
+            if backward.loss is not None and not backward.seeded
+        ]
+        return sum(losses) if losses else None
+
+    @property
     def has_non_finite_gradient(self) -> bool:
         """Whether a loss that it applies, or a gradient of its own parameters, is not finite."""
         if any(

@@ -94,6 +94,8 @@ class CallLog:
         self.calls_seen = self.gradients_fetched = self.memory_shared = 0
         self._work, self._listener, self._functions = work, listener, functions
         self._before_model_call, self._for_second_calls = before_model_call, for_second_calls
+        # Told of each outermost call of a model or of compiled code, with its arguments.
+        self.on_model_call: Callable[[NotedCall, Any, Any], None] | None = None
         self._mode = _Mode(self)
         self._hooks = module_hooks.ModuleHooks(self._before_module, self._after_module)
         self._interception: ExitStack | None = None
@@ -384,6 +386,8 @@ class CallLog:
         if not isinstance(owner, type):  # a Function is under way by now
             self._before_model_call()
         call = self._safely(self._new_opaque_call, function, identity, args, kwargs)
+        if self.on_model_call is not None and call is not None and not isinstance(owner, type):
+            self._work.check(self.on_model_call, call, args, kwargs)
         self._open = _OpenCall(owner, call, private.next_sequence())
         return self._open
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from gradaudit.live.inventory import Inventory
+from gradaudit.live.inventory import Inventory, plain_name, unwrapped
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.numerics.tensors import overwrite
@@ -35,7 +35,7 @@ class Buffers:
             for name, table, entry in private.buffer_entries(model):
                 if type(buffer := table[entry]) is not Tensor:  # as a lazy one, or None
                     continue
-                key, count = hash((id(table), entry)), private.write_count(buffer)
+                key, count = _key(table, entry), private.write_count(buffer)
                 if self._write_counts.setdefault(key, count) != count:
                     self._write_counts[key] = None
                 is_small = buffer.numel() <= thresholds.LARGEST_COPIED_CONSTANT
@@ -52,7 +52,16 @@ class Buffers:
         if self._are_copies_of(buffers):
             private.copy_all([*self._copies.values()], [*buffers.values()])
         else:
-            self._copies = {key: buffer.clone() for key, buffer in buffers.items()}
+            self._copies = self.copies()
+
+    def copies(self) -> dict[int, Tensor]:
+        return {key: buffer.clone() for key, buffer in self._now().items()}
+
+    def by_name(self, model: nn.Module, copies: dict[int, Tensor]) -> dict[str, Tensor]:
+        """Return those of the copies that are one model's, by their names without wrappers."""
+        entries = private.buffer_entries(unwrapped(model))
+        keys = {plain_name(name): _key(table, entry) for name, table, entry in entries}
+        return {name: copies[key] for name, key in keys.items() if key in copies}
 
     def restore_if_non_finite(self) -> None:
         """Put them back if a NaN batch has spoiled any, which happens long before its step."""
@@ -66,8 +75,7 @@ class Buffers:
     def as_before_the_forward(self) -> Iterator[None]:
         """For a second call, whose own writes to them are undone afterwards."""
         with private.unobserved():
-            buffers = self._now()
-            now = {key: buffer.clone() for key, buffer in buffers.items()}
+            buffers, now = self._now(), self.copies()
         try:
             if self._are_copies_of(buffers):
                 _overwrite_all(buffers, self._copies)
@@ -85,6 +93,10 @@ class Buffers:
 
     def _are_copies_of(self, buffers: dict[int, Tensor]) -> bool:
         return bool(buffers) and _forms(buffers) == _forms(self._copies)
+
+
+def _key(table: dict[str, Any], entry: str) -> int:
+    return hash((id(table), entry))
 
 
 def _forms(tensors: dict[int, Tensor]) -> list[tuple[object, ...]]:

@@ -1,0 +1,1 @@
+"""Holds a checkpoint against the report of the run that is said to have made it."""
