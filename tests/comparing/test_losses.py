@@ -192,6 +192,21 @@ def test_a_relu_within_a_rounding_of_zero(rows):
     assert_clean(gradaudit.compare(nudged(0.0), nudged(-5e-7)))
 
 
+@pytest.mark.parametrize(
+    ("activation", "is_smooth"),
+    [(F.silu, True), (F.relu, False), (lambda x: x * (x > 0), False), (lambda x: x.abs(), False)],
+)
+def test_only_a_kink_takes_more_samples(rows, activation, is_smooth):
+    model, calls = nn.Linear(8, 4), []
+
+    def loss(factor):
+        calls.append(factor)
+        return activation(factor * model(rows)).square().mean()
+
+    only_error(gradaudit.compare((lambda: loss(1.0), model), (lambda: loss(1.001), model)), RULE)
+    assert (len(calls) == 4) == is_smooth
+
+
 def test_the_noise_of_frozen_layers_counts(rows):
     model = Net().bfloat16().requires_grad_(False)
     model.head.bias.requires_grad_()

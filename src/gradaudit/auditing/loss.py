@@ -145,23 +145,17 @@ class Loss:
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Undo the calls in the block without recording them, as compiled code needs.
-
-        They are taken to touch the tensors, modules and generators that the recorded call did.
-        """
+        """Undo the calls in the block without recording them, as compiled code needs."""
         assert self.recording is not None
         first = self.recording.builder
         with (
-            self._state.borrowed(snapshots=False, finds_modules=False) as recording,
+            self._state.undone_like(self.recording),
             self._user_context(),
-            no_accumulation_hooks(self.recording.builder.leaves.values()),
+            no_accumulation_hooks(first.leaves.values()),
         ):
-            recording.builder.aliasing.inherit_originals(first.aliasing)
-            recording.builder.generators.update(first.generators)
             for leaf in first.leaves.values():
                 self._state.set_gradient_aside(leaf)
             yield
-        recording.release()
 
     def backward_from(self, roots: list[Tensor], seeds: list[Tensor]) -> None:
         """Within ``unrecorded``. A graph that is older than the audit is kept for the user."""

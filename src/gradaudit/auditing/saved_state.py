@@ -95,6 +95,15 @@ class SavedState:
             yield recording
         recording.raise_if_failed()
 
+    @contextmanager
+    def undone_like(self, earlier: Recording) -> Iterator[None]:
+        """For calls that nothing may listen to, which touch what an earlier one was seen to."""
+        with self.borrowed(snapshots=False, finds_modules=False) as recording:
+            recording.builder.aliasing.inherit_originals(earlier.builder.aliasing)
+            recording.builder.generators.update(earlier.builder.generators)
+            yield
+        recording.release()
+
     def move(self, parameter: Tensor, direction: Tensor, share: float) -> None:
         """Until the end of ``borrowed``."""
         self._moved.add(id(parameter))

@@ -15,7 +15,7 @@ from gradaudit.comparing.module_calls import ModuleTracer
 from gradaudit.comparing.rerounding import Rerounding
 from gradaudit.comparing.sample import Jitter, Key, Place, Quantity, Sample
 from gradaudit.numerics.tensors import dense
-from gradaudit.report.failures import raise_if_from_signal_handler, raise_if_out_of_memory
+from gradaudit.report.failures import failure_of_users_code
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.memory.store import LoadedOnUse
@@ -29,8 +29,6 @@ from gradaudit.torch_api.patches import applied
 from gradaudit.torch_api.training_hooks import compiled_call_patches, no_accumulation_hooks
 
 mark_audit_boundary(__name__)
-
-_LONGEST_ERROR = 200
 
 
 class LossSide:
@@ -68,9 +66,7 @@ class LossSide:
         try:
             return self._run_eagerly(jitter)
         except Exception as error:
-            raise_if_out_of_memory(error)
-            raise_if_from_signal_handler(error)
-            why = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_ERROR]
+            why = failure_of_users_code(error)
             raise UncheckedError(f"a further call of it fails ({why})") from error
 
     def release(self) -> None:
@@ -101,24 +97,17 @@ class LossSide:
         sample.examples[None], sample.draws = [examples], draws.draws
         sample.places[Key(Quantity.LOSS)] = Place(Origin(()).at_definition(self._loss_fn))
         sample.has_compiled_code = self._has_compiled_code
-        sample.rounding = 0.0 if mode is None else mode.rounding
+        if mode is not None:
+            sample.rounding, sample.is_smooth = mode.rounding, mode.is_smooth
         return sample
 
     def _run_compiled(self, eager: Sample) -> Sample:
         """Nothing of ours may listen here. The call is taken to write where the eager one did."""
         assert self._first is not None
-        first = self._first.builder
-        with (
-            self._state.borrowed(snapshots=False, finds_modules=False) as recording,
-            private.with_gradients(),
-            compiler.compiling(),
-        ):
-            recording.builder.aliasing.inherit_originals(first.aliasing)
-            recording.builder.generators.update(first.generators)
+        with self._state.undone_like(self._first), private.with_gradients(), compiler.compiling():
             loss = self._loss()
             self._backward(loss)
             tensors = self._results(loss)
-        recording.release()
         return replace(eager, tensors=tensors)
 
     def _loss(self) -> Tensor:

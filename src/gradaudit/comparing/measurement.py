@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from gradaudit.auditing.compiled.rounding import MARGIN
+from gradaudit.auditing.compiled.rounding import MARGIN, residue_of_an_element
 from gradaudit.auditing.progress import show_progress
 from gradaudit.comparing.gaps import Gap, Gaps, Totals, share
 from gradaudit.comparing.sample import Jitter, Key, Quantity, Sample, Step
@@ -128,9 +128,8 @@ def _add_sample(measurement: Measurement, number: int, jitter: Jitter) -> None:
 
 
 def _allow_residues(gaps: Collection[Gap]) -> None:
-    """A gradient that cancels exactly on one side may leave a rounding on the other."""
-    elements = max(sum(gap.elements for gap in gaps), 1)
-    residue = MARGIN * eps(torch.float32) * Totals.of(gaps).size / math.sqrt(elements)
+    elements = sum(gap.elements for gap in gaps)
+    residue = residue_of_an_element(eps(torch.float32), Totals.of(gaps).size, elements)
     for gap in gaps:
         gap.allow(*[residue * math.sqrt(gap.elements)] * 2)
 
@@ -143,8 +142,9 @@ def _is_beyond_doubt(measurement: Measurement) -> bool:
             # Where the gradient agrees, the loss or the norm is all that can be reported.
             own = [q for q in (Quantity.GRADIENT, *FROM_THE_FORWARD) if (q, step) in differing]
             totals = measurement.totals(own[0], step)
-            least = max(_BEYOND_ANY_KINK * totals.size, _TIMES_THE_LIMIT * totals.limit)
-            return totals.error > least
+            is_smooth = all(samples and samples[0].is_smooth for samples in measurement.jittered)
+            by_a_kink = 0.0 if is_smooth else _BEYOND_ANY_KINK * totals.size
+            return totals.error > max(by_a_kink, _TIMES_THE_LIMIT * totals.limit)
     return all(measurement.jittered)  # an update has no kinks, since both get the same gradient
 
 

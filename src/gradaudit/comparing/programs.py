@@ -9,16 +9,11 @@ from pathlib import Path
 
 from gradaudit.comparing.gaps import are_same_weights
 from gradaudit.comparing.launch import Launch, ProgramError
-from gradaudit.comparing.measurement import ROLES, Measurement, gaps_between, measure_noise
+from gradaudit.comparing.measurement import ROLES, gaps_between, measure_noise
 from gradaudit.comparing.names import partners
 from gradaudit.comparing.sample import Jitter, Key, Quantity, Sample
 from gradaudit.comparing.step_files import RecordedRun
-from gradaudit.comparing.step_findings import (
-    allow_for_weights,
-    judge_edits,
-    judge_losses,
-    judge_updates,
-)
+from gradaudit.comparing.step_findings import StepComparison
 from gradaudit.comparing.verdict import judge, mark_unpaired
 from gradaudit.report.acceptance import Acceptance
 from gradaudit.report.finding import some_of
@@ -102,42 +97,22 @@ def compare_programs(starts: tuple[Start, Start], steps: int, folder: Path) -> R
         weights = sum(map(prod, shapes.values()))
         report.coverage = Coverage(scope, len(shapes), weights, report.coverage.notes)
         measurement = gaps_between(reference, candidate, _keys(theirs, ours, names))
-        _measure_and_judge(measurement, theirs, ours, acceptance, report)
+        _measure_and_judge(StepComparison(measurement, theirs, ours, acceptance, report))
     acceptance.note_unmatched(report)
     return report
 
 
-def _measure_and_judge(
-    measurement: Measurement,
-    theirs: RecordedRun,
-    ours: RecordedRun,
-    acceptance: Acceptance,
-    report: Report,
-) -> None:
-    allow_for_weights(measurement, theirs, ours)
-    if not all(measurement.of(Quantity.LOSS, step) for step in measurement.steps):
-        report.coverage.notes.append("the loss was not compared, since no backward began at one")
-    # A sum over other micro-batches or ranks may differ, though the step is the same.
-    measurement.gaps.advisory = {
-        key
-        for key in measurement.gaps.by_key
-        if key.quantity is Quantity.LOSS and _layout(theirs, key) != _layout(ours, key)
-    }
+def _measure_and_judge(steps: StepComparison) -> None:
+    measurement = steps.measurement
+    steps.allow_for_weights()
+    steps.set_aside_split_losses()
     measure_noise(measurement, _MOST_ROUNDS)
     if measurement.obstacle is None:
-        judge_edits(measurement, acceptance, report)
-    judge(measurement, acceptance, report)
+        steps.judge_edits()
+    judge(measurement, steps.acceptance, steps.report)
     if measurement.obstacle is None:
-        judge_updates(measurement, theirs, ours, acceptance, report)
-        layouts = {
-            key: (_layout(theirs, key), _layout(ours, key)) for key in measurement.gaps.advisory
-        }
-        judge_losses(measurement, layouts, acceptance, report)
-
-
-def _layout(run: RecordedRun, key: Key) -> list[int]:
-    """Return how many backward calls each rank has made in a step."""
-    return [len(entry.losses) for entry in run.entries(key.step or 0)]
+        steps.judge_updates()
+        steps.judge_split_losses()
 
 
 def _why_no_steps(run: RecordedRun) -> str:

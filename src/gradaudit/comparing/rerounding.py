@@ -18,7 +18,7 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.reductions import sample
 from gradaudit.numerics.tensors import flat_tensors, is_dense_block, is_plain
-from gradaudit.tape.operators import PRODUCTS, Traits, traits_of
+from gradaudit.tape.operators import PRODUCTS, SMOOTH, Traits, traits_of
 from gradaudit.tape.replay.domains import has_domain, require_domain
 from gradaudit.tape.replay.jitter import product_rounding
 from gradaudit.torch_api import private
@@ -42,6 +42,7 @@ class Rerounding(private.TorchDispatchMode):
     def __init__(self, jitter: Jitter, before_draw: Listener) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.rounding = 0.0  # of the coarsest result so far
+        self.is_smooth = True  # until an operator may have taken a decision on a rounded number
         self._jitter, self._before_draw = jitter, before_draw
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,6 +50,7 @@ class Rerounding(private.TorchDispatchMode):
         if any(map(is_wrapper, types)):
             return NotImplemented  # we then see what it does with this rank's part
         if not traits.builtin or types or is_working_out_shapes():
+            self.is_smooth &= traits.view or traits.communicates
             return func(*args, **kwargs)
         if traits.seeded or has_domain(traits.name):
             with private.unobserved():
@@ -57,6 +59,7 @@ class Rerounding(private.TorchDispatchMode):
                 if has_domain(traits.name):
                     require_domain(traits, args)
         result = func(*args, **kwargs)
+        self.is_smooth = self.is_smooth and _is_smooth(traits, args, result)
         if not (traits.view or traits.written) and _rounds(traits, args, result):
             # A forward also returns statistics and workspaces, which its backward must get back.
             results = flat_tensors(result)[: None if "backward" in traits.name else 1]
@@ -90,6 +93,19 @@ class Rerounding(private.TorchDispatchMode):
         """
         widest = jitter_amplitude(rounding)
         return widest if self._jitter.seed else min(widest, _USUAL_ROUNDINGS * rounding)
+
+
+def _is_smooth(traits: Traits, args: Any, result: Any) -> bool:
+    """A kernel that torch does not see begins with empty memory, and may decide anything."""
+    if traits.uninitialised:
+        return False
+    if traits.view or "backward" in traits.name or not any(map(_is_rounded, flat_tensors(args))):
+        return True
+    return traits.name in SMOOTH and all(map(_is_rounded, flat_tensors(result)[:1]))
+
+
+def _is_rounded(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _rounds(traits: Traits, args: Any, result: Any) -> bool:

@@ -105,6 +105,7 @@ class Sample:
     # Only with a jitter:
     draws: list[Draw] = field(default_factory=list)
     rounding: float = 0.0  # of the coarsest arithmetic
+    is_smooth: bool = False  # it is known to have no kink, such as a ReLU or a choice of experts
 
     def place_of(self, quantity: Quantity, step: Step, names: Sequence[str] = ()) -> Place | None:
         """Return the line for the first of these parameters that has one, or for the whole step."""

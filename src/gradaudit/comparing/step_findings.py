@@ -1,7 +1,8 @@
 """Judges what only whole steps have: updates, edits between steps, and losses in several parts."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import ne
 
 from gradaudit.comparing.findings import RULE, Cause, common_factor, finding_for
 from gradaudit.comparing.gaps import Offset
@@ -24,99 +25,121 @@ _SAME_FACTOR = 0.02
 Layout = list[int]  # the backward calls of each rank
 
 
-def allow_for_weights(measurement: Measurement, theirs: RecordedRun, ours: RecordedRun) -> None:
-    """An update is known only to the rounding of the weight that it is added to."""
-    for key, gap in measurement.gaps.by_key.items():
-        if key.quantity not in (Quantity.UPDATE, Quantity.WEIGHT):
-            continue
-        rounding = max(eps(run.pieces(key)[0].file.dtype) for run in (theirs, ours))
-        if key.quantity is Quantity.WEIGHT:
-            gap.floor = Offset(*[2 * rounding * gap.size] * 2)
-            continue
-        least = rounding * norm(finite(theirs.weights_after(key)))
-        if is_low_precision(rounding):  # then so are its moments
-            least += thresholds.ROUNDINGS_OF_A_DIFFERENCE * rounding * gap.size
-        gap.allow(least + _ROUNDING_OF_A_RATE * gap.size, least)
+@dataclass(frozen=True)
+class StepComparison:
+    """The measured steps of two programs, and the report that the findings go into."""
 
+    measurement: Measurement
+    theirs: RecordedRun
+    ours: RecordedRun
+    acceptance: Acceptance
+    report: Report
 
-def judge_edits(measurement: Measurement, acceptance: Acceptance, report: Report) -> None:
-    """Report weights that part between steps, and drop the gradients that were taken at them."""
-    if not (wrong := _differing_by_step(measurement, Quantity.WEIGHT)):
-        return
-    first = next(iter(wrong))
-    finding = finding_for(measurement, wrong[first])
-    finding.message = f"between steps, the programs change weights differently: {finding.message}"
-    finding.label = "the weights were equal after this step"
-    finding.advice = "look for code that clamps, decays, averages or loads weights"
-    place = measurement.plain[1].place_of(Quantity.UPDATE, (first or 0) - 1, finding.parameters)
-    enter(Cause(finding, place), list(wrong), acceptance, report)
-    gaps = measurement.gaps
-    gaps.by_key = {
-        key: gap
-        for key, gap in gaps.by_key.items()
-        if not (key.step in wrong and key.quantity in FROM_THE_FORWARD)
-    }
-    if finding.severity is not Severity.ERROR:
-        report.unchecked.append(f"the gradients from step {first} on: they are of other weights")
+    def allow_for_weights(self) -> None:
+        """An update is known only to the rounding of the weight that it is added to."""
+        for key, gap in self.measurement.gaps.by_key.items():
+            if key.quantity not in (Quantity.UPDATE, Quantity.WEIGHT):
+                continue
+            rounding = max(eps(run.pieces(key)[0].file.dtype) for run in (self.theirs, self.ours))
+            if key.quantity is Quantity.WEIGHT:
+                gap.floor = Offset(*[2 * rounding * gap.size] * 2)
+                continue
+            least = rounding * norm(finite(self.theirs.weights_after(key)))
+            if is_low_precision(rounding):  # then so are its moments
+                least += thresholds.ROUNDINGS_OF_A_DIFFERENCE * rounding * gap.size
+            gap.allow(least + _ROUNDING_OF_A_RATE * gap.size, least)
 
+    def set_aside_split_losses(self) -> None:
+        """A sum over other micro-batches or ranks may differ, though the step is the same."""
+        measurement = self.measurement
+        if not all(measurement.of(Quantity.LOSS, step) for step in measurement.steps):
+            note = "the loss was not compared, since no backward began at one"
+            self.report.coverage.notes.append(note)
+        losses = (key for key in measurement.gaps.by_key if key.quantity is Quantity.LOSS)
+        measurement.gaps.advisory = {key for key in losses if ne(*self._layouts(key))}
 
-def judge_updates(
-    measurement: Measurement,
-    theirs: RecordedRun,
-    ours: RecordedRun,
-    acceptance: Acceptance,
-    report: Report,
-) -> None:
-    """Both optimizers were given the reference's gradient, so this is a cause of its own."""
-    lacking = {
-        key.name
-        for keys in _differing_by_step(measurement, Quantity.GRADIENT).values()
-        for key in keys
-        if not (theirs.pieces(key) and ours.pieces(key))  # a gradient that is None cannot be given
-    }
-    by_step = _differing_by_step(measurement, Quantity.UPDATE)
-    by_step = {step: [k for k in keys if k.name not in lacking] for step, keys in by_step.items()}
-    if not (wrong := {step: keys for step, keys in by_step.items() if keys}):
-        return
-    first = next(iter(wrong))
-    finding = finding_for(measurement, wrong[first])
-    finding.label = "given the same gradient, this step moves the weights differently"
-    if (factor := common_factor(measurement, Quantity.UPDATE, first)) is not None:
-        finding.message = f"the update is {factor.text} times the reference's"
-    settings = [_settings_of(run, first, finding.parameters[0]) for run in (theirs, ours)]
-    if changes := _changed_settings(*settings):
-        finding.message += f": {'; '.join(changes)}"
-    else:
-        finding.advice = "its settings are the same: look at the optimizer's code and its state"
-    place = measurement.plain[1].place_of(Quantity.UPDATE, first, finding.parameters)
-    enter(Cause(finding, place), list(wrong), acceptance, report)
+    def judge_edits(self) -> None:
+        """Report weights that part between steps, and drop the gradients taken at them."""
+        measurement = self.measurement
+        if not (wrong := _differing_by_step(measurement, Quantity.WEIGHT)):
+            return
+        first = next(iter(wrong))
+        finding = finding_for(measurement, wrong[first])
+        finding.message = (
+            f"between steps, the programs change weights differently: {finding.message}"
+        )
+        finding.label = "the weights were equal after this step"
+        finding.advice = "look for code that clamps, decays, averages or loads weights"
+        place = measurement.plain[1].place_of(Quantity.UPDATE, (first or 0) - 1, finding.parameters)
+        enter(Cause(finding, place), list(wrong), self.acceptance, self.report)
+        gaps = measurement.gaps
+        gaps.by_key = {
+            key: gap
+            for key, gap in gaps.by_key.items()
+            if not (key.step in wrong and key.quantity in FROM_THE_FORWARD)
+        }
+        if finding.severity is not Severity.ERROR:
+            self.report.unchecked.append(
+                f"the gradients from step {first} on: they are of other weights"
+            )
 
+    def judge_updates(self) -> None:
+        """Both optimizers were given the reference's gradient, so this is a cause of its own."""
+        measurement = self.measurement
+        lacking = {
+            key.name
+            for keys in _differing_by_step(measurement, Quantity.GRADIENT).values()
+            for key in keys
+            if not (self.theirs.pieces(key) and self.ours.pieces(key))  # None cannot be given
+        }
+        by_step = _differing_by_step(measurement, Quantity.UPDATE)
+        by_step = {
+            step: [k for k in keys if k.name not in lacking] for step, keys in by_step.items()
+        }
+        if not (wrong := {step: keys for step, keys in by_step.items() if keys}):
+            return
+        first = next(iter(wrong))
+        finding = finding_for(measurement, wrong[first])
+        finding.label = "given the same gradient, this step moves the weights differently"
+        if (factor := common_factor(measurement, Quantity.UPDATE, first)) is not None:
+            finding.message = f"the update is {factor.text} times the reference's"
+        settings = [
+            _settings_of(run, first, finding.parameters[0]) for run in (self.theirs, self.ours)
+        ]
+        if changes := _changed_settings(*settings):
+            finding.message += f": {'; '.join(changes)}"
+        else:
+            finding.advice = "its settings are the same: look at the optimizer's code and its state"
+        place = measurement.plain[1].place_of(Quantity.UPDATE, first, finding.parameters)
+        enter(Cause(finding, place), list(wrong), self.acceptance, self.report)
 
-def judge_losses(
-    measurement: Measurement,
-    layouts: Mapping[Key, tuple[Layout, Layout]],
-    acceptance: Acceptance,
-    report: Report,
-) -> None:
-    """Judge the losses of steps that are split differently, if nothing else in them differs."""
-    gaps = measurement.gaps
-    if any(key.quantity in FROM_THE_FORWARD for key in gaps.differing()):
-        return
-    wrong = [key for key in gaps.by_key if key in layouts and gaps.by_key[key].differs]
-    if not wrong:
-        return
-    theirs, ours = (float(sample.tensors[wrong[0]]) for sample in measurement.plain)
-    text = (
-        f"the losses of its backward calls come to {ours:.6g}, and the reference's to {theirs:.6g}"
-    )
-    if theirs and _is_a_count(ours / theirs, *layouts[wrong[0]]):
-        report.coverage.notes.append(f"the candidate divides the gradient, not the loss: {text}")
-        return
-    finding = Finding(RULE, Severity.WARNING, f"the gradient agrees, but {text}")
-    finding.step, finding.label = wrong[0].step, "the loss differs"
-    finding.advice = "this is harmless if the gradient is divided later, unless clipping hides it"
-    place = measurement.plain[1].place_of(Quantity.LOSS, wrong[0].step)
-    enter(Cause(finding, place), [key.step for key in wrong], acceptance, report)
+    def judge_split_losses(self) -> None:
+        """Judge the losses of steps that are split differently, if nothing else in them differs."""
+        measurement, gaps = self.measurement, self.measurement.gaps
+        if any(key.quantity in FROM_THE_FORWARD for key in gaps.differing()):
+            return
+        wrong = [key for key in gaps.by_key if key in gaps.advisory and gaps.by_key[key].differs]
+        if not wrong:
+            return
+        theirs, ours = (float(sample.tensors[wrong[0]]) for sample in measurement.plain)
+        text = f"the losses of its backward calls come to {ours:.6g}"
+        text += f", and the reference's to {theirs:.6g}"
+        if theirs and _is_a_count(ours / theirs, *self._layouts(wrong[0])):
+            self.report.coverage.notes.append(
+                f"the candidate divides the gradient, not the loss: {text}"
+            )
+            return
+        finding = Finding(RULE, Severity.WARNING, f"the gradient agrees, but {text}")
+        finding.step, finding.label = wrong[0].step, "the loss differs"
+        finding.advice = (
+            "this is harmless if the gradient is divided later, unless clipping hides it"
+        )
+        place = measurement.plain[1].place_of(Quantity.LOSS, wrong[0].step)
+        enter(Cause(finding, place), [key.step for key in wrong], self.acceptance, self.report)
+
+    def _layouts(self, key: Key) -> list[Layout]:
+        steps = (run.entries(key.step or 0) for run in (self.theirs, self.ours))
+        return [[len(entry.losses) for entry in entries] for entries in steps]
 
 
 def _is_a_count(factor: float, theirs: Layout, ours: Layout) -> bool:

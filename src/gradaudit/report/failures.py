@@ -18,6 +18,7 @@ _OUT_OF_MEMORY_PHRASES = (
     "alloc_failed",  # cuBLAS and its kin
     "allocation_failed",  # cuDNN 9
 )
+_LONGEST_USER_ERROR = 200  # a compiler's errors run to pages
 
 TAPE_LEVEL = logging.DEBUG // 2
 """A tape's dump is long, so it is logged only on request, beneath DEBUG."""
@@ -53,6 +54,13 @@ def raise_if_from_signal_handler(error: Exception) -> None:
     codes = {getattr(f, "__code__", getattr(type(f).__call__, "__code__", None)) for f in functions}
     if any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__)):
         raise error
+
+
+def failure_of_users_code(error: Exception) -> str:
+    """Describe it in one line. An exception that says nothing about that code is raised again."""
+    raise_if_out_of_memory(error)
+    raise_if_from_signal_handler(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_USER_ERROR]
 
 
 def describe_failure(error: BaseException) -> str:

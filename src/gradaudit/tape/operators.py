@@ -96,6 +96,20 @@ _DERIVATIVE_TRUSTED = (
         _fused_rms_norm _grouped_mm"""
     )
 )
+# A small move of their inputs moves their value and their slope little. Any other may have a kink.
+SMOOTH = (
+    LINEAR
+    | GATHERS
+    | _IGNORE_SELF
+    | _BATCH_NORMS
+    | FUSED_ATTENTION
+    | _names(
+        """clone cat stack repeat flip roll tril triu where masked_fill neg constant_pad_nd split
+        exp expm1 log log1p pow sqrt rsqrt reciprocal sin cos tanh sigmoid erf gelu silu softplus
+        _softmax _safe_softmax _log_softmax logsumexp nll_loss_forward nll_loss2d_forward mse_loss
+        native_layer_norm native_group_norm _fused_rms_norm var native_dropout"""
+    )
+)
 
 
 # An operator parses its arguments from its schema, which takes three times as long as these do.

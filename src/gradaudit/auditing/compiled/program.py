@@ -16,15 +16,13 @@ from gradaudit.numerics.precision import Precision
 from gradaudit.numerics.random_pool import draw, seed_of
 from gradaudit.numerics.random_state import devices_in_use, seed_default_generators
 from gradaudit.numerics.tensors import dense, is_plain, laid_out, overwrite
-from gradaudit.report.failures import raise_if_from_signal_handler, raise_if_out_of_memory
+from gradaudit.report.failures import failure_of_users_code
 from gradaudit.report.unchecked import UncheckedError
 from gradaudit.tape.graph import Kind, Op, Tape
 from gradaudit.tape.operators import has_dropout
 from gradaudit.tape.origin import any_is_compiled
 from gradaudit.tape.replay.jitter import rounding_of
 from gradaudit.torch_api import compiler, private
-
-_LONGEST_ERROR = 200  # a compiler's errors run to pages
 
 Move = Callable[[str, Tensor], Tensor]
 """Gives the new contents of a weight, from its name and its present contents."""
@@ -128,10 +126,8 @@ class Program:
         try:
             yield
         except Exception as error:
-            raise_if_out_of_memory(error)
-            raise_if_from_signal_handler(error)
+            why = failure_of_users_code(error)
             how = "compiled" if mode in (Mode.COMPILING, Mode.COMPILED) else "eagerly"
-            why = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_ERROR]
             raise CallError(f"{self.subject}: it fails when it is run {how} ({why})") from error
 
 

@@ -115,9 +115,8 @@ class Rounding:
         floors = {n: max(long_sum, 2 * eps(tensors[n].dtype)) * size for n, size in sizes.items()}
         if part == "values":
             return floors
-        # A gradient that cancels exactly in eager code may leave the rounding of its terms.
         count = sum(tensor.numel() for tensor in tensors.values())
-        residue = MARGIN * rounding * hypot(*sizes.values()) / sqrt(max(count, 1))
+        residue = residue_of_an_element(rounding, hypot(*sizes.values()), count)
         return {n: max(size, residue * sqrt(tensors[n].numel())) for n, size in floors.items()}
 
     def _sample(self, samples: int) -> None:
@@ -149,6 +148,11 @@ class Rounding:
             return norm(minus(getattr(ours, part)[name], wide)) < gap.distance.whole / 2
         gap.noise = gap.noise.or_more(_distance(wide, getattr(self._eager, part)[name]))
         return not gap.is_beyond_noise
+
+
+def residue_of_an_element(rounding: float, size: float, elements: int) -> float:
+    """What may be left where a gradient cancels exactly in other code, given the whole's norm."""
+    return MARGIN * rounding * size / sqrt(max(elements, 1))
 
 
 def minus(first: Tensor, second: Tensor) -> Tensor:
