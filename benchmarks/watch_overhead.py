@@ -3,12 +3,12 @@
     python -m benchmarks.watch_overhead [small|tiny|short|shortest|memory] [device]
 
 Runs taken back to back drift by more than the overhead. So a plain, a watched and a guarded twin,
-each in its own process, take short blocks of steps in turns.
+each in its own process, take short blocks of steps in turns. A fourth takes only fingerprints.
 """
 
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -18,9 +18,26 @@ import torch
 
 from benchmarks.workloads import seconds, small_llama, small_mlp
 from gradaudit import guard, watch
+from gradaudit.numerics.fingerprints import Fingerprints
 from gradaudit.watching import scheduler
 
-CONTEXTS = {"plain": None, "watch": watch, "guard": guard}
+
+@contextmanager
+def fingerprints_alone(model, optimizer):
+    """The three passes that the account of an update needs, and nothing else of a watch."""
+
+    def take(*kinds):
+        with torch.no_grad():
+            for kind in kinds:
+                Fingerprints((id(p), getattr(p, kind)) for p in parameters)
+
+    parameters = list(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: take("grad", "data"))
+    optimizer.register_step_post_hook(lambda *_: take("data"))
+    yield None
+
+
+CONTEXTS = {"plain": None, "watch": watch, "guard": guard, "fingerprints": fingerprints_alone}
 WORKLOADS = {
     "small": small_llama,
     "tiny": partial(small_llama, batch=4, length=64, width=128),
@@ -73,8 +90,10 @@ def overhead(size, device="cpu"):
             pipes[n].send(True)
             totals[n] += pipes[n].recv()
     step = 1000 * totals[0] / STEPS
-    watched, guarded = (total / totals[0] - 1 for total in totals[1:])
-    print(f"{STEPS:,} steps of {step:.3g} ms: watch {watched:.1%}, guard {guarded:.1%}")
+    added = [
+        f"{name} {total / totals[0] - 1:.1%}" for name, total in zip(CONTEXTS, totals, strict=True)
+    ]
+    print(f"{STEPS:,} steps of {step:.3g} ms: {', '.join(added[1:])}")
     print(*(pipe.recv() for pipe in pipes), sep="")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import json
 import os
 import pickle
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from collections import namedtuple
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,12 +21,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 import gradaudit
 from gradaudit import UsageError
 from gradaudit.capturing.values import NotCaptured
+from gradaudit.live.inventory import Inventory
+from gradaudit.report.acceptance import Acceptance
 from gradaudit.watching.capture.spikes import RecentRange
+from gradaudit.watching.session import Watch, _files
 from tests.support import ROOT, assert_clean, only_error
 
 NAN = float("nan")
@@ -154,6 +159,14 @@ def test_an_error_that_comes_to_no_step_is_captured(tmp_path, ends_by):
     assert torch.equal(gradaudit.load_step(tmp_path / "step-0").calls[0][0][0], x)
 
 
+def test_it_keeps_no_model_alive(tmp_path):
+    files, given = _files(tmp_path / "report.json"), (None, Acceptance())
+    with Watch(Inventory(None, None), None, id, files, *given, capture=tmp_path):
+        weight = weakref.ref(train(None, steps=2, begin=None)[0][0].weight)
+        gc.collect()
+        assert weight() is None
+
+
 def test_an_earlier_capture_stays(captured):
     before = names(captured)
     train(captured.parent, {5: float("inf")})
@@ -177,7 +190,7 @@ class TakesAnything(nn.Linear):
 def test_arguments_come_back_as_they_were(tmp_path):
     model, x = TakesAnything(4, 1), torch.full((3, 4), NAN)
     images = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last)
-    packed, cycle = pack_sequence([torch.ones(2), torch.ones(1)]), []
+    packed, cycle = PackedSequence(x, torch.tensor([2, 1], device="cpu")), []
     cycle.append(cycle)
     plain = {1: (None, True, "a\nb", 2**40, float("inf")), "slice": slice(1, None), "d": torch.half}
     host = {"device": "cpu"}
@@ -334,6 +347,15 @@ def test_a_damaged_or_foreign_folder(captured, message):
     with pytest.raises(UsageError, match=message):
         gradaudit.load_step(captured)
     assert not (captured / "ran").exists()
+
+
+def test_the_sample_of_format_1_opens_whole():
+    step, model = gradaudit.load_step(Path(__file__).with_name("format-1")), nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    step.restore(model, optimizer)
+    ((args, _),), (labels,) = step.calls, step.tensors
+    assert (step.step, labels.tolist()) == (3, [[float("inf")]]) and args[0].tolist() == [[1, 2]]
+    assert int(optimizer.state[model.bias]["step"]) == 3 and model.weight.isfinite().all()
 
 
 def test_bad_arguments(captured):

@@ -125,6 +125,32 @@ def test_lightning(tmp_path):
         check(0, f"after {steps} steps", tmp_path, f"epoch={epoch}.ckpt", str(tmp_path / "base.pt"))
 
 
+@pytest.mark.parametrize(
+    ("method", "options", "status"),
+    [
+        ("LoraConfig", {"use_dora": True, "modules_to_save": ["norm"]}, 0),
+        ("LoraConfig", {"trainable_token_indices": [3]}, 0),
+        ("IA3Config", {}, 0),
+        ("PromptTuningConfig", {"num_virtual_tokens": 2}, 3),
+    ],
+)
+def test_other_adapters(tmp_path, method, options, status):
+    import peft
+    import transformers as hf
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    base = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
+    base.save_pretrained(tmp_path / "base")
+    config, tokens = getattr(peft, method)(task_type="CAUSAL_LM", **options), torch.arange(32)[None]
+    model = peft.get_peft_model(base, config, adapter_name="final")
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    with gradaudit.watch(model, optimizer, path=tmp_path / "report.json", on_finding=id):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    model.save_pretrained(tmp_path)
+    check(status, "as at the start", tmp_path, base=str(tmp_path / "base"))
+
+
 def test_experts_that_transformers_renames_in_its_files(tmp_path):
     import transformers as hf
 

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -219,6 +220,26 @@ def test_checkpoints_and_a_resume():
     save(model, "final.safetensors")
     verify(0, "as at a checkpoint, after 4 steps", "early.safetensors")
     verify(0, "as at the end, after 9 steps")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "status", "text"), [(9, 0, "after 2 steps"), (-9, 3, "all of")]
+)
+def test_saving_an_optimizer_counts_as_a_checkpoint(monkeypatch, seconds, status, text):
+    monkeypatch.setattr(snapshots, "_FREE_SECONDS", seconds)
+    model, optimizer, run = begin()
+    with run:
+        steps(model, optimizer, 2)
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
+        steps(model, optimizer, 2)
+    verify(status, text, "last.pt")
+
+
+def test_a_new_head_and_added_rows():
+    train()
+    for rows, status, text in ((9, 0, "the run added 1, such as second.w"), (3, 3, "more rows")):
+        other = {"second.weight": torch.ones(rows, 4, device="cpu")}
+        verify(status, text, base=change("base.safetensors", partial(dict.update, **other)))
 
 
 def test_a_checkpoint_whose_digests_were_dropped(monkeypatch):

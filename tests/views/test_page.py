@@ -14,6 +14,7 @@ import gradaudit
 from gradaudit import Report
 from gradaudit.report.finding import Location, Severity
 from gradaudit.report.report import LedgerEntry, Movement, Refusal
+from tests.capturing.test_capture import NAN, skipping, train
 from tests.support import ROOT, command
 
 SAMPLES = ROOT / "tests" / "report"
@@ -63,6 +64,23 @@ def test_a_watched_run(show, watched):
     assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") >= 2
     assert page.locator(".track").count() == len(watched.findings)
     assert page.locator("polyline").count() == 2 * len(watched.ledger) > 0
+
+
+def test_a_guarded_run_leads_with_its_outcome(show, tmp_path):
+    folder = tmp_path / HOSTILE.replace("/", "")
+    entry = {"rule": "detached", "parameters": "w", "reason": HOSTILE}
+    _, _, report = train(folder, {20: 50, 25: NAN}, steps=30, begin=skipping, accept=entry)
+    page = show(Report.load(report.to_json()).to_html())
+    assert page.inner_text("h1") == "Kept out"
+    assert "The guard kept this from the weights." in page.inner_text("header")
+    rows = page.locator("#timeline td:first-child").all_inner_texts()
+    assert rows[0].startswith("loss, log scale")
+    assert rows[1:] == ["loss not finite", "audits", "non-finite", "refused", "captured"]
+    assert page.locator("#timeline .intended i").count() == 2
+    assert folder.name in page.inner_text("#captures") and HOSTILE in page.inner_text("#provenance")
+    assert page.locator("script").count() == 1
+    watched = train(None, {2: NAN})[2]
+    assert "Something moves the weights" in show(watched.to_html()).inner_text("header")
 
 
 def test_the_report_command_on_a_diff(show, tmp_path):

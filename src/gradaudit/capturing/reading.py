@@ -26,6 +26,7 @@ from gradaudit.capturing.writing import DRAFT_SUFFIX
 from gradaudit.report.errors import UsageError
 from gradaudit.report.failures import raise_if_out_of_memory
 from gradaudit.report.finding import some_of
+from gradaudit.report.storage import require_version
 from gradaudit.report.text_files import read_json
 from gradaudit.torch_api.distributed import window_of
 
@@ -95,11 +96,7 @@ class StepFiles:
         document = read_json(_regular_file(path))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise UsageError(f"{self._folder} is not a captured step: {path.name} is not ours")
-        if (version := document.get("format_version")) != FORMAT_VERSION:
-            raise UsageError(
-                f"{self._folder} has format version {version}, and this gradaudit reads version "
-                f"{FORMAT_VERSION}; upgrade gradaudit"
-            )
+        require_version(document.get("format_version"), FORMAT_VERSION, self._folder)
         with self.as_damage():
             return msgspec.convert(document, Manifest)
 

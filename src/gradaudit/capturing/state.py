@@ -167,11 +167,7 @@ def _fitting(value: Any, target: Tensor, name: str) -> Any:
 
 def _write(target: Tensor, whole: Any) -> None:
     if isinstance(whole, Tensor):
-        local = distributed.inner(target)
-        if local.shape != target.shape:
-            offsets = distributed.part_of(target, distributed.rank()).offsets
-            whole = distributed.window_of(whole, offsets, local.shape)
-        local.copy_(whole)
+        distributed.inner(target).copy_(distributed.own_part(whole, target))
 
 
 def _sharded_like(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class WeightHistory:
     key: str
     model: str  # its class
     snapshots: list[Snapshot] = field(default_factory=list)
-    dropped: int = 0  # early checkpoints, in a run that has made very many
+    dropped: int = 0  # checkpoints, in a run that has made very many
 
 
 @dataclass(frozen=True)

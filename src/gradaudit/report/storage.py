@@ -88,11 +88,7 @@ def _decode(document: Any, name: str) -> Report:
     version = document.get("format_version") if isinstance(document, dict) else None
     if not isinstance(version, int) or "findings" not in document:
         raise UsageError(f"{name} is not a gradaudit report: no format_version or no findings")
-    if version != FORMAT_VERSION:
-        raise UsageError(
-            f"{name} has format version {version}, and this gradaudit reads version "
-            f"{FORMAT_VERSION}; upgrade gradaudit"
-        )
+    require_version(version, FORMAT_VERSION, name)
     try:
         document = _with_each_text(document, without_placeholder)
         report = msgspec.convert({"origin": None} | document, Report)
@@ -106,6 +102,14 @@ def _decode(document: Any, name: str) -> Report:
         if any(len(set(map(len, boxes))) > 1 for boxes in finding.regions.values()):
             raise UsageError(f"{name} is a damaged report: a tensor's regions differ in rank")
     return report
+
+
+def require_version(found: object, known: int, name: object) -> None:
+    if found != known:
+        raise UsageError(
+            f"{name} has format version {found}, and this gradaudit reads version {known}; "
+            "upgrade gradaudit"
+        )
 
 
 def require_writable(path: str | os.PathLike[str]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import linecache
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, groupby, islice, pairwise
@@ -239,23 +239,31 @@ def any_is_compiled(origins: Iterable[Origin]) -> bool:
 
 def installed_packages_in(origins: Iterable[Origin]) -> set[str]:
     """Return the import names of those with code on any of these stacks, plumbing aside."""
-    spaces = {id(space): space for flat in _distinct_stretches(origins) for space in flat[2::3]}
-    files = {str(each.get("__name__")): each.get("__file__") or "" for each in spaces.values()}
+    files: dict[str, str] = {}
+    for flat in _distinct_stretches(origins, until=_audit_boundaries):
+        files |= {str(each.get("__name__")): each.get("__file__") or "" for each in flat[2::3]}
     modules = [
         name for name, file in files.items() if not _is_plumbing(name) and is_installed(file)
     ]
     return {module.partition(".")[0] for module in modules}
 
 
-def _distinct_stretches(origins: Iterable[Origin]) -> Iterator[tuple[Any, ...]]:
-    """Yield the frames of all, and the callers that several origins share only once."""
+def _distinct_stretches(
+    origins: Iterable[Origin], until: Container[str] = ()
+) -> Iterator[tuple[Any, ...]]:
+    """Yield the frames of all, and the callers that several origins share only once.
+
+    A stack ends at a frame of one of the modules in ``until``.
+    """
     seen: set[int] = set()
     for origin in origins:
         flat = origin.flat
         while flat and id(flat) not in seen:
             seen.add(id(flat))
-            yield flat
-            flat = flat[-1] if len(flat) % 3 else ()
+            names = (each.get("__name__") for each in flat[2::3]) if until else ()
+            end = next((3 * depth for depth, name in enumerate(names) if name in until), None)
+            yield flat[:end]
+            flat = flat[-1] if len(flat) % 3 and end is None else ()
 
 
 def _flat_stack(frame: FrameType | None) -> tuple[Any, ...]:

@@ -106,6 +106,11 @@ def window_of(whole: Tensor, offsets: Sequence[int], shape: Sequence[int]) -> Te
     return whole[tuple(slice(at, at + size) for at, size in zip(offsets, shape, strict=True))]
 
 
+def own_part(whole: Tensor, like: Tensor) -> Tensor:
+    """Return the view of a whole tensor that this rank holds of another, which may be sharded."""
+    return window_of(whole, part_of(like, rank()).offsets, inner(like).shape)
+
+
 def is_flattened(tensor: Tensor) -> bool:
     """Return whether the first FSDP keeps it in a flat buffer, of which each rank has a stretch."""
     return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")

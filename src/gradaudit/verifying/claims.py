@@ -34,6 +34,7 @@ class _Candidate(NamedTuple):
     history: WeightHistory
     snapshot: Snapshot
     match: Match
+    is_adapter: bool
 
     @property
     def lacking(self) -> list[str]:
@@ -52,7 +53,7 @@ def check_claims(checkpoint: Checkpoint, report: Report, base: Checkpoint | None
         return [Claim("weights", Answer.UNKNOWN, _NO_PROVENANCE)]
     matcher = Matcher(checkpoint, is_base=False)
     candidates = [
-        _Candidate(history, snapshot, matcher.match(snapshot))
+        _Candidate(history, snapshot, matcher.match(snapshot), bool(checkpoint.adapter))
         for history in provenance.weights
         for snapshot in history.snapshots[1:]
         if snapshot.digests
@@ -86,6 +87,9 @@ def _weights(best: _Candidate) -> Claim:
         named = "; ".join(f"{kind}: {some_of(names)}" for kind, names in kinds if names)
         is_near = not match.matched.issubset(best.history.snapshots[0].digests)
         is_complete = last.moment == "end" and not (last.gap or best.history.dropped)
+        if match.foreign and best.lacking and not match.different and best.is_adapter:
+            why = f"the adapter is saved in another form than the run held it in; {named}"
+            return Claim("weights", Answer.UNKNOWN, why)
         if is_near or is_complete:
             return Claim("weights", Answer.NO, f"against the nearest, {snapshot.title}: {named}")
         why = last.gap or "the report does not have all of the run's moments"
@@ -116,7 +120,7 @@ def _base(base: Checkpoint, start: Snapshot) -> Claim:
     if match.unknown:
         return Claim("base", Answer.UNKNOWN, _why_unknown(match))
     new = [own[0].name for own in match.absent.values()]
-    rest = f"; {len(new):,} are not in it, such as {new[-1]}" if new else ""
+    rest = f"; the run added {len(new):,}, such as {new[-1]}" if new else ""
     return Claim("base", Answer.YES, f"{_tensors(len(match.same))} as at {start.title}{rest}")
 
 

@@ -47,6 +47,8 @@ class Matcher:
 
     def match(self, snapshot: Snapshot) -> Match:
         stored, tensors, pairs = self._pair(snapshot)
+        if self._is_base:
+            pairs = {n: own for n, own in pairs.items() if _may_hold(tensors[own][0], stored[n])}
         match = Match(foreign=[name for name in stored if name not in pairs])
         for name, own in pairs.items():
             self._compare(name, stored[name], tensors[own], match)
@@ -76,8 +78,9 @@ class Matcher:
             return
         yield plainly_named(dict(tensors))
         for adapter in sorted({m[1] for name in tensors for m in _ADAPTER_NAME.finditer(name)}):
-            part = re.compile(rf"\.{re.escape(adapter)}(?=\.|$)")
-            yield plainly_named({part.sub("", name): own for name, own in tensors.items()})
+            name = rf"\.{re.escape(adapter)}"
+            part = re.compile(rf"(?<=lora_magnitude_vector){name}\.weight$|{name}(?=\.|$)")
+            yield plainly_named({part.sub("", full): own for full, own in tensors.items()})
 
     def _load(self) -> dict[str, Stored]:
         loaded = replace(self._checkpoint)
@@ -91,8 +94,8 @@ class Matcher:
         if dtype is None or dtype.is_floating_point != stored.dtype.is_floating_point:
             match.unknown[name] = forms
         elif shape != stored.shape:
-            if self._is_base:  # as a new head, or an embedding with added tokens
-                match.unknown[name] = "the run had it in another shape"
+            if self._is_base:
+                match.unknown[name] = "the run had it with more rows"
             else:
                 match.different.append(name)
             return
@@ -126,6 +129,14 @@ class Matcher:
 
         digest = sha256_of(slices())
         return digest if is_exact else None
+
+
+def _may_hold(digest: Digest, base: Stored) -> bool:
+    """Added tokens keep the base's rows, and so does quantising. Any other shape is a new layer."""
+    dtype = dtype_named(digest.dtype)
+    if dtype is None or dtype.is_floating_point != base.dtype.is_floating_point:
+        return True
+    return digest.shape[1:] == base.shape[1:] and digest.shape[:1] >= base.shape[:1]
 
 
 def _size(part: Box) -> int:

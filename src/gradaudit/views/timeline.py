@@ -1,5 +1,6 @@
 """The page's timeline, as data that its template can place. Positions run from 0 to 100."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from gradaudit.views import wording
 
 _MOST_FINDINGS = 20
 _NARROWEST_MARK = 0.5
+_WIDEST_LINEAR_RANGE = 20
 
 
 class Mark(NamedTuple):
@@ -34,6 +36,15 @@ def finite_losses(report: Report) -> tuple[list[int], list[float]]:
     points = report.timeline.losses if report.timeline else []
     finite = [(step, loss) for step, loss in points if loss is not None]
     return [step for step, _ in finite], [loss for _, loss in finite]
+
+
+def needs_log_scale(losses: list[float]) -> bool:
+    """Return whether one spike would press the rest of the curve flat."""
+    return 0 < _WIDEST_LINEAR_RANGE * min(losses) < max(losses)
+
+
+def heights(losses: list[float]) -> list[float]:
+    return list(map(math.log, losses)) if needs_log_scale(losses) else losses
 
 
 def lanes(report: Report) -> list[Lane]:

@@ -282,9 +282,9 @@ class AfterTheFact:
             recording.end_for(call.roots, call.seeds, None)
             recording.raise_if_failed()
             assert recording.view is not None
-            tape, scale = recording.view.tape, running.known.scale
+            tape = recording.view.tape
             tape.total = sum(float(root.detach().real.sum()) for root in roots)
-            tape.loss_scale = 1.0 if scale is None else float(scale)
+            tape.loss_scale = running.known.loss_scale
             with ExitStack() as hooks:
                 recording.observe_backward(hooks)
                 _run_backward(call)

@@ -153,8 +153,7 @@ class BackwardAuditor:
         return Conclusion(audit, doubts)
 
     def _end_tape(self, running: RunningBackward, recording: LiveRecording) -> None:
-        call, scale = running.call, running.known.scale
-        recording.tape.loss_scale = 1.0 if scale is None else float(scale)
+        call, recording.tape.loss_scale = running.call, running.known.loss_scale
         recording.end_for(call.roots, call.seeds, call.inputs)
         if recording.has_missed_a_write():
             running.recording, self.compares_late = None, False

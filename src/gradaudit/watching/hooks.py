@@ -58,7 +58,7 @@ class Hooks(BackwardHook):
             Patch.AFTER_ANY_STEP: uncompiled(self._step_ends),
             **monitor.gradient_hooks.patches(),
             **ScalerHooks(monitor, self._deliver).patches(),
-            Patch.SAVE_STATE: self._after(lambda saved, _: check(observers.state_saved, saved)),
+            Patch.SAVE_STATE: self._after(lambda saved, _: check(monitor.state_saved, saved)),
             Patch.LOAD_STATE: self._after(lambda loaded, _: monitor.state_loaded(loaded)),
             Patch.LOAD_WEIGHTS: self._after(lambda model, _: check(monitor.weights_loaded, model)),
             **training_hooks.clipping_patch(self._observed(observers.before_clipping)),

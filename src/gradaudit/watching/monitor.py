@@ -664,6 +664,11 @@ class Monitor:
         if self.snapshots is not None:
             self.snapshots.weights_loaded(module, Origin.here().at_line())
 
+    def state_saved(self, optimizer: Optimizer) -> None:
+        self.observers.state_saved(optimizer)
+        if self.snapshots is not None and not self._open_steps:
+            self.snapshots.state_saved()
+
     def take_snapshot(self, moment: Moment) -> None:
         if self.snapshots is not None:
             self.work.check(self.snapshots.take, moment)

@@ -1,5 +1,6 @@
 """Takes the digests of each trained model: before its first update, at checkpoints, at the end."""
 
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from gradaudit.watching.optimizers import Optimizers, WatchedOptimizer
 
 _BYTES_HASHED_AT_ONCE = 2**26
 _MOST_SNAPSHOTS = 100  # of one model; the start and the latest ones are kept
+_FREE_SECONDS, _TIME_SHARE = 1.0, 0.01  # for checkpoints that nobody has announced
 _MOST_MODELS = 100  # a sweep may train any number
 
 
@@ -57,6 +59,7 @@ class Snapshots:
         self._inventory, self._optimizers = inventory, optimizers
         self._weights, self._work = observers.weights, work
         self._models: list[_Trained] = []
+        self._began, self._seconds = time.perf_counter(), 0.0
         self._own_name = uuid.uuid4().hex
         self._called: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._first_buffers = WeakIdKeyDictionary()  # their digests, before any forward
@@ -97,9 +100,22 @@ class Snapshots:
                 each.gap = f"load_state_dict(){place} replaced them at step {self._step:,}"
 
     def take(self, moment: Moment) -> None:
-        for each in self._models:
-            if each.entries:
-                self._take(each, moment)
+        for each in self._due(moment):
+            self._take(each, moment)
+
+    def state_saved(self) -> None:
+        """Take it for a checkpoint when an optimizer's state is saved, unless that is constant."""
+        start = time.perf_counter()
+        if self._seconds <= _FREE_SECONDS + _TIME_SHARE * (start - self._began):
+            self.take("checkpoint")
+            self._seconds += time.perf_counter() - start
+        for each in self._due("checkpoint"):
+            each.history.dropped += 1
+
+    def _due(self, moment: Moment) -> list[_Trained]:
+        """A trainer tells of one checkpoint in several ways."""
+        live = [each for each in self._models if each.entries]
+        return [m for m in live if moment == "end" or m.history.snapshots[-1].step != self._step]
 
     @property
     def _step(self) -> int:

@@ -7,7 +7,7 @@ in place on its input.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
 
@@ -34,7 +34,7 @@ class Copied:
 
 @dataclass(frozen=True)
 class KeptCall:
-    module: nn.Module | None  # None for a compiled function
+    module: ref[nn.Module] | None  # None for a compiled function
     arguments: Copied
     random_state: GlobalRandomState
     settings: CallSettings
@@ -61,7 +61,8 @@ class Batches:
         if not self._has_begun:
             self._copies_of_buffers, self._has_begun = self._buffers.copies(), call.grad_enabled
         how = call.random, call.settings, call.grad_enabled, self._copies_of_buffers
-        self._calls[call] = KeptCall(call.module, Copied((tuple(args), dict(kwargs))), *how)
+        module = None if call.module is None else ref(call.module)
+        self._calls[call] = KeptCall(module, Copied((tuple(args), dict(kwargs))), *how)
 
     def behind(self, forward: Forward, roots: Sequence[Tensor]) -> MicroBatch:
         """Return what has led to a backward that is about to run."""
@@ -89,9 +90,9 @@ def describe_batch(
     calls = []
     for index, call in enumerate(batch.calls):
         where = f"batches/{number}/calls/{index}"
-        module = None if call.module is None else unwrapped(call.module)
+        module = None if call.module is None else call.module()
         entry = CallEntry(
-            "" if module is None else paths.get(module, type(module).__name__),
+            "" if module is None else paths.get(unwrapped(module), type(module).__name__),
             encoder.encode(call.arguments.value(), where),
             encoder.encode(call.random_state.as_table(), f"{where}/random"),
             {kind: name_of_dtype(dtype) for kind, dtype in call.settings.autocast},
