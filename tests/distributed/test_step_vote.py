@@ -55,3 +55,14 @@ def test_a_rank_without_a_guard_is_an_error(monkeypatch):
     monkeypatch.setattr("gradaudit.numerics.thresholds.PATIENCE_SECONDS", 0.0)
     with pytest.raises(UsageError, match="rank 1 has no guard"):
         StepVote(RankRegistry(dist.HashStore(), 0, 2)).vote(APPLY)
+
+
+def test_no_rank_waits_for_one_that_has_given_up_on_captures():
+    store = dist.HashStore()
+    first, second = (StepVote(RankRegistry(store, rank, 2), "capture") for rank in range(2))
+    with pytest.raises(UsageError, match="has not come to this step"):
+        first.first_objection(None, False, patience=0.01)
+    first.withdraw()
+    assert second.first_objection("a spike", False) == "a spike"
+    with pytest.raises(UsageError, match="has not come to this step"):
+        second.first_objection(None, True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from gradaudit.report.finding import Finding
 from gradaudit.report.provenance import Breach
 
-_SEEN_AFTERWARDS = "weights-changed"  # so holding the next step back does not undo it
+# These show only once weights have moved, so holding a later step back does not undo them.
+_SEEN_AFTERWARDS = ("weights-changed", "discarded-batch")
 
 
 class Breaches:
@@ -28,7 +29,7 @@ class Breaches:
 
     def kept_out(self, errors: Iterable[Finding], step: int) -> None:
         """Withdraw the errors of a gradient that no update has used. One in a buffer stays."""
-        kept = {id(e) for e in errors if e.parameters and e.rule != _SEEN_AFTERWARDS}
+        kept = {id(e) for e in errors if e.parameters and e.rule not in _SEEN_AFTERWARDS}
         self._open = {
             (its_step, key): error
             for (its_step, key), error in self._open.items()

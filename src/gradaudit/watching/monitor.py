@@ -365,10 +365,8 @@ class Monitor:
         if late_errors:
             verdict = verdict._replace(errors=verdict.errors + late_errors)
         self.log.has_unannounced_error |= bool(verdict.errors)
-        if is_first and self.snapshots is not None and not (optimizer.steps and optimizer.get()):
-            self.work.check(self.snapshots.before_update, optimizer)
-        if is_first and self.capturer is not None:
-            self.work.check(self.capturer.before_update, optimizer.record, self.peers)
+        if is_first:
+            self._keep_state_before_update(optimizer)
         if self.budget.is_on_a_card:
             self.work.check(self.budget.give_way)
         return APPLY if self.action is None else self._decide(optimizer, verdict)
@@ -442,6 +440,13 @@ class Monitor:
         """Note the lines that write to tensors within an optimizer's own code."""
         if self._running is None:
             self.calls.turn_on()
+
+    def _keep_state_before_update(self, optimizer: WatchedOptimizer) -> None:
+        """Hash a model that is about to move for the first time, and capture a bad step."""
+        if self.snapshots is not None and (optimizer.is_by_hand or not optimizer.steps):
+            self.work.check(self.snapshots.before_update, optimizer)
+        if self.capturer is not None:
+            self.work.check(self.capturer.before_update, optimizer.record, self.peers)
 
     def _observe_step(
         self, optimizer: WatchedOptimizer, update: Update | None, expected: Outcome | None

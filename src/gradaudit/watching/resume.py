@@ -56,7 +56,7 @@ def _continued(earlier: Report, later: Provenance, first_step: int) -> Provenanc
         if leading := _leading_to(start, before):
             gap = leading[-1].gap
             history.snapshots = leading + [replace(each, gap=gap or each.gap) for each in rest]
-    return later.joined(replace(before, weights=[]))
+    return later.joined(replace(before, guard=later.guard, weights=[]))
 
 
 def _leading_to(start: Snapshot, earlier: Provenance) -> list[Snapshot]:

@@ -16,7 +16,7 @@ from gradaudit.numerics.tensors import dense, held_tensors, is_freed
 from gradaudit.report.failures import describe_failure, raise_if_from_signal_handler
 from gradaudit.report.finding import Box, some_of
 from gradaudit.report.provenance import Digest, Moment, Snapshot, WeightHistory
-from gradaudit.report.unchecked import UncheckedError
+from gradaudit.report.unchecked import Unchecked, UncheckedError
 from gradaudit.torch_api import deepspeed, distributed, private
 from gradaudit.watching.observers.observers import Observers
 from gradaudit.watching.optimizers import Optimizers, WatchedOptimizer
@@ -77,7 +77,8 @@ class Snapshots:
             self._called.add(module)
             for buffer in module.buffers():
                 if buffer not in self._first_buffers and not _obstacle(buffer):
-                    self._first_buffers[buffer] = _digest("", buffer)
+                    with Unchecked().guard("a buffer"):  # it fails again at the start, and is told
+                        self._first_buffers[buffer] = _digest("", buffer)
 
     def before_update(self, optimizer: WatchedOptimizer) -> None:
         """Begin the history of each model that this optimizer is the first to move."""

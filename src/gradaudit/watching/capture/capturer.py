@@ -88,7 +88,8 @@ class Capturer:
         batch, self._running = self._running, None
         if batch is not None:
             self._kept[backward] = batch
-        self._gradients[backward] = gradient_prints(reached)
+        with self._harmless("a gradient could not be measured for a capture"):
+            self._gradients[backward] = gradient_prints(reached)
 
     def before_update(self, record: StepRecord, peers: Peers) -> None:
         """Capture a step that has been judged, if this rank or any other has a reason."""
