@@ -15,6 +15,7 @@ from gradaudit.report.rules import RULES
 from tests.support import ROOT, blocks
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += [ROOT / "benchmarks" / "README.md"]
 # Their examples start many processes, or import a trainer.
 SLOW_PAGES = ("compare", "diff", "lab", "pytest", "trainers", "verify", "watch")
 RUNNABLE = [p for p in PAGES if any(b.language in ("python", "console") for b in blocks(p))]

@@ -73,10 +73,12 @@ def test_model_signing_covers_the_report(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "final").mkdir()
-    train(path="final/report.json")
+    train()
     (tmp_path / "final.safetensors").rename("final/model.safetensors")
     page = (ROOT / "docs" / "verify.md").read_text().splitlines()
-    *making, verifying = [line for line in page if line.startswith(("openssl ", "model_signing "))]
+    *making, verifying = [
+        line for line in page if line.startswith(("cp ", "openssl ", "model_signing "))
+    ]
     scripts = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     monkeypatch.setenv("PATH", scripts)
     for line in (*making, verifying):
