@@ -31,7 +31,7 @@ test-slow: .venv/.dev
 	$(BIN)/pip install -q $(TORCH) -e ".[known]"
 	$(BIN)/pip install -q --no-deps ultralytics==8.4.190
 	$(BIN)/pip install -q $(TORCH) stable-baselines3 wheel einops hjson msgpack py-cpuinfo pydantic psutil
-	$(BIN)/pip install -q $(TORCH) model-signing keras botorch pandas scikit-learn fastcore fastprogress fastdownload fasttransform plum-dispatch cloudpickle
+	$(BIN)/pip install -q $(TORCH) model-signing pyopenssl keras botorch pandas scikit-learn fastcore fastprogress fastdownload fasttransform plum-dispatch cloudpickle
 	$(BIN)/pip install -q --no-deps fastai==2.8.12
 	DS_ACCELERATOR=cpu $(BIN)/pip install -q --no-deps --no-build-isolation deepspeed==0.20.3
 	$(BIN)/pytest -q -m slow

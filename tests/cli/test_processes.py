@@ -27,9 +27,9 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def temporary(tmp_path, monkeypatch):
+def temporary(tmp_path, tmp_path_factory, monkeypatch):
     """Each test runs in a folder of its own, and must leave no temporary file."""
-    (folder := tmp_path / "tmp").mkdir()
+    folder = tmp_path_factory.mktemp("tmp")  # short, since a socket's path has at most 107 bytes
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.delenv("PYTHONPATH", raising=False)
