@@ -135,7 +135,9 @@ def decode(value: Any, tensor_named: Callable[[str], Tensor]) -> Any:
             return torch.view_as_complex(inner(pairs).contiguous())
         case ["sparse", parts]:
             indices, values, shape, is_coo = inner(parts)
-            tensor = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+            tensor = torch.sparse_coo_tensor(
+                indices, values, shape, device=values.device, check_invariants=True
+            )
             return tensor.coalesce() if is_coo else tensor.to_sparse_csr()
         case ["float", str(text)]:
             return float(text)
