@@ -27,13 +27,14 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def temporary(tmp_path, tmp_path_factory, monkeypatch):
+def temporary(tmp_path_factory, monkeypatch):
     """Each test runs in a folder of its own, and must leave no temporary file."""
-    folder = tmp_path_factory.mktemp("tmp")  # short, since a socket's path has at most 107 bytes
+    own = tmp_path_factory.mktemp("job")  # short, since a socket's path has at most 107 bytes
+    (folder := own / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(own)
     yield folder
     wait_until(lambda: not list(folder.glob("gradaudit*")))
 

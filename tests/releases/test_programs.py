@@ -10,10 +10,11 @@ import gradaudit
 
 
 @pytest.mark.parametrize(
-    "program", sorted(Path(__file__).parent.glob("program_*.py")), ids=lambda p: p.stem
+    "program", ["program_160f609.py", pytest.param("program_c39ac01.py", marks=pytest.mark.slow)]
 )
 def test_a_program_of_a_release_runs(program, tmp_path):
-    result = subprocess.run([sys.executable, program], cwd=tmp_path, capture_output=True, text=True)
+    line = [sys.executable, Path(__file__).with_name(program)]
+    result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
