@@ -17,7 +17,7 @@ from tests.support import ROOT, blocks
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PAGES += [ROOT / "benchmarks" / "README.md"]
 # Their examples start many processes, or import a trainer.
-SLOW_PAGES = ("compare", "diff", "lab", "pytest", "trainers", "verify", "watch")
+SLOW_PAGES = ("ci", "compare", "diff", "lab", "launchers", "pytest", "trainers", "verify", "watch")
 RUNNABLE = [p for p in PAGES if any(b.language in ("python", "console") for b in blocks(p))]
 
 
