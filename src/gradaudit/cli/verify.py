@@ -44,7 +44,7 @@ def verify(
         mark = f"{marks[claim.answer]:<9}", colours[claim.answer]
         lines.append(Text.assemble(f"  {claim.subject:<9}", mark, printable(claim.reason)))
     facts = [] if base else [("base", "not checked; give --base")]
-    facts += wording.provenance_facts(saved) if saved.provenance else []
+    facts += wording.provenance_facts(saved)
     lines += [Text(f"  {key:<9}{printable(text)}", "dim") for key, text in facts]
     Console(highlight=False).print(Text("\n").join([*lines, Text(_LIMITS)]), soft_wrap=True)
     raise typer.Exit({Answer.YES: 0, Answer.NO: 1, Answer.UNKNOWN: INCONCLUSIVE}[answer])

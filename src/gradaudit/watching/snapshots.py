@@ -105,7 +105,7 @@ class Snapshots:
             self._take(each, moment)
 
     def state_saved(self) -> None:
-        """Take it for a checkpoint when an optimizer's state is saved, unless that is constant."""
+        """Count the saving of an optimizer's state as a checkpoint, within a share of the time."""
         start = time.perf_counter()
         if self._seconds <= _FREE_SECONDS + _TIME_SHARE * (start - self._began):
             self.take("checkpoint")
@@ -114,7 +114,7 @@ class Snapshots:
             each.history.dropped += 1
 
     def _due(self, moment: Moment) -> list[_Trained]:
-        """A trainer tells of one checkpoint in several ways."""
+        """Return the models to hash now. A trainer may announce one checkpoint several times."""
         live = [each for each in self._models if each.entries]
         return [m for m in live if moment == "end" or m.history.snapshots[-1].step != self._step]
 
