@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -35,7 +35,7 @@ class OwnWork:
         self.in_users_backward = False
         self.seconds = 0.0  # that all of it has taken
         self.audit_seconds = 0.0  # the audits' part, since whoever plans them last took it
-        self.workspace: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.workspace: Callable[[], AbstractContextManager[None]] | None = None
         self._on_failure = on_failure
         self._process, self._thread = os.getpid(), threading.get_ident()
 
@@ -68,8 +68,11 @@ class OwnWork:
         """Run tensor work that no mode, autocast or autograd may see. It must not change modes."""
         was_running, self.is_running, start = self.is_running, True, time.perf_counter()
         try:
-            with private.unobserved(), self.workspace():
-                return action(*args)
+            with private.unobserved():
+                if self.workspace is None:
+                    return action(*args)
+                with self.workspace():
+                    return action(*args)
         except BaseException as error:
             self._on_failure(Work.CHECKS, error)
             return None

@@ -6,8 +6,9 @@ linear, so it scales with a clipped gradient, and yet it shows a flipped sign an
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -23,9 +24,10 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.distributed import finished_inner
 
 Flags = NDArray[np.bool_]
+Form = tuple[torch.Size, torch.dtype]
 
 _MOST_NUMBERS = 4096  # for one tensor; more rows than this share theirs
-_PATTERNS_REMEMBERED = 64
+_FORMS_REMEMBERED = 256
 _MAGNITUDES = (0.5, 0.625, 0.75, 0.875)  # exact in every dtype, so that a cast keeps a fingerprint
 _ORDINARY_TYPES = (Tensor, Parameter)
 _ORDINARY_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
@@ -39,14 +41,14 @@ class Fingerprints:
 
     def __init__(self, tensors: Iterable[tuple[int, Tensor]], with_norms: bool = False) -> None:
         self.keys: list[int] = []
-        self._forms: list[tuple[torch.Size, torch.dtype]] = []
+        self._forms: list[Form] = []
         self._non_finite: list[int] | None = None
         parts, measured = [], []
         for key, given in tensors:
             tensor = _ordinary(given)
             self.keys.append(key)
-            self._forms.append((shape := tensor.shape, tensor.dtype))
-            parts.append(_fingerprint(tensor, shape))
+            self._forms.append(form := (tensor.shape, tensor.dtype))
+            parts.append(_reduction_for(form, tensor.device, tensor.is_sparse)(tensor))
             if with_norms:
                 measured.append(private.sparse_rows(tensor)[1] if tensor.is_sparse else tensor)
         self._lengths = list(map(Tensor.numel, parts))
@@ -74,7 +76,7 @@ class Fingerprints:
             self._non_finite = [key for key in keys if not is_finite[self._places[key][1]].all()]
         return self._non_finite
 
-    def form(self, key: int) -> tuple[torch.Size, torch.dtype]:
+    def form(self, key: int) -> Form:
         return self._forms[self._places[key][0]]
 
     def is_exact(self, key: int) -> bool:
@@ -153,16 +155,28 @@ def _ordinary(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.float()
 
 
-def _fingerprint(tensor: Tensor, shape: torch.Size) -> Tensor:
-    dimensions = len(shape)
+@lru_cache(maxsize=_FORMS_REMEMBERED)
+def _reduction_for(form: Form, device: torch.device, is_sparse: bool) -> Callable[[Tensor], Tensor]:
+    """Return the function that takes the fingerprint of such a tensor.
+
+    Every step needs the same few, and for most tensors that is one call of torch's.
+    """
+    shape, dtype = form
     if shape.numel() <= _MOST_NUMBERS:
-        return tensor if dimensions == 1 else tensor.reshape(-1)
+        return torch.flatten
+    if len(shape) == 2 and shape[0] <= _MOST_NUMBERS and not is_sparse:
+        return partial(torch.mv, vec=_pattern(shape[1], dtype, device))
+    return _projected_rows
+
+
+def _projected_rows(tensor: Tensor) -> Tensor:
+    """Return a number for each row, or for each block of rows if there are too many."""
     if tensor.is_sparse:
         rows, entries = private.sparse_rows(tensor)
         tensor = entries.new_zeros(len(tensor)).index_add_(0, rows, _projected(entries.flatten(1)))
-    elif dimensions > 1:
-        tensor = _projected(tensor if dimensions == 2 else tensor.flatten(1))
-    if (length := shape[0]) <= _MOST_NUMBERS:
+    elif tensor.dim() > 1:
+        tensor = _projected(tensor.flatten(1))
+    if (length := len(tensor)) <= _MOST_NUMBERS:
         return tensor
     width = math.ceil(length / _MOST_NUMBERS)
     blocks, rest = tensor.split([length - length % width, length % width])
@@ -177,7 +191,7 @@ def _projected(matrix: Tensor) -> Tensor:
     return torch.mv(matrix, _pattern(matrix.shape[1], matrix.dtype, matrix.device))
 
 
-@lru_cache(maxsize=_PATTERNS_REMEMBERED)
+@lru_cache(maxsize=_FORMS_REMEMBERED)
 def _pattern(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Its norm is about 1, so that a row's projection is as large as one of its elements."""
     generator = np.random.default_rng(width)
@@ -189,7 +203,7 @@ def _pattern(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _joined(parts: list[Tensor], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Tensor:
     if not parts:
         return torch.empty(0, device="cpu")
-    if len({part.device for part in parts}) > 1:
+    if len(set(map(attrgetter("device"), parts))) > 1:
         device = next(part.device for part in parts if not part.is_cpu)
         parts = [part.to(device, non_blocking=True) for part in parts]
     return join(parts)

@@ -117,8 +117,8 @@ class Origin:
 
     def instruction(self) -> tuple[str, int, int] | None:
         """A cheap key for the calling expression."""
-        for code, instruction, module in self.frames:
-            if not _is_plumbing(module):
+        for code, instruction, namespace in self._triples():
+            if not _is_plumbing(namespace.get("__name__", "")):
                 return code.co_filename, code.co_firstlineno, instruction
         return None
 

@@ -1,6 +1,6 @@
 """The one walk of autograd's graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -47,16 +47,12 @@ class Graph:
         links: list[int] = []
         self.borders: list[Edge] = []
         for node in nodes:  # which grows meanwhile
-            for parent, output in node.next_functions:
-                place = places.get(parent)
-                if ends_at is not None and parent is not None and ends_at(parent, output):
-                    self.borders.append((parent, output))
-                    place = NO_GRADIENT
-                elif place is None:
-                    assert parent is not None
-                    place = places[parent] = len(nodes)
-                    nodes.append(parent)
-                links.append(place)
+            edges = node.next_functions
+            for parent, _ in edges if ends_at is None else self._within_borders(edges, ends_at):
+                if parent not in places:
+                    places[parent] = len(nodes)
+                    nodes.append(parent)  # type: ignore[arg-type]  # None has its place
+                links.append(places[parent])
             links.append(_END_OF_PARENTS)
         self.nodes, self.links = nodes, links
 
@@ -83,3 +79,16 @@ class Graph:
     def leaves(self) -> list[Tensor]:
         """The tensors whose ``.grad`` the backward would write."""
         return [node.variable for node in self.nodes if hasattr(node, "variable")]
+
+    def _within_borders(
+        self, edges: Iterable[tuple[Node | None, int]], ends_at: Callable[[Node, int], bool]
+    ) -> Iterator[tuple[Node | None, int]]:
+        """Yield the edges, with None for the node of each that is a border, and list those."""
+        for parent, output in edges:
+            if parent is not None and ends_at(parent, output):
+                self.borders.append((parent, output))
+                parent = None
+            yield parent, output
+
+
+NO_GRAPH = Graph([])

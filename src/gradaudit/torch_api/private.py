@@ -29,6 +29,8 @@ set_grad_enabled: Callable[..., Any] = _C._set_grad_enabled
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 function_modes_only: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 next_sequence: Callable[[], int] = _C._autograd._get_sequence_nr
+# Whether ``vmap``, ``grad`` or the like runs. Its tensors are wrappers.
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 _OPERATORS = (OpOverload, torch._ops.OpOverloadPacket)
 _MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -43,11 +45,6 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def in_func_transform() -> bool:
-    """Return whether ``vmap``, ``grad`` or the like runs. Its tensors are wrappers."""
-    return bool(_C._are_functorch_transforms_active())
-
-
 class unobserved:
     """Our own tensor work: seen by no mode, no autocast and no autograd.
 
@@ -55,16 +52,21 @@ class unobserved:
     """
 
     def __enter__(self) -> None:
-        self._guards = [no_function_modes(), no_dispatch_modes(), _C._DisableAutocast()]
-        for guard in self._guards:
-            guard.__enter__()
+        self._dispatch = _disable_current_modes() if _C._len_torch_dispatch_stack() else None
+        self._functions, self._autocast = no_function_modes(), _C._DisableAutocast()
+        self._functions.__enter__()
+        if self._dispatch is not None:
+            self._dispatch.__enter__()
+        self._autocast.__enter__()
         self._had_gradients = torch.is_grad_enabled()
         set_grad_enabled(False)
 
     def __exit__(self, *exception: Any) -> None:
         set_grad_enabled(self._had_gradients)
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        self._autocast.__exit__(None, None, None)
+        if self._dispatch is not None:
+            self._dispatch.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
 
 
 def no_dispatch_modes() -> AbstractContextManager[object]:
@@ -161,8 +163,10 @@ def remove_function_mode(mode: Any) -> int | None:
 
 def add_lowest_function_mode(mode: Any) -> None:
     """Turn a mode on beneath all others, whose ``with`` blocks each take the top one off."""
-    modes = [other for other in _pop_function_modes() if other is not mode]
-    modes.insert(_lowest_free_place(modes), mode)
+    modes = [mode]
+    if _C._len_torch_function_stack():
+        modes = [other for other in _pop_function_modes() if other is not mode]
+        modes.insert(_lowest_free_place(modes), mode)
     for each in modes:
         _C._push_on_torch_function_stack(each)
 
@@ -180,8 +184,10 @@ def insert_function_mode(mode: Any, place: int) -> None:
 
 
 def _pop_function_modes() -> list[Any]:
-    length = _C._len_torch_function_stack()
-    return [_C._pop_torch_function_stack() for _ in range(length)][::-1] if length else []
+    modes: list[Any] = []
+    while _C._len_torch_function_stack():
+        modes.insert(0, _C._pop_torch_function_stack())
+    return modes
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -221,7 +227,8 @@ def version(tensor: Tensor) -> int:
 
 def write_count(tensor: Tensor) -> tuple[int, int]:
     """Differs after a tensor is replaced or written to, except through ``.data``."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) is not Tensor:
+        tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor._cdata, 0 if tensor.is_inference() else tensor._version
 
 

@@ -25,7 +25,7 @@ from gradaudit.tape.graph import Op
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
-from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.torch_api.autograd_graph import NO_GRAPH, Graph
 from gradaudit.torch_api.optimizers import ignores_scale
 from gradaudit.watching.events import NOT_AUDITED, Backward
 from gradaudit.watching.optimizers import Optimizers, Reach, WatchedOptimizer
@@ -65,7 +65,7 @@ class RunningBackward:
     def without_graph(self) -> "RunningBackward":
         """Return only what a second call needs, which keeps no activation alive."""
         call = self.call._replace(roots=[root.detach() for root in self.call.roots])
-        return RunningBackward(call, Graph([]), self.forward, self.known, self.peers, None, False)
+        return RunningBackward(call, NO_GRAPH, self.forward, self.known, self.peers, None, False)
 
 
 class Conclusion(NamedTuple):

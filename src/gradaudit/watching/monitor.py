@@ -7,7 +7,7 @@ scaler's skip, DeepSpeed and an update by hand all come down to those three.
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,7 @@ from gradaudit.report.unchecked import UncheckedItem, item_for_failure
 from gradaudit.tape.memory.budget import MemoryBudget
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api import private
-from gradaudit.torch_api.autograd_graph import Graph
+from gradaudit.torch_api.autograd_graph import NO_GRAPH, Graph
 from gradaudit.torch_api.data_parallel import UNSEEN_REPLICAS, has_replicas_in_threads
 from gradaudit.torch_api.optimizers import fires_hooks, steps_taken
 from gradaudit.torch_api.scalers import loss_scale_in
@@ -148,7 +148,7 @@ class Monitor:
         self.take_modes_off()
         step = self.optimizers.earliest_step(self.optimizers.active)
         known = Backward(Origin.here(), step, retained=call.retained)
-        graph, forward = self.work.check(self._behind, call.roots) or (Graph([]), Forward([], {}))
+        graph, forward = self.work.check(self._behind, call.roots) or (NO_GRAPH, Forward([], {}))
         recorder = self.recorder
         running = RunningBackward(
             call, graph, forward, known, self.peers, recorder.recording, recorder.began_midway
@@ -716,7 +716,7 @@ class Monitor:
         self.plan = self.scheduler.plan(steps, audit_seconds)
         if self.plan.audit or self.observers.is_audited:
             # An ordinary step keeps nothing large, and should not pay for a mode.
-            self.work.workspace = self.budget.workspace if self.plan.audit else nullcontext
+            self.work.workspace = self.budget.workspace if self.plan.audit else None
             self.observers.plan(self.plan.audit)
         is_before_forward = not self.scheduler.backwards
         if self.action is not None and is_before_forward and self.observers.buffers.names:

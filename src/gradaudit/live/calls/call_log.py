@@ -58,8 +58,11 @@ class LoopListener(Protocol):
     def before_write(self, tensors: list[Tensor], operation: str) -> AfterWrite:
         """Called before they are written to. What it returns is called afterwards."""
 
-    def before_new_gradient(self, tensor: Tensor, is_cleared: bool) -> AfterWrite:
-        """Called before its ``.grad`` is replaced, with None if it ``is_cleared``."""
+    def before_new_gradient(self, tensor: Tensor) -> AfterWrite:
+        """Called before its ``.grad`` is replaced with another tensor."""
+
+    def before_clearing(self, tensor: Tensor) -> None:
+        """Called before its ``.grad`` is set to None. The modes are on, so it may use no tensor."""
 
     def before_new_data(self, tensor: Tensor) -> AfterWrite: ...
 
@@ -169,6 +172,9 @@ class CallLog:
         if traits.effect is Effect.GETS_GRADIENT:
             self.gradients_fetched += 1
             return function(*args)
+        if traits.effect is Effect.SETS_GRADIENT and args[1] is None:
+            self._listener.before_clearing(args[0])
+            return function(*args)
         call, after_write = self._safely(self._before, function, traits, args, kwargs) or _NOTHING
         result = function(*args, **kwargs)
         if call is not None:
@@ -182,7 +188,7 @@ class CallLog:
     ) -> tuple[NotedCall | None, AfterWrite]:
         effect, listener = traits.effect, self._listener
         if effect is Effect.SETS_GRADIENT:
-            return None, listener.before_new_gradient(args[0], args[1] is None)
+            return None, listener.before_new_gradient(args[0])
         if effect is Effect.SWITCHES_GRADIENTS:
             self._switches.note(args[0])
             return _NOTHING
@@ -247,10 +253,9 @@ class CallLog:
                 parents.extend([write] if write is not None and write is not parents[-1] else [])
             return entry[1]
 
-        args = tuple(
-            [refer_to(a) if isinstance(a, Tensor) else replaced(a, refer_to) for a in args]
-        )
-        inputs = Inputs(args, replaced(dict(kwargs), refer_to) if kwargs else {}, parents, others)
+        args = tuple([replaced(item, refer_to) for item in args])
+        kwargs = {name: replaced(item, refer_to) for name, item in kwargs.items()}
+        inputs = Inputs(args, kwargs, parents, others)
         grad_enabled = torch.is_grad_enabled()
         switch = None if grad_enabled else self._switches.turned_off_at
         how = next(self._serials), grad_enabled, switch, CallSettings.now(), random
@@ -512,5 +517,6 @@ def _holds_floats(items: Sequence[Any]) -> bool:
 
 
 def _random_state(operands: list[Tensor], args: Any, kwargs: Any) -> RandomState:
-    generators = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Generator)]
+    # ``isinstance`` would run a check of its metaclass's, in Python, for each argument.
+    generators = [a for a in (*args, *kwargs.values()) if issubclass(type(a), torch.Generator)]
     return RandomState(devices_in_use(operands), generators)

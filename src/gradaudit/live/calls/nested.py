@@ -16,6 +16,10 @@ def replaced(item: Any, change: Callable[[Any], Any], kinds: Any = Tensor) -> An
 
     Whatever holds no such instance is shared. No code of the user's runs.
     """
+    if type(item) in _ATOMS:
+        return item
+    if issubclass(type(item), kinds):
+        return change(item)
     return _Walk(change, kinds).copy(item)[0]
 
 

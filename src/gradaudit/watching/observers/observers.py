@@ -291,14 +291,15 @@ class Observers(TensorListener):
                 self.state.before_write(optimizer, tensors)
             return self.gradients.before_write(tensors, operation)
 
-    def before_new_gradient(self, tensor: Tensor, is_cleared: bool) -> AfterWrite:
+    def before_new_gradient(self, tensor: Tensor) -> AfterWrite:
         if (parameter := self._inventory.get(tensor)) is None:
-            return None
-        if is_cleared:
-            self.gradients.before_clearing(parameter)
             return None
         with private.unobserved():
             return self.gradients.before_replacing(parameter)
+
+    def before_clearing(self, tensor: Tensor) -> None:
+        if (parameter := self._inventory.get(tensor)) is not None:
+            self.gradients.before_clearing(parameter)
 
     def before_new_data(self, tensor: Tensor) -> AfterWrite:
         if self._inventory.get(tensor) is not None:

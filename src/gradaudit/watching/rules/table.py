@@ -55,7 +55,7 @@ class Rules:
         self._context = context
         self._shared = {kind: kind(context) for kind in RULES if kind.is_shared}
         self._by_optimizer: dict[int, list[Rule]] = {}
-        self._chosen: dict[tuple[int, Moment, int, frozenset[type]], list[Rule]] = {}
+        self._chosen: dict[tuple[int, Moment, bool, bool, frozenset[type]], list[Rule]] = {}
 
     def for_record(self, record: StepRecord, moment: Moment) -> list[Rule]:
         """Return the rules to ask. At its end, an optimizer's own are forgotten."""
@@ -66,12 +66,12 @@ class Rules:
                 key: own for key, own in self._chosen.items() if key[0] != record.number
             }
             return self._by_optimizer.pop(record.number)
-        steps = {Steps.ALL}
-        if record.outcome is Outcome.APPLIED:
-            steps = set(Steps) if record.is_audited else {Steps.ALL, Steps.APPLIED}
-        kinds = frozenset(map(type, record.events))
-        key = record.number, moment, len(steps), kinds
+        is_applied, kinds = record.outcome is Outcome.APPLIED, frozenset(map(type, record.events))
+        key = record.number, moment, is_applied, record.is_audited, kinds
         if key not in self._chosen:
+            steps = {Steps.ALL}
+            if is_applied:
+                steps = set(Steps) if record.is_audited else {Steps.ALL, Steps.APPLIED}
             self._chosen[key] = [
                 rule
                 for rule in self._by_optimizer[record.number]

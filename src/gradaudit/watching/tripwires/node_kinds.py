@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -42,7 +43,8 @@ def _key_of(parameter: Tensor) -> int:
     A layer may wrap the transpose of its weight in a new Parameter on each call, as DoRA does on
     GPT-2. By identity, every step would then have a graph that no audit has seen.
     """
-    if parameter.dim() == 2 and is_plain(parameter) and not parameter.is_contiguous():
+    is_strided_matrix = parameter.dim() == 2 and parameter.layout is torch.strided
+    if is_strided_matrix and not parameter.is_contiguous() and is_plain(parameter):
         return hash((private.storage_id(parameter), parameter.storage_offset()))
     return id(parameter)
 
