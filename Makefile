@@ -4,10 +4,11 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 QUIRKS := dirty late_copies tf32 atomics cudnn_attention
-# What CI runs on the stand-in accelerator: cases, kernels, spilling, watch, guard and callbacks.
+# What CI runs on the stand-in accelerator: kernels, spilling, watch, guard and callbacks as
+# CUDA, and the audit's cases as MPS.
 AS_CUDA := tests/accelerator tests/tape/memory tests/capturing/test_replay.py \
-	$(addprefix tests/auditing/test_,cases.py assert_op.py black_boxes.py builtin_kernels.py memory.py) \
-	$(addprefix tests/watching/test_,account.py after_the_fact.py guard.py kernels.py tripwires.py guarded_frameworks.py frameworks.py)
+	$(addprefix tests/auditing/test_,builtin_kernels.py memory.py) \
+	$(addprefix tests/watching/test_,account.py after_the_fact.py guard.py kernels.py tripwires.py guarded_frameworks.py)
 AS_MPS := $(addprefix tests/auditing/test_,cases.py faults.py honest.py zero_loss.py assert_op.py)
 
 .PHONY: demo test test-slow test-standin test-gpu test-versions lint

@@ -24,7 +24,11 @@ def honest(model):
 
 
 @pytest.mark.parametrize(
-    "loop", [term_on_one_step, pytest.param(edit_on_one_step, marks=pytest.mark.slow), honest]
+    "loop",
+    [
+        term_on_one_step,
+        *(pytest.param(f, marks=pytest.mark.slow) for f in (edit_on_one_step, honest)),
+    ],
 )
 def test_out_of_memory_never_stops_the_training(loop):
     def run(injection=None):

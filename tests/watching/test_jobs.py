@@ -85,12 +85,9 @@ def test_a_job_of_one_rank(launched, name):
     assert same_bits
 
 
+@SLOW
 @pytest.mark.parametrize(
-    ("script", "arguments"),
-    [
-        pytest.param(s, a, id=s.stem + "".join(a), marks=[] if s in UNDER_TORCHRUN else [SLOW])
-        for s, a in FORMS
-    ],
+    ("script", "arguments"), [pytest.param(s, a, id=s.stem + "".join(a)) for s, a in FORMS]
 )
 def test_script(launched, script, arguments, tmp_path):
     if script in UNDER_TORCHRUN:
@@ -140,10 +137,10 @@ def test_a_guard_with_uneven_inputs(launched):
     ("how", "error", "item"),
     [
         ("killed in an exchange", "RuntimeError", "the connection to another rank failed"),
-        ("fails in an exchange", None, "another rank could not derive its part"),
         *(
             pytest.param(*case, marks=SLOW)
             for case in [
+                ("fails in an exchange", None, "another rank could not derive its part"),
                 ("interrupted in an exchange", "RuntimeError", "could not derive its part"),
                 ("killed before the exchanges", "RuntimeError", "stopped in the middle of its"),
                 ("killed as the audit begins", "RuntimeError", "stopped in the middle of its"),

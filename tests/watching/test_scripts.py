@@ -29,6 +29,7 @@ NEED_A_PROCESS = {
 TAKE_LONG = {
     "honest_compiled_dropout_differs_from_eager",
     "honest_compiled_dropout_on_ranks",
+    "kernel_offset_wraps_on_long_input",
     "log_of_zero_late",
     "step_never_called",
 }
@@ -77,7 +78,9 @@ def torch_and_accelerate_as_new():
 
 def marks_of(script):
     text = script.read_text()
-    marks = [pytest.mark.slow] if script.stem in NEED_A_PROCESS | TAKE_LONG else []
+    ranks = labels(script).get("RANKS", 1)
+    starts_processes = script.stem in NEED_A_PROCESS | REPLACE_A_KERNEL or ranks > 1
+    marks = [pytest.mark.slow] if starts_processes or script.stem in TAKE_LONG else []
     if 'accelerator="cpu"' in text or "shuffle=True" in text:
         marks.append(pytest.mark.default_device_is_the_host)
     if script.stem == "honest_compiled_dropout_differs_from_eager":
