@@ -53,12 +53,12 @@ def test_each_test_has_the_outcome_and_verdict_that_its_name_says(session):
     folder, output = session
     verdicts = {test: verdict for verdict, test in library_suites.VERDICT.findall(output)}
     cases = cases_in(folder)
-    assert len(cases) == 20
+    assert len(cases) == 22
     for case in cases:
         outcome = next((OUTCOMES[part.tag] for part in case if part.tag in OUTCOMES), "passed")
         test = "::".join(["test_suite.py", *case.get("classname").split(".")[1:], case.get("name")])
         assert (outcome, verdicts.get(test)) == EXPECTED.search(test).groups(), output
-    tally = "6 consistent, 8 mismatch, 2 inconclusive, 2 without a backward, 2 opted out"
+    tally = "7 consistent, 8 mismatch, 3 inconclusive, 2 without a backward, 2 opted out"
     assert f"gradaudit: {tally}\n" in output
 
 
@@ -91,6 +91,7 @@ def test_one_report_covers_the_session(session):
     assert {item.rpartition("::")[2] for item in report.unchecked} == {
         "test_nan_passed_inconclusive)",
         "test_own_guard_passed_inconclusive)",
+        "test_a_term_from_numpy_passed_inconclusive)",
     }
 
 

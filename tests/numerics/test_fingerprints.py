@@ -35,6 +35,24 @@ def test_scaling_a_gradient_of_rank_one_stays_within_the_allowance(shape, dtype)
         assert (np.abs(found.of(0) - expected) <= found.allowance(0, expected)).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("order", [1, -1])
+def test_all_at_once_allows_no_more_than_each_alone(order, dtype):
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape).to(dtype) * 10.0**-n for n, shape in enumerate([(0,), *SHAPES])]
+    before, verdicts = Fingerprints(enumerate(tensors)), set()
+    for _ in range(200):
+        scaled = [tensor * 0.37 for tensor in tensors]
+        size = 10 ** (-8 * torch.rand(()).item()) if torch.rand(()) < 0.8 else 0.0
+        scaled[torch.randint(1, len(scaled), ()).item()].view(-1)[-1] *= 1 + 100 * size
+        after = Fingerprints([*enumerate(scaled)][::order])
+        verdicts.add(is_scaled := after.is_scaled_from(before, 0.37))
+        for key in after.keys[::order][1:] if is_scaled else ():
+            expected = before.of(key) * 0.37
+            assert (np.abs(after.of(key) - expected) <= after.allowance(key, expected)).all()
+    assert verdicts == {True, False}
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("number", [torch.nan, torch.inf])
 def test_what_is_not_finite_shows(shape, number):

@@ -1,6 +1,7 @@
 """The account of the update on ordinary steps, also for tensors larger than their fingerprints."""
 
 import gc
+import threading
 
 import pytest
 import torch
@@ -113,6 +114,35 @@ def test_edits_through_numpy():
     weight = looping(after_step=lambda model, _: edit(model[2].weight))
     assert only_error(trained(gradient, "watch", wide)[1], "gradient-changed").step == AT
     assert only_error(trained(weight, "watch", wide)[1], "weights-changed").step == AT + 1
+
+
+class Balancer(nn.Linear):
+    def forward(self, model):
+        flip_a_row(model)
+
+
+def in_a_thread(model):
+    thread = threading.Thread(target=flip_a_row, args=[model])
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("where", ["a module", "a thread"])
+def test_an_edit_where_no_call_is_seen(where, micro_batches):
+    def loop(model):
+        optimizer, balancer = torch.optim.SGD(model.parameters(), lr=0.02), Balancer(1, 1)
+        for step in range(AT + 2):
+            optimizer.zero_grad()
+            for part in range(micro_batches):
+                model(torch.randn(3, 8)).square().mean().backward()
+                if (step, part) == (AT, 0):
+                    (balancer if where == "a module" else in_a_thread)(model)
+            optimizer.step()
+
+    report = trained(loop, "skip", wide)[1]
+    assert only_error(report, "gradient-changed").step == AT
+    assert [refusal.step for refusal in report.refused] == [AT]
 
 
 def test_an_edit_of_the_optimizers_state():

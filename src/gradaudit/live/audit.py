@@ -59,6 +59,7 @@ class AuditResult:
     read_whole: frozenset[str] = frozenset()  # tables that more than their own lookup reads
     has_closed_gate: bool = False  # a factor of zero hides a detached path
     is_undecided: bool = False  # on a detached path that may be stored data
+    awaits_a_term: bool = False  # that is made outside torch, and that another step may clear
     sound_functions: frozenset[Hashable] = frozenset()  # right, and without a word to other ranks
 
     @property
@@ -70,6 +71,7 @@ class AuditResult:
         lists = ("findings", "other_findings", "cut_findings", "unchecked", "notes", "checks")
         both: dict[str, Any] = {name: getattr(self, name) + getattr(part, name) for name in lists}
         both["faulty_since"] = part.faulty_since if self.faulty_since is None else self.faulty_since
+        both["awaits_a_term"] = self.awaits_a_term or part.awaits_a_term
         both["non_finite_source"] = self.non_finite_source or part.non_finite_source
         return replace(self, **both)
 
@@ -99,7 +101,7 @@ class AuditTask:
 class Auditor:
     """Audits one backward after another, and keeps the findings that a later one must settle.
 
-    ``in_a_test`` no later step may come, and the data may require a gradient.
+    ``in_a_test`` the data may require a gradient.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class Auditor:
     ) -> None:
         self.kernels, self.caches = kernels, CachedGradients()
         self.rollouts = Rollouts(leaves_may_be_inputs=in_a_test)
-        self.numbers = ReturnedNumbers(lists_suspects=in_a_test)
+        self.numbers = ReturnedNumbers(acceptance)
         self.acceptance, self._inventory = acceptance, inventory
         self.packages: set[str] = set()  # whose code has been on an audited tape
 
@@ -134,7 +136,7 @@ class Auditor:
             return AuditResult(non_finite_source=source)
 
         unchecked, measurements = analysis.unchecked, self.kernels.measurements
-        numbers = partial(self.numbers.check, view, task.step)
+        numbers = partial(self.numbers.check, view, task.step, recording.is_replay)
         checks: dict[Check, str] = {**task.checks, numbers: "numbers that leave torch"}
         examination = examine(analysis, self.acceptance, checks)
         sound_functions = _sound_functions(examination)
@@ -180,6 +182,7 @@ class Auditor:
             terms=terms,
             has_closed_gate=bool(dormant),
             is_undecided=bool(undecided),
+            awaits_a_term=self.numbers.terms.awaits_return,
             sound_functions=sound_functions,
             non_finite_source=source,
             read_whole=frozenset(n for n, w in view.tape.weights.items() if _is_read_whole(w)),

@@ -62,6 +62,7 @@ class LiveRecording(Recording):
         self._fast_paths = FastPaths(self._modes[1])
         self._process = os.getpid()
         self._stack: ExitStack | None = None
+        self.is_replay = False  # of noted calls, after the fact
         self.has_graph = False  # whether gradients have begun to be tracked
         self._paused_at: int | None = None
         self._call: CompiledCall | None = None

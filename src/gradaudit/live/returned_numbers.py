@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradaudit.auditing.analysis import Analysis
 from gradaudit.auditing.blame.cause import DETACHED, Cause
+from gradaudit.live.outside_terms import OutsideTerms, Standing
 from gradaudit.live.python_constants import (
     Constant,
     Site,
@@ -23,15 +24,14 @@ from gradaudit.live.python_constants import (
 from gradaudit.live.rollouts import rejoins_as_a_number
 from gradaudit.numerics import dependence
 from gradaudit.numerics.random_pool import draw
+from gradaudit.report.acceptance import Acceptance
 from gradaudit.tape.graph import Escape, Kind, Op, Value, ancestors, lies_within
-from gradaudit.tape.origin import Origin
 from gradaudit.tape.record.view import TapeView
 from gradaudit.tape.replay.point import Point
 
 _MOST_STEPS = 16  # after which a constant that still seems to follow has no simple formula
 _MOST_SUMMANDS = 4  # lines whose numbers are tried as a weighted sum
 _MOST_SITES = 4096
-_SINGLE_ROUNDING = 2e-7
 _LABEL = "this number leaves torch, and comes back into the loss as a constant"
 
 
@@ -56,19 +56,20 @@ class _History:
 
 
 class ReturnedNumbers:
-    """With ``lists_suspects`` it names the reads that only another step could clear."""
+    """``terms`` keeps those terms of the loss on which no formula can decide."""
 
-    def __init__(self, lists_suspects: bool) -> None:
+    def __init__(self, acceptance: Acceptance) -> None:
         self.needs_another_step = False  # to decide on a constant that the last audit has seen
         self.used_since: int | None = None  # the first step of one that it has just decided on
-        self._lists_suspects = lists_suspects
-        self.suspects: list[Origin] = []
+        self.terms = OutsideTerms(acceptance, self._standing_of)
         self._histories: dict[Site, _History] = {}
 
-    def check(self, view: TapeView, step: int, analysis: Analysis) -> Iterator[Cause]:
+    def check(
+        self, view: TapeView, step: int, is_replay: bool, analysis: Analysis
+    ) -> Iterator[Cause]:
         """Enter this step's constants, and yield a cause for each read that one is made from."""
-        self.needs_another_step, self.suspects, tape = False, [], view.tape
-        self.used_since = None
+        self.needs_another_step, self.used_since, tape = False, None, view.tape
+        self.terms.awaits_return = False
         # To this loss, what only another optimizer's weights decide is a constant.
         reads = {e: first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
@@ -77,7 +78,6 @@ class ReturnedNumbers:
             self._histories.clear()
         first_read = {n: escape for escape in reversed(reads) for n in reads[escape]}
         uses: dict[Escape, list[Constant]] = {}
-        undecided: dict[Escape, list[Constant]] = {}
         for op in ancestors(tape.live, tape.seeds):
             if op.serial < next(iter(reads)).serial or lies_within(op, analysis.black_boxes):
                 continue
@@ -90,16 +90,22 @@ class ReturnedNumbers:
                     self.used_since = history.first_step
                 for source in sources:
                     uses.setdefault(source, []).append(constant)
-                if not sources and self._lists_suspects and _may_be_a_term(constant):
-                    latest = [escape for escape in reads if escape.serial <= op.serial][-1]
-                    undecided.setdefault(latest, []).append(constant)
-        self.suspects = [escape.origin for escape in reads_that_count(undecided, view)]
+        self.terms.note(tape, reads, step, is_replay)
         for escape in reads_that_count(uses, view):
             ops = [constant.op for constant in uses[escape]]
             reach = partial(_everywhere, escape.value)
             cause = Cause("detached", escape.origin, DETACHED, _LABEL, ops, reach, exact=False)
             cause.evidence = f"the constant{ops[0].origin.at_line()} is made from it"
             yield cause
+
+    def _standing_of(self, constant: Constant) -> Standing:
+        history = self._histories.get(constant.site)
+        if history is not None and history.sources:
+            return Standing.FOLLOWS
+        if history is None or history.is_independent:
+            return Standing.INDEPENDENT
+        has_too_few_steps = 0 < len(history.steps) < dependence.FEWEST_STEPS
+        return Standing.UNDECIDED if has_too_few_steps else Standing.INDEPENDENT
 
     def _equal_reads(
         self,
@@ -152,13 +158,6 @@ class ReturnedNumbers:
             _decide(history)
             self.needs_another_step |= not (history.sources or history.is_independent)
         return [latest[site] for site in history.sources if site in latest]
-
-
-def _may_be_a_term(constant: Constant) -> bool:
-    """Return whether it is added to a scalar, and has too many digits to be a setting."""
-    op, number = constant.op, constant.numbers[0]
-    is_added = op.traits.name in ("add", "sub", "rsub") and not op.outputs[0].shape
-    return is_added and not math.isclose(number, float(f"{number:.4g}"), rel_tol=_SINGLE_ROUNDING)
 
 
 def _read_before(

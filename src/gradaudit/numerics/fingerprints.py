@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ Flags = NDArray[np.bool_]
 Form = tuple[torch.Size, torch.dtype]
 
 _MOST_NUMBERS = 4096  # for one tensor; more rows than this share theirs
-_FORMS_REMEMBERED = 256
+_FORMS_REMEMBERED, _LAYOUTS_REMEMBERED = 256, 8
 _MAGNITUDES = (0.5, 0.625, 0.75, 0.875)  # exact in every dtype, so that a cast keeps a fingerprint
 _ORDINARY_TYPES = (Tensor, Parameter)
 _ORDINARY_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
@@ -69,6 +70,29 @@ class Fingerprints:
     def equals(self, other: "Fingerprints") -> bool:
         return self.keys == other.keys and self.numbers.tobytes() == other.numbers.tobytes()
 
+    @np.errstate(all="ignore")
+    def is_scaled_from(self, earlier: "Fingerprints", factor: float) -> bool:
+        """Return whether this factor, and a few roundings, explain how all of them have changed.
+
+        It looks at all numbers at once, and allows no more than ``allowance`` does. So a step that
+        only clips need not judge each tensor, which would cost more than all other checks.
+        """
+        if factor == 1 and self.equals(earlier):
+            return True
+        if self.keys == earlier.keys:
+            old, forms = earlier.numbers, earlier._forms
+        else:
+            old = np.concatenate([earlier.of(key) for key in self.keys])
+            forms = [earlier.form(key) for key in self.keys]
+        if forms != self._forms or not len(old) or len(old) != len(self.numbers):
+            return False
+        expected = old * factor
+        sizes = np.abs(expected)
+        layout = _layout(tuple(forms), tuple(self._lengths))
+        largest = np.maximum.reduceat(sizes, layout.starts).repeat(layout.lengths)
+        allowed = layout.rounding * np.where(layout.is_exact, sizes, largest) + layout.smallest
+        return bool((np.abs(self.numbers - expected) <= allowed).all())
+
     def non_finite(self) -> list[int]:
         if self._non_finite is None:
             is_finite = np.isfinite(self.numbers)
@@ -105,18 +129,14 @@ class Fingerprints:
             return thresholds.ROUNDINGS_OF_A_DIFFERENCE * rounding * np.abs(expected) + smallest
         if dtype is torch.float32 and private.host_multiplies_in_16_bits():
             rounding = max(rounding, eps(torch.bfloat16))
-        largest, width = (
-            float(np.abs(expected).max(initial=0)),
-            self.form(key)[0].numel() / len(expected),
-        )
-        if not is_low_precision(
-            rounding
-        ):  # a long sum gathers roundings, and no row exceeds the norm
-            roundings = thresholds.ROUNDINGS_OF_A_KERNEL + math.sqrt(width)
-            return roundings * rounding * max(largest, self.norm(key) / math.sqrt(width)) + smallest
-        # In a gradient of rank one all rows may project to almost nothing, and their rounding not.
-        luck = max(self.norm(key) / (self.size_of(key, self.of(key)) or math.inf), 1.0)
-        return thresholds.ROUNDINGS_OF_A_SUM * rounding * luck * largest + smallest
+        size = float(np.abs(expected).max(initial=0))
+        width = self.form(key)[0].numel() / len(expected)
+        if is_low_precision(rounding):
+            # At rank one all rows may project to almost nothing, and their rounding not.
+            size *= max(self.norm(key) / (self.size_of(key, self.of(key)) or math.inf), 1.0)
+        else:  # no row exceeds the norm
+            size = max(size, self.norm(key) / math.sqrt(width))
+        return _rounding_of_a_row(rounding, width) * size + smallest
 
     def as_tensor(self, key: int, numbers: Numbers | Flags, like: Tensor) -> Tensor | None:
         """Spread one entry for each number over the elements, if ``like`` has the form for that."""
@@ -134,6 +154,39 @@ class Fingerprints:
         return {
             k: (n, slice(*span)) for n, (k, span) in enumerate(zip(self.keys, spans, strict=True))
         }
+
+
+class _Layout(NamedTuple):
+    """The fingerprints that are not empty, as they lie in a row."""
+
+    starts: NDArray[np.intp]
+    lengths: NDArray[np.intp]
+    # For each number:
+    is_exact: Flags
+    rounding: Numbers  # as a share of itself if it is exact, or else of its tensor's largest
+    smallest: Numbers
+
+
+@lru_cache(maxsize=_LAYOUTS_REMEMBERED)
+def _layout(forms: tuple[Form, ...], lengths: tuple[int, ...]) -> _Layout:
+    is_exact, rounding, smallest = [], [], []
+    for (shape, dtype), length in zip(forms, lengths, strict=True):
+        is_exact.append(shape.numel() <= _MOST_NUMBERS)
+        if is_exact[-1]:
+            rounding.append(thresholds.ROUNDINGS_OF_A_DIFFERENCE * eps(dtype))
+        else:
+            rounding.append(_rounding_of_a_row(eps(dtype), shape.numel() / length))
+        smallest.append(torch.finfo(dtype).tiny)
+    filled = np.array([length for length in lengths if length], dtype=np.intp)
+    by_number = (np.repeat(each, lengths) for each in (is_exact, rounding, smallest))
+    return _Layout(filled.cumsum() - filled, filled, *by_number)
+
+
+def _rounding_of_a_row(rounding: float, width: float) -> float:
+    """A long sum gathers roundings, unless it is taken in a finer dtype than its result."""
+    if is_low_precision(rounding):
+        return thresholds.ROUNDINGS_OF_A_SUM * rounding
+    return (thresholds.ROUNDINGS_OF_A_KERNEL + math.sqrt(width)) * rounding
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

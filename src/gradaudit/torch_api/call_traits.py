@@ -30,7 +30,6 @@ class Effect(Enum):
     CHANGES_OBJECT = auto()  # its first argument's hooks or flags, and not its contents
     COPIES_NUMBERS_OUT = auto()
     SHARES_MEMORY = auto()  # with NumPy or a kernel, which may then read or write unseen
-    GETS_GRADIENT = auto()
     SETS_GRADIENT = auto()
     SETS_DATA = auto()
     SWITCHES_GRADIENTS = auto()
@@ -42,8 +41,7 @@ class CallTraits(NamedTuple):
     may_draw: bool  # random numbers
 
 
-_GETTERS = {"grad": Effect.GETS_GRADIENT, "_grad": Effect.GETS_GRADIENT}
-_GETTERS |= dict.fromkeys(_PROPERTIES_WITH_CONTENTS, Effect.COMPUTES)
+_GETTERS = dict.fromkeys(_PROPERTIES_WITH_CONTENTS, Effect.COMPUTES)
 _SETTERS = {"grad": Effect.SETS_GRADIENT, "_grad": Effect.SETS_GRADIENT, "data": Effect.SETS_DATA}
 _SETTERS |= {"requires_grad": Effect.CHANGES_OBJECT}
 _BY_NAME = {

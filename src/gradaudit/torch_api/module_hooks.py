@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import BackwardHook, RemovableHandle
 
 _TABLES: Any = torch_module
 
@@ -58,3 +58,12 @@ def has_parameters(module: nn.Module) -> bool:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def backward_hooks_behind(node_hook: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """Return a module's full backward hooks, if this is the hook by which torch calls them."""
+    if getattr(node_hook, "__module__", None) != BackwardHook.__module__:
+        return []
+    held = (cell.cell_contents for cell in getattr(node_hook, "__closure__", None) or ())
+    owners = (each for each in held if isinstance(each, BackwardHook))
+    return [hook for owner in owners for hook in (*owner.user_pre_hooks, *owner.user_hooks)]

@@ -280,6 +280,12 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def pack_hook() -> Callable[..., Any] | None:
+    """Return the hook that is given each tensor which autograd saves from now on, if any is."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
 def accumulation_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     return tensor._post_accumulate_grad_hooks or {}
 

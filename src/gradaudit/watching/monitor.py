@@ -274,6 +274,8 @@ class Monitor:
             self._functions.drop_waiting()  # what has been cut would be blamed again
         for checked_call in self._functions.conclude(audit, learns_from_errors=self.action is None):
             audit = audit.joined(checked_call)
+        if audit.awaits_a_term:
+            self.scheduler.request_return_of(self._auditor.numbers.terms, step)
         # A recording sees what a loss head cannot, such as a tensor that comes back from NumPy.
         if running.head_audit is not None or (
             audit.checks and self._auditor.numbers.needs_another_step
@@ -813,7 +815,7 @@ class Monitor:
 
     def pending_items(self) -> list[UncheckedItem]:
         """Return the unchecked items that an audit may yet take back."""
-        return self._tripwires.waiting.unaudited()
+        return [*self._tripwires.waiting.unaudited(), *self._auditor.numbers.terms.unsettled()]
 
     def _find_optimizers(self, first_step: int, first_optimizer: Optimizer | None) -> None:
         inventory, optimizers = self.inventory, self.optimizers

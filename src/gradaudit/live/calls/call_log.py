@@ -30,6 +30,7 @@ from gradaudit.live.calls.noted_call import (
     Output,
     Result,
 )
+from gradaudit.live.gradient_hooks import saving_hook
 from gradaudit.live.own_work import OwnWork
 from gradaudit.numerics import thresholds
 from gradaudit.numerics.random_state import GlobalRandomState, RandomState, devices_in_use
@@ -94,7 +95,7 @@ class CallLog:
     ) -> None:
         self.is_on = False
         # These only grow, so that one can tell whether anything of the kind has happened since.
-        self.calls_seen = self.gradients_fetched = self.memory_shared = 0
+        self.calls_seen = self.memory_shared = 0
         self._work, self._listener, self._functions = work, listener, functions
         self._before_model_call, self._for_second_calls = before_model_call, for_second_calls
         # Told of each outermost call of a model or of compiled code, with its arguments.
@@ -146,7 +147,9 @@ class CallLog:
         self.forget_work_without_gradients()
 
     def forward_behind(self, roots: Sequence[Tensor]) -> Forward:
-        return Forward.behind([self._result_for(root) or root for root in roots], self._reads)
+        results = [self._result_for(root) or root for root in roots]
+        writes = list(self._last_writes.values()) if self._last_writes else ()
+        return Forward.behind(results, self._reads, writes)
 
     def forget_work_without_gradients(self) -> None:
         """Take what is outside autograd's graph for data from now on, as after a step."""
@@ -169,9 +172,6 @@ class CallLog:
         self.calls_seen += 1
         if private.in_func_transform():
             return function(*args, **kwargs)
-        if traits.effect is Effect.GETS_GRADIENT:
-            self.gradients_fetched += 1
-            return function(*args)
         if traits.effect is Effect.SETS_GRADIENT and args[1] is None:
             self._listener.before_clearing(args[0])
             return function(*args)
@@ -259,7 +259,7 @@ class CallLog:
         grad_enabled = torch.is_grad_enabled()
         switch = None if grad_enabled else self._switches.turned_off_at
         how = next(self._serials), grad_enabled, switch, CallSettings.now(), random
-        return NotedCall(function, identity, inputs, Origin.here(), *how)
+        return NotedCall(function, identity, inputs, Origin.here(), *how, saving_hook())
 
     def _bind(self, call: NotedCall, tensors: list[Tensor]) -> None:
         """Remember that these are its results. Integers are decisions, and count as constants."""

@@ -2,19 +2,22 @@
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit.live.gradient_hooks import HookRun
 from gradaudit.numerics.random_state import RandomState
 from gradaudit.numerics.tensors import Geometry, is_plain
 from gradaudit.tape.origin import Origin
 from gradaudit.torch_api.call_settings import CallSettings
+from gradaudit.torch_api.call_traits import call_traits
 
 LARGEST_OUTPUT_ALWAYS_KEPT = 2**16  # in bytes
+_ALIASES = ("data", "detach")
 _BITS_IN_A_SIZE_CLASS = 8  # a constant that is 256 times as large may erase what it is added to
 
 
@@ -71,6 +74,7 @@ class NotedCall:
     grad_switch: Origin | None  # where gradients were turned off
     settings: CallSettings
     random: RandomState | None
+    saving_hook: HookRun | None  # that the tensors which it has saved for backward went through
     in_graph: bool = False  # whether any of its results requires a gradient
     written: bool = False  # then its first argument is its result
     numbers_vary: bool = False  # its constants are not those of its last time, and a number is out
@@ -97,8 +101,15 @@ class Forward:
     reads: dict[NotedCall, Inputs] = field(default_factory=dict)  # of numbers, with their sources
 
     @staticmethod
-    def behind(roots: list[Result | Tensor], reads: Sequence[NotedCall] = ()) -> "Forward":
+    def behind(
+        roots: list[Result | Tensor],
+        reads: Sequence[NotedCall] = (),
+        writes: Iterable[NotedCall] = (),
+    ) -> "Forward":
+        """Those of the ``writes`` count that have changed a result behind autograd's back."""
         calls = _ancestors([root.call for root in roots if isinstance(root, Result)])
+        if hidden := [write for write in writes if _overwritten_by(write) in calls]:
+            calls = _ancestors([*calls, *hidden])
         forward = Forward(roots, calls)
         for own in map(_ancestors, ([read] for read in reads)):
             is_evaluation = any(call.is_opaque for call in own.keys() - calls.keys())
@@ -110,6 +121,10 @@ class Forward:
     @property
     def modules(self) -> list[nn.Module]:
         return [call.module for call in self.with_reads() if call.module is not None]
+
+    @property
+    def saving_hooks(self) -> set[HookRun]:
+        return {call.saving_hook for call in self.calls if call.saving_hook and call.in_graph}
 
     def with_reads(self) -> dict[NotedCall, Inputs]:
         """Return its calls, and those that led to the numbers which were read meanwhile."""
@@ -158,6 +173,19 @@ def _ancestors(last: Sequence[NotedCall]) -> dict[NotedCall, Inputs]:
             found[call] = call.inputs
             pending += call.inputs.parents
     return {call: found[call] for call in sorted(found, key=lambda call: call.serial)}
+
+
+def _overwritten_by(write: NotedCall) -> NotedCall | None:
+    """Return the call in autograd's graph to whose result a write through ``.data`` has gone."""
+    call = write
+    while not call.in_graph and call.inputs is not None and call.inputs.args:
+        target = call.inputs.args[0]
+        if not isinstance(target, Result) or call.memory[:1] != write.memory[:1]:
+            break
+        if target.call.in_graph:
+            return target.call if call_traits(call.function).name in _ALIASES else None
+        call = target.call
+    return None
 
 
 def _classes_of_constants(inputs: Inputs, reads_gates: bool) -> Iterator[object]:

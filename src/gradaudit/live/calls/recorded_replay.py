@@ -31,7 +31,7 @@ def recorded_replay(
         stack.callback(replay.release)
         stack.callback(state.release)
         stack.callback(recording.release)
-        recording.refuses_collectives = recording.has_graph = True
+        recording.refuses_collectives = recording.has_graph = recording.is_replay = True
         stack.enter_context(private.with_gradients())
         stack.enter_context(state.undoing(recording, finds_modules=False))
 

@@ -96,17 +96,14 @@ class LeafAuditor:
             log.add(finding, self._audited)
         for item in result.unchecked:
             log.unchecked.mark(item)
-        for origin in self._auditor.numbers.suspects:
-            log.unchecked.mark(
-                f"a number that leaves torch{origin.at_line()} and seems to come back into the "
-                "loss as a constant; audit() can judge it"
-            )
         for note in (*result.notes, *[IN_PARTS] * self._auditor.caches.drop_delivered()):
             log.note(note)
         self._audited += 1
 
     def give_up_waiting(self) -> None:
         """Enter the deferred findings, since no later backward will explain them."""
+        for item in self._auditor.numbers.terms.unsettled():
+            self.log.unchecked.mark(str(item))  # a test has no steps
         for finding, _ in self._auditor.caches.give_up():
             self.log.add(finding, self._audited)
         for finding, _ in self._auditor.rollouts.give_up(math.inf):

@@ -47,8 +47,8 @@ class Change:
     parameter: Tracked
     start: Fingerprints
     end: Fingerprints
-    clipped_by: Sequence[Reading] = ()  # the coefficients of torch's own clipping
-    writes: Sequence[Write] = ()
+    clipped_by: tuple[Reading, ...] = ()  # the coefficients of torch's own clipping
+    writes: tuple[Write, ...] = ()
     rounding: float = 0.0  # of a coarser dtype that it has passed through
 
     @property
@@ -104,6 +104,17 @@ def explain(
         origin = _last_writer(changes) or unseen_writer
         found.append(events.Rescaled(_all_of(changes), origin, mark, factor=factor, norm=norm))
     return found
+
+
+def are_as_foreseen(changes: Sequence[Change]) -> bool:
+    """Return whether nothing has happened to them but torch's own clipping, as on most steps."""
+    courses = {(c.start, c.end, c.clipped_by, c.writes) for c in changes}
+    if len(courses) != 1:
+        return False
+    ((start, end, coefficients, writes),) = courses
+    if writes or len(end.keys) != len(changes):
+        return False
+    return end.is_scaled_from(start, math.prod(map(float, coefficients)))
 
 
 def _factor(old: Numbers, new: Numbers) -> float:

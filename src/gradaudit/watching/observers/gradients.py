@@ -22,7 +22,7 @@ from gradaudit.torch_api import private
 from gradaudit.torch_api.training_hooks import ClipCall
 from gradaudit.watching import events
 from gradaudit.watching.events import Backward, GradientFates
-from gradaudit.watching.observers.gradient_changes import Change, Write, explain
+from gradaudit.watching.observers.gradient_changes import Change, Write, are_as_foreseen, explain
 from gradaudit.watching.observers.writes import (
     is_accounted_for,
     line_of_accumulation_hook,
@@ -66,10 +66,10 @@ class GradientObserver:
 
     # A backward
 
-    def before_backward(self, parameters: Sequence[Tracked], is_thorough: bool) -> None:
+    def before_backward(self, parameters: Sequence[Tracked]) -> None:
         self._has_seen_a_backward = True
         for optimizer in self._optimizers.watched:
-            self.report_changes(optimizer.parameters, is_thorough)
+            self.report_changes(optimizer.parameters)
         old = []
         for parameter in parameters:
             history, gradient = history_of(parameter), parameter.tensor.grad
@@ -201,10 +201,11 @@ class GradientObserver:
             if history.source is not None:
                 history.account_for(prints, parameter.tensor.grad)
 
-    def report_changes(self, parameters: Sequence[Tracked], is_thorough: bool) -> None:
+    def report_changes(self, parameters: Sequence[Tracked], is_thorough: bool = True) -> None:
         """Add events for the changes to gradients that wait for a step, and accept them.
 
-        Unless ``is_thorough``, gradients are looked at only if a write to one is known.
+        Unless ``is_thorough``, gradients are looked at only if a write to one is known. Before a
+        backward or a step that would not do: an old alias, a thread or a module writes unseen.
         """
         cleared, pending, is_written = [], [], False
         for parameter in parameters:
@@ -226,10 +227,10 @@ class GradientObserver:
     # A step
 
     def before_update(
-        self, optimizer: WatchedOptimizer, parameters: Sequence[Tracked], is_thorough: bool
+        self, optimizer: WatchedOptimizer, parameters: Sequence[Tracked]
     ) -> Fingerprints:
         """Add events for gradients that are not this step's backward's. Return all their prints."""
-        self.report_changes(parameters, is_thorough)
+        self.report_changes(parameters)
         prints = self.fingerprints_of(parameters)
         sourceless = [p for p in parameters if history_of(p).source is None and p.key in prints]
         # Else the watch has begun between a backward and its step.
@@ -356,7 +357,8 @@ class GradientObserver:
         mark, backwards = current_mark(), self._backwards_to(parameters)
 
         def find() -> list[events.ParameterEvent]:
-            found = [event for own in groups.values() for event in explain(own, None, mark)]
+            unforeseen = (own for own in groups.values() if not are_as_foreseen(own))
+            found = [event for own in unforeseen for event in explain(own, None, mark)]
             for event in found:
                 if isinstance(event, events.GradientCleared) and len(event.reached) == len(
                     parameters

@@ -90,7 +90,7 @@ class Observers(TensorListener):
         self._budget, self._work = budget, work
         self._module_hook: ExitStack | None = None
         self._has_compiled_code = False
-        self._gradients_fetched = self._memory_shared = 0  # the log's counts, at our last look
+        self._memory_shared = 0  # the log's count, at our last look
 
     # Before a step's forward
 
@@ -137,7 +137,7 @@ class Observers(TensorListener):
         """Return the parameters whose gradients are observed, and an audited step's details."""
         details = self._details_before(graph, recording) if self.is_audited else None
         parameters = [p for p in self._inventory.tracked if not p.is_partitioned]
-        self.gradients.before_backward(parameters, self._have_gradients_been_fetched())
+        self.gradients.before_backward(parameters)
         return parameters, details
 
     def reached(
@@ -165,7 +165,6 @@ class Observers(TensorListener):
         is_delivered = backward.audit.is_complete and grad_is_own and not backward.is_by_hand
         delivered = _delivered(view) if is_delivered else {}
         self.gradients.after_backward(backward, reach.parameters, delivered)
-        self._gradients_fetched = self.calls.gradients_fetched
         self.masters.after_backward(backward, reach.parameters)
         if view is not None:
             self._reads.listen_for(backward, reach.parameters)
@@ -235,16 +234,14 @@ class Observers(TensorListener):
     # Between backward and step, and between steps
 
     def before_unscaling(self, optimizer: Any) -> None:
-        is_thorough = self._have_gradients_been_fetched()
         for watched in self._optimizers.behind(optimizer):
             self.masters.receive_gradients(watched)
-            self.gradients.report_changes(watched.parameters, is_thorough)
+            self.gradients.report_changes(watched.parameters)
 
     def after_unscaling(self, optimizer: Any) -> None:
         for watched in self._optimizers.behind(optimizer):
             self.gradients.accept(watched.parameters)
             self._optimizers.tell(Unscaled(dict.fromkeys(watched.parameters)))
-        self._gradients_fetched = self.calls.gradients_fetched
 
     def before_clipping(self, call: ClipCall) -> None:
         clipped = set(map(id, call.gradients))
@@ -367,13 +364,7 @@ class Observers(TensorListener):
             changes["gradients"] = gradient_prints(part.parameters)
         else:
             self.masters.before_update(optimizer)
-            # Around a stock step the log is on, and sees whoever takes hold of a gradient.
-            is_thorough = (
-                self._have_gradients_been_fetched() or part is not optimizer or not update.is_stock
-            )
-            changes["gradients"] = self.gradients.before_update(
-                optimizer, part.parameters, is_thorough
-            )
+            changes["gradients"] = self.gradients.before_update(optimizer, part.parameters)
         if self._checkpoints.has_loaded:
             optimizer.events.extend(self._checkpoints.missing_state(part))
         optimizer.events.extend(self.state.edits(part))
@@ -381,10 +372,6 @@ class Observers(TensorListener):
         if is_repeated and update.is_stock and record.outcome is Outcome.APPLIED:
             changes["samples"] = {**record.samples, **sample_before(stepping, part.parameters)}
         return changes
-
-    def _have_gradients_been_fetched(self) -> bool:
-        """Return whether anything may have changed a gradient unseen, since the last backward."""
-        return self.is_audited or self.calls.gradients_fetched != self._gradients_fetched
 
     def _activity(self) -> int | None:
         return self.calls.calls_seen if self.calls.is_on else None

@@ -49,7 +49,7 @@ class KnownCalls:
             yield self._trip(frozenset(new), description, bool(outside) or is_suspect)
         for run in hooks:
             if run not in self.cleared:
-                description = "a new hook changes a gradient, and was never audited"
+                description = "a new hook may change a gradient, and was never audited"
                 yield self._trip(frozenset([run]), description, run.changes_gradient)
 
     def _trip(self, kinds: frozenset[Hashable], description: str, needs_audit: bool) -> Trip:

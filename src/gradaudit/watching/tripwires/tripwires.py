@@ -158,6 +158,7 @@ class Tripwires:
         self._count(self._outlines(inspection))
         reads_gates = bool(self._gated_sites) and tuple(origin.calls()) in self._gated_sites
         inspection.forward, inspection.calls = forward, forward.kinds(reads_gates)
+        inspection.hooks = forward.saving_hooks
         if not self.calls.cleared.issuperset(inspection.calls):
             cleared = self.calls.cleared
             inspection.new_calls = {
@@ -223,9 +224,10 @@ class Tripwires:
         inspection.has_unjudged_head = not is_judged and audit.is_complete
         is_left_to_graph = not inspection.has_unjudged_head
         self.calls.learn(
-            [k for k, c in calls if is_judged or (c.in_graph and is_left_to_graph)], is_cleared
+            [k for k, c in calls if is_judged or (c.in_graph and is_left_to_graph)],
+            is_cleared and not audit.awaits_a_term,
         )
-        if is_judged and audit.is_undecided:
+        if is_judged and (audit.is_undecided or audit.awaits_a_term):
             inspection.new_calls = {}  # on this step they pass, and on the next they are new again
         inspection.is_judged_by_head = is_judged and self.knows_interiors(inspection)
         if audit.has_closed_gate:
@@ -296,6 +298,7 @@ class Tripwires:
         is_clean = audit.is_complete and not (audit.errors or backward.doubts)
         is_cleared = is_clean or self._cleared is self._audited
         is_settled = self._cleared is self._audited or not audit.is_undecided
+        is_settled = is_settled and not audit.awaits_a_term
         self.calls.learn([*inspection.calls, *inspection.hooks], is_cleared and is_settled)
         if is_cleared and inspection.forward is not None:
             self.calls.learn_interiors(inspection.forward, inspection.graph, inspection.shape)
