@@ -17,6 +17,7 @@ PRIVATE_NAMES = (
     "torch._C._disabled_torch_function_impl",
     "torch._C._SetExcludeDispatchKeyGuard",
     "torch._C._autograd._get_sequence_nr",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
     "torch._C._current_graph_task_id",
     "torch._C._functions.AccumulateGrad",
     "torch._C._get_dispatch_mode",
