@@ -53,6 +53,15 @@ def test_all_at_once_allows_no_more_than_each_alone(order, dtype):
     assert verdicts == {True, False}
 
 
+@pytest.mark.parametrize("rows", [64, 66, 68])
+def test_a_row_has_its_number_however_the_matrix_is_stored_or_split(rows):
+    matrix = torch.randn(rows + 1, 200)
+    expected = of(matrix).numbers[:rows]
+    with_gaps = torch.stack([matrix, matrix], dim=2)[:rows, :, 0]
+    for stored in (matrix[:rows], matrix[:rows].T.contiguous().T, with_gaps):
+        np.testing.assert_allclose(of(stored).numbers, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("number", [torch.nan, torch.inf])
 def test_what_is_not_finite_shows(shape, number):

@@ -28,6 +28,7 @@ Flags = NDArray[np.bool_]
 Form = tuple[torch.Size, torch.dtype]
 
 _MOST_NUMBERS = 4096  # for one tensor; more rows than this share theirs
+_MOST_BLOCKS = 8  # of a matrix's rows, which the host's threads share
 _FORMS_REMEMBERED, _LAYOUTS_REMEMBERED = 256, 8
 _MAGNITUDES = (0.5, 0.625, 0.75, 0.875)  # exact in every dtype, so that a cast keeps a fingerprint
 _ORDINARY_TYPES = (Tensor, Parameter)
@@ -212,13 +213,13 @@ def _ordinary(tensor: Tensor) -> Tensor:
 def _reduction_for(form: Form, device: torch.device, is_sparse: bool) -> Callable[[Tensor], Tensor]:
     """Return the function that takes the fingerprint of such a tensor.
 
-    Every step needs the same few, and for most tensors that is one call of torch's.
+    Every step needs the same few, and for most tensors that is one product.
     """
     shape, dtype = form
     if shape.numel() <= _MOST_NUMBERS:
         return torch.flatten
     if len(shape) == 2 and shape[0] <= _MOST_NUMBERS and not is_sparse:
-        return partial(torch.mv, vec=_pattern(shape[1], dtype, device))
+        return _projection_for(shape, dtype, device)
     return _projected_rows
 
 
@@ -241,7 +242,23 @@ def _projected_rows(tensor: Tensor) -> Tensor:
 
 
 def _projected(matrix: Tensor) -> Tensor:
-    return torch.mv(matrix, _pattern(matrix.shape[1], matrix.dtype, matrix.device))
+    return _projection_for(matrix.shape, matrix.dtype, matrix.device)(matrix)
+
+
+def _projection_for(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    """Return the function that multiplies a matrix of that shape with its pattern.
+
+    The host's BLAS does that two to three times as fast for a batch of blocks of rows. An
+    accelerator might round such a batch to TF32, and 16 bits do not go through BLAS.
+    """
+    rows, width = shape
+    pattern, blocks = _pattern(width, dtype, device), math.gcd(rows, _MOST_BLOCKS)
+    if blocks == 1 or device.type != "cpu" or is_low_precision(eps(dtype)):
+        return partial(torch.mv, vec=pattern)
+    batch, columns = (blocks, rows // blocks, width), pattern.expand(blocks, 1, width).mT
+    return lambda matrix: torch.bmm(matrix.view(batch), columns).view(rows)
 
 
 @lru_cache(maxsize=_FORMS_REMEMBERED)
