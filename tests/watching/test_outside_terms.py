@@ -101,6 +101,21 @@ def test_one_line_adds_it_and_honest_terms(order):
     assert len(trained(steps_of(loss), "watch")[1].unchecked) == 1
 
 
+@pytest.mark.parametrize(
+    ("minuend", "verdict"),
+    [(lambda numbers: 1.0, "consistent"), (lambda numbers: float(numbers.std()), "inconclusive")],
+    ids=["one", "from outside"],
+)
+@pytest.mark.parametrize("when", ["always", "late", "seldom"])
+def test_a_score_is_subtracted_from_it(minuend, verdict, when):
+    def loss(model, step):
+        outputs = model(torch.randn(8, 8))
+        score = outputs.sigmoid().mean()
+        return minuend(array(outputs)) - score if WHEN[when](step) else -score
+
+    assert trained(steps_of(loss, steps=34), "watch")[1].verdict == verdict
+
+
 def test_a_guard_refuses_no_step_on_a_suspicion():
     report = trained(adding(OUTSIDE["an array"], "late"), "stop")[1]
     assert report.verdict == "inconclusive" and not report.refused

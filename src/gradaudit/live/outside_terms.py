@@ -18,9 +18,9 @@ from gradaudit.tape.graph import Escape, Kind, Op, Tape, Value, ancestors
 from gradaudit.tape.origin import Origin
 from gradaudit.tape.replay.forward import contents
 
-_ADDITIONS = ("add", "sub")
+_ADDITIONS = ("add", "sub", "rsub")
 _FILLS = ("full", "full_like", "new_full", "fill", "scalar_tensor")
-_LINEAR = (*_ADDITIONS, "rsub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy")
+_LINEAR = (*_ADDITIONS, "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy")
 _MOST_STEPS_AWAITED = 6  # enough for a formula to show, and for a recording to meet a rare term
 _MOST_TERMS, _MOST_VALUES = 256, 1024
 
@@ -124,8 +124,11 @@ class OutsideTerms:
             term.last_step, term.steps = step, term.steps + 1
         # No formula can be tried on an array.
         may_follow = len(term.seen) == 1 or array is not None or Standing.UNDECIDED in standings
-        term.is_open = may_follow and not term.has_stayed
-        self.awaits_return |= term.is_open and term.steps < _MOST_STEPS_AWAITED
+        is_undecided = may_follow and not term.has_stayed
+        self.awaits_return |= is_undecided and term.steps < _MOST_STEPS_AWAITED
+        # Many losses are a score's complement, as 1 - dice is. That is in doubt once it changes.
+        is_complement = addend.joined_by.traits.name == "rsub" and len(term.seen) == 1
+        term.is_open = is_undecided and not is_complement
 
     def _is_accepted(self, origin: Origin) -> bool:
         return self._acceptance.reason("detached", origin.scopes(), (), origin.mark) is not None
