@@ -45,11 +45,12 @@ FAULTY = {
     "rerun": case("terms_rewrapped_in_new_tensor"),
     "non_finite": case("where_unselected_branch_nan"),
 }
+QUICK = ("function", "phantom")
 
 
 @pytest.mark.parametrize("injector", [OutOfMemoryInOurCall, OutOfMemoryInKernel])
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "black_box")) for n in FAULTY]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in FAULTY]
 )
 def test_out_of_memory_is_never_consistent(name, injector):
     loss_fn, params = FAULTY[name]()

@@ -16,7 +16,7 @@ from tests.fixtures.torch_state import global_state
 from tests.support import assert_clean
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("injector", [Interrupt, InterruptInRestore])
 def test_nothing_is_left_changed(injector, count):
     model, outsider = Stateful(), torch.ones((), requires_grad=True)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -8,6 +9,7 @@ from gradaudit import Report
 from gradaudit.report.rules import RULES
 from tests.support import command
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
 SCRIPT = """
 import itertools, sys, torch
 w, spare, calls = *(torch.ones(n, requires_grad=True) for n in (3, 1)), itertools.count()
@@ -31,17 +33,17 @@ def project(tmp_path):
     ("arguments", "status", "text"),
     [
         ("losses:honest", 0, "consistent"),
-        ("losses:honest --max-memory lots", 2, "max_memory"),
-        ("losses.py:warned", 0, "warning[never-trained]"),
+        slow("losses:honest --max-memory lots", 2, "max_memory"),
+        slow("losses.py:warned", 0, "warning[never-trained]"),
         ("losses.py:warned --strict", 1, "warning[never-trained]"),
         ("losses.py:drifting", 3, "same batch"),
         ("losses.py:broken", 2, 'losses.py", line 8'),
-        ("losses.py:leaving", 2, "SystemExit"),
-        ("losses.py:unpaired", 2, "must return (loss_fn, params)"),
+        slow("losses.py:leaving", 2, "SystemExit"),
+        slow("losses.py:unpaired", 2, "must return (loss_fn, params)"),
         ("losses.py:honnest", 2, "did you mean 'honest'"),
-        ("absent.py:build", 2, "there is no file absent.py"),
-        ("absent:build", 2, "there is no module absent"),
-        ("losses.py:honest --json no/such.json", 2, "does not exist"),
+        slow("absent.py:build", 2, "there is no file absent.py"),
+        slow("absent:build", 2, "there is no module absent"),
+        slow("losses.py:honest --json no/such.json", 2, "does not exist"),
         ("losses.py:honest --json losses.py", 2, "refusing to write"),
     ],
 )

@@ -7,6 +7,7 @@ from tests.fixtures.on_ranks.launch import torchrun
 from tests.fixtures.varying_graphs import MODELS
 from tests.support import assert_clean, only_error
 
+pytestmark = pytest.mark.slow
 HONEST = ["ddp", "static_graph", "fsdp", "by_hand"]
 
 
@@ -20,26 +21,22 @@ def reports(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", HONEST)
-@pytest.mark.slow
 def test_honest_ranks(reports, scenario):
     assert_clean(reports[scenario])
     audits = 5 + (scenario == "static_graph")  # whose first step has a graph of its own
     assert not reports[scenario].findings and reports[scenario].coverage.checks["audit"] == audits
 
 
-@pytest.mark.slow
 def test_a_term_on_one_rank_reaches_the_first_ranks_report(reports):
     finding = only_error(reports["one_rank"], "phantom-gradient")
     assert (finding.rank, finding.step, finding.parameters) == (1, 10, ["hidden.weight"])
 
 
-@pytest.mark.slow
 def test_a_model_called_beneath_its_wrapper(reports):
     finding = only_error(reports["beneath"], "gradient-changed")
     assert finding.step == 0 and len(finding.parameters) == 7
 
 
-@pytest.mark.slow
 def test_run_under_torchrun(tmp_path):
     torchrun(
         "-m",

@@ -23,13 +23,8 @@ def honest(model):
     return {"after_backward": lambda _: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)}
 
 
-@pytest.mark.parametrize(
-    "loop",
-    [
-        term_on_one_step,
-        *(pytest.param(f, marks=pytest.mark.slow) for f in (edit_on_one_step, honest)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", [term_on_one_step, edit_on_one_step, honest])
 def test_out_of_memory_never_stops_the_training(loop):
     def run(injection=None):
         model = seeded_toy()

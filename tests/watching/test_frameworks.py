@@ -128,6 +128,7 @@ def test_a_trainer_that_fails_lets_go_and_its_resume_counts_on(tmp_path):
     assert not report.findings and report.ledger[0].steps == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", [False, True])
 def test_sft_and_then_dpo_are_both_audited(tmp_path, faulty):
     import datasets

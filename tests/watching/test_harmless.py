@@ -123,6 +123,7 @@ def test_plain_loops(optimizer_name, loop):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("whole_loss", [False, True], ids=["module", "function"])
 @pytest.mark.needs("Inductor")
+@pytest.mark.slow
 def test_compiled_with_inductor(dropout, whole_loss, request):
     torch.use_deterministic_algorithms(True, warn_only=True)  # else a GPU adds in any order
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))

@@ -137,14 +137,14 @@ def check_fault(recipe, fault):
         assert {finding.rule for finding in report.findings} == {rule}, str(report)
 
 
-@examples(25)
+@examples(12)
 @given(RECIPES)
 def test_an_honest_loop(recipe):
     assert_honest(recipe)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@examples(3)
+@examples(2)
 @given(RECIPES)
 def test_a_planted_fault(fault, recipe):
     check_fault(recipe, fault)

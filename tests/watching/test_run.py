@@ -128,8 +128,8 @@ term = gradaudit.intended("a regulariser")(life_term)
     ("options", "status", "outcomes"),
     [
         (["--guard", "stop"], 1, ["stopped"]),
-        (["--guard", "drop"], 0, ["trimmed"] * 3),
-        (["--guard", "stop", "--trust", "marked"], 0, []),
+        pytest.param(["--guard", "drop"], 0, ["trimmed"] * 3, marks=pytest.mark.slow),
+        pytest.param(["--guard", "stop", "--trust", "marked"], 0, [], marks=pytest.mark.slow),
     ],
 )
 def test_a_guard_around_a_script_that_swallows_errors(tmp_path, options, status, outcomes):

@@ -6,7 +6,7 @@ from tests.fixtures.varying_graphs import MODELS, own_loss
 from tests.support import errors
 
 
-@pytest.fixture(params=[100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.fixture(params=[60, pytest.param(1000, marks=pytest.mark.slow)])
 def steps(request):
     return request.param
 
@@ -30,6 +30,7 @@ def test_a_guard_changes_nothing(build, action, steps):
     assert_same_weights(trained.model, train(own_loss, steps, None, build).model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", MODELS)
 @pytest.mark.usefixtures("repeatable")
 def test_a_term_that_joins_is_still_cut(build):

@@ -139,7 +139,7 @@ def scaled(spoils, steps, fused=False, **settings):
     return loop
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 class TestScaler:
     def test_it_skips_for_ever(self, fused):
         loop = scaled(lambda step: step >= 5 and root_of_zero, 90, fused)
