@@ -138,6 +138,22 @@ def test_a_rare_one_is_cleared_when_it_returns(name, action):
     assert_unchanged_and_consistent(adding(HONEST[name], "seldom"), action)
 
 
+@pytest.mark.parametrize("action", ["watch", "stop"])
+@pytest.mark.parametrize("at", [0, 20])
+@pytest.mark.parametrize("name", ["a constant", "of the data"])
+def test_it_is_cleared_by_a_step_on_which_nothing_is_read(name, at, action):
+    """SciPy's optimizers read the weights once, for their starting point."""
+    term = {"a constant": lambda _: math.pi, "of the data": lambda x: x.square().mean()}[name]
+
+    def loss(model, step):
+        if step == at:
+            array(next(model.parameters()))
+        inputs = torch.randn(8, 8)
+        return model(inputs).square().mean() + (term(inputs) if step >= at else 0)
+
+    assert_unchanged_and_consistent(steps_of(loss, steps=34), action)
+
+
 def test_it_can_be_accepted():
     model, entry = network(), {"rule": "detached", "reason": "a metric", "module": __name__}
     with gradaudit.watch(model, accept=entry) as run:

@@ -72,6 +72,8 @@ class OutsideTerms:
         A replay does not show where a tensor without weights came from. So one that joins after an
         array has left torch is in doubt, until a recording meets it.
         """
+        if not reads and not self._histories:
+            return
         joined: Counter[Site] = Counter()  # one line may add many, as ``sum`` does
         for addend in _addends_without_weights(tape):
             # By line, since Python moves the instruction of a built-in's call once it is warm.

@@ -73,6 +73,7 @@ class ReturnedNumbers:
         # To this loss, what only another optimizer's weights decide is a constant.
         reads = {e: first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
+            self.terms.note(tape, reads, step, is_replay)  # such a step clears those that it has
             return
         if len(self._histories) > _MOST_SITES:
             self._histories.clear()
