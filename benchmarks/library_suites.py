@@ -56,7 +56,8 @@ def prepare(name, folder):
     if not source.exists():
         plan = json.loads(pip("install", "--dry-run", "--report=-", requirement, *suite.needs))
         missing = ["{name}=={version}".format(**item["metadata"]) for item in plan["install"]]
-        pip("install", "--no-deps", "--upgrade", "--target", folder / "packages", *missing)
+        if missing:
+            pip("install", "--no-deps", "--upgrade", "--target", folder / "packages", *missing)
         pip("download", "--no-deps", "--no-binary", name, "--dest", folder, requirement)
         with tarfile.open(folder / f"{source.name}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
