@@ -73,7 +73,8 @@ class ReturnedNumbers:
         # To this loss, what only another optimizer's weights decide is a constant.
         reads = {e: first_numbers(e.value) for e in tape.escapes if e.value.depends_on_weights}
         if not reads:
-            self.terms.note(tape, reads, step, is_replay)  # such a step clears those that it has
+            # A doubted term that is there although nothing was read is not made from a read.
+            self.terms.note(tape, reads, step, is_replay)
             return
         if len(self._histories) > _MOST_SITES:
             self._histories.clear()
